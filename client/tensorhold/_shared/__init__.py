@@ -1,0 +1,1 @@
+"""The vocabulary that the client and the server share."""

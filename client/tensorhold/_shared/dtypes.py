@@ -1,0 +1,112 @@
+"""The element types that a tensor may have, and the one rule for casting between them."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorhold._shared import limits
+from tensorhold._shared.errors import InvalidArgumentError, quote
+
+DType: TypeAlias = np.dtype[Any]
+Array: TypeAlias = NDArray[Any]
+
+BOOL = np.dtype(np.bool_)
+UINT8, INT64, UINT64 = np.dtype(np.uint8), np.dtype(np.int64), np.dtype(np.uint64)
+FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
+
+INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+# NumPy knows these only through ml_dtypes, and DLPack's NumPy side not at all.
+EXTENDED: tuple[DType, ...] = tuple(
+    np.dtype(kind) for kind in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
+)
+FLOATS: tuple[DType, ...] = (FLOAT16, FLOAT32, FLOAT64, *EXTENDED)
+NUMBERS: tuple[DType, ...] = (BOOL, *INTEGERS, *FLOATS)
+FIXED: tuple[DType, ...] = (*NUMBERS, np.dtype(np.complex64), np.dtype(np.complex128))
+
+_FLOATS, _NUMBERS = frozenset(FLOATS), frozenset(NUMBERS)
+_CANONICAL = {dtype: dtype for dtype in FIXED}
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in _FLOATS
+
+
+def is_number(dtype: DType) -> bool:
+    """Whether the server computes on this type. The others are only stored and moved."""
+    return dtype in _NUMBERS
+
+
+def is_text(dtype: DType) -> bool:
+    return dtype.kind in "US"
+
+
+def text_length(dtype: DType) -> int:
+    return dtype.itemsize // 4 if dtype.kind == "U" else dtype.itemsize
+
+
+def dtype_name(dtype: DType) -> str:
+    return f"{dtype.kind}{text_length(dtype)}" if is_text(dtype) else dtype.name
+
+
+def as_dtype(kind: Any) -> DType:
+    """The supported, native-order dtype that a name, a NumPy type or a torch dtype stands for."""
+    if isinstance(kind, np.dtype) and kind in _CANONICAL:
+        return _CANONICAL[kind]
+    if type(kind).__module__ == "torch":
+        kind = str(kind).removeprefix("torch.")
+    if isinstance(kind, str) and kind.strip().lower() in np.sctypeDict:
+        kind = kind.strip().lower()
+    try:
+        dtype: DType = np.dtype(kind)
+    except (TypeError, ValueError, SyntaxError):
+        raise _unsupported(kind) from None
+    if not dtype.isnative:
+        dtype = dtype.newbyteorder("=")
+    if is_text(dtype) and 1 <= text_length(dtype) <= limits.TEXT_LENGTH:
+        return dtype
+    if dtype not in _CANONICAL:
+        raise _unsupported(dtype)
+    return _CANONICAL[dtype]
+
+
+def _unsupported(kind: object) -> InvalidArgumentError:
+    names = ", ".join(dtype.name for dtype in FIXED)
+    return InvalidArgumentError(
+        f"dtype {quote(str(kind))} is not supported. Use one of {names}, "
+        f"or text from U1 or S1 up to a length of {limits.TEXT_LENGTH}"
+    )
+
+
+def integer_range(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of an integer or bool type."""
+    if dtype == BOOL:
+        return 0, 1
+    bounds = np.iinfo(dtype)
+    return int(bounds.min), int(bounds.max)
+
+
+def cast(values: Array, dtype: DType) -> Array:
+    """Round to nearest even. To an integer, saturate, with NaN giving 0; to bool, test for non-zero."""
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        if values.dtype in EXTENDED:
+            values = values.astype(FLOAT32)  # exact, and ml_dtypes cannot cast between all of its own
+        if dtype.kind not in "iu" or values.dtype == BOOL:
+            return values.astype(dtype)
+        least, most = integer_range(dtype)
+        if not is_float(values.dtype):
+            low, high = integer_range(values.dtype)
+            return np.asarray(np.clip(values, max(least, low), min(most, high))).astype(dtype)
+        exact = FLOAT32 if dtype.itemsize <= 2 and values.dtype != FLOAT64 else FLOAT64
+        rounded = np.rint(values, dtype=exact)
+        clipped = np.where(np.isnan(rounded), 0, np.clip(rounded, least, most)).astype(dtype)
+        # The greatest 64-bit integers are no float64: the clip rounds them up, out of range.
+        return np.where(rounded >= most, dtype.type(most), clipped) if dtype.itemsize == 8 else clipped
+
+
+def raw_bytes(array: Array) -> Array:
+    """A C-contiguous array's memory, as flat uint8."""
+    return array.reshape(-1).view(UINT8)

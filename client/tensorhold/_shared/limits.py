@@ -1,0 +1,11 @@
+"""The limits that every server has. `Store.info()` reports them."""
+
+NAME_BYTES = 1024
+RANK = 32
+BLOCK = 256
+TEXT_LENGTH = 65536
+METADATA_BYTES = 16 << 10
+BATCH_TENSORS = 200_000
+INDEX_ROWS = 4 << 20
+MESSAGE_BYTES = 32 << 20
+KERNEL_SOURCE_BYTES = 1 << 20

@@ -1,0 +1,70 @@
+"""What a device must do. Reuse, quotas, zeroing and index arithmetic live above it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from tensorhold._shared.dtypes import Array
+from tensorhold_server.plan.map import MapPlan
+from tensorhold_server.plan.reduce import Sweep
+from tensorhold_server.plan.states import State
+
+ALIGNMENT = 256  # of every span within its slab
+
+
+class DeviceLostError(Exception):
+    """The device is unusable until the process restarts, and what it held cannot be trusted."""
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Slab:
+    """One allocation. Devices add their own handles in a subclass."""
+
+    nbytes: int
+    host: Array | None = None  # its bytes, where the server's CPU can address them
+    # A slab that can be lent stands at `file_offset` in a memfd, whose byte-range locks are the loans.
+    # In host memory that file is the memory itself.
+    file: int | None = None
+    file_offset: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    slab: Slab
+    offset: int
+    nbytes: int
+
+
+class Device(ABC):
+    """Every method may be called from any thread, and has finished its work when it returns."""
+
+    name: str  # cpu, cuda:0, opencl:1
+    description: str  # the hardware, for people
+    capacity: int  # the default quota, in bytes
+    slab_bytes: int  # the size of the slabs that small tensors share
+    reduce_states: int  # the most states of one chunk that a sweep should ask for
+    uuid: bytes = b""  # by which another process finds this GPU
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Slab:
+        """Really reserve at least `nbytes`, with any contents, or raise MemoryError."""
+
+    @abstractmethod
+    def free(self, slab: Slab) -> None: ...
+
+    def export(self, slab: Slab) -> int | None:
+        """A new descriptor of the slab's memory, where that is not `slab.file` itself."""
+        return None
+
+    @abstractmethod
+    def write(self, dst: Span, start: int, data: Array) -> None:
+        """Copy flat uint8 `data` from the host to byte `start` of `dst`."""
+
+    @abstractmethod
+    def read(self, src: Span, start: int, out: Array) -> None:
+        """Fill flat uint8 `out` on the host from byte `start` of `src`."""
+
+    @abstractmethod
+    def map(self, plan: MapPlan, src: Span, dst: Span) -> None: ...
+
+    @abstractmethod
+    def reduce(self, sweep: Sweep, src: Span) -> State: ...

@@ -1,0 +1,121 @@
+"""NumPy runs any plan, block by block, so that temporaries stay small and every core helps."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from tensorhold._shared import parallel
+from tensorhold._shared.dtypes import FLOAT64, Array, cast, is_float
+from tensorhold._shared.tiles import tiles
+from tensorhold_server.plan.boxes import Box, Walk
+from tensorhold_server.plan.map import Affine, MapPlan, Rows
+from tensorhold_server.plan.reduce import Sweep
+from tensorhold_server.plan.states import State, merge, stack
+
+_BLOCK = 1 << 17  # elements
+
+
+def map_box(plan: MapPlan, box: Box, src: Array, dst: Array) -> None:
+    if plan.rows is not None:
+        _map_rows(plan.rows, plan.affine, box, src, dst)
+        return
+    source, target = box.src.view(src, box.shape), box.dst.view(dst, box.shape)
+    affine = plan.affine
+
+    def map_tile(tile: tuple[slice, ...]) -> None:
+        values = source[tile]
+        if affine is not None:
+            addend = target if affine.bias is None else box.tag.view(affine.bias, box.shape)
+            values = _affine(values, box.tag.view(affine.scale, box.shape)[tile], addend[tile])
+        target[tile] = cast(values, dst.dtype)
+
+    parallel.run(map_tile, tiles(box.shape, _BLOCK))
+    if box.pad:
+        *outer, run = box.shape
+        Walk(box.dst.offset + run, box.dst.strides).view(dst, (*outer, box.pad))[...] = 0
+
+
+@np.errstate(all="ignore")
+def _affine(values: Array, scale: Array, addend: Array) -> Array:
+    result: Array = values.astype(scale.dtype)
+    result *= scale
+    result += addend.astype(scale.dtype, copy=False)
+    return result
+
+
+def _map_rows(rows: Rows, affine: Affine | None, box: Box, src: Array, dst: Array) -> None:
+    # With a leading axis of stride 1, a row's offset is its index.
+    source, target = (
+        Walk(walk.offset, (1, *walk.strides)).view(array, (int(offsets.max()) + 1, *box.shape))
+        for walk, array, offsets in ((box.src, src, rows.src), (box.dst, dst, rows.dst))
+    )
+
+    def map_tile(tile: tuple[slice, ...]) -> None:
+        origin: Any = (rows.src[tile[0]], *tile[1:])
+        place: Any = (rows.dst[tile[0]], *tile[1:])
+        values = source[origin]
+        if affine is None:
+            target[place] = cast(values, dst.dtype)
+        elif repeats:
+            with np.errstate(all="ignore"):
+                np.add.at(target, place, values.astype(affine.compute) * affine.scale[0])
+        else:
+            target[place] = cast(_affine(values, affine.scale, target[place]), dst.dtype)
+
+    repeats = affine is not None and bool((rows.dst[1:] == rows.dst[:-1]).any())
+    work = tiles((len(rows.src), *box.shape), _BLOCK)
+    if repeats:
+        for tile in work:
+            map_tile(tile)
+    else:
+        parallel.run(map_tile, work)
+
+
+def reduce(sweep: Sweep, src: Array) -> State:
+    values = Walk(sweep.offset, (sweep.stride, *sweep.strides)).view(src, (sweep.length, *sweep.shape))
+    rows = max(_BLOCK // math.prod(sweep.shape), 1)
+    starts = range(0, sweep.length, rows)
+    group = -(-len(starts) // 16)  # blocks to a chunk: a few chunks, however long the sweep
+    chunks: dict[int, State] = {}
+
+    @np.errstate(all="ignore")
+    def reduce_chunk(first: int) -> None:
+        for start in starts[first : first + group]:
+            state = _block_state(sweep, values[start : start + rows], start)
+            if first in chunks:
+                state = merge(sweep.kind, stack([chunks[first], state]), (0,))
+            chunks[first] = state
+
+    parallel.run(reduce_chunk, range(0, len(starts), group))
+    return stack([chunks[first] for first in sorted(chunks)])
+
+
+def _block_state(sweep: Sweep, block: Array, start: int) -> State:
+    values = block.astype(sweep.wide)
+    match sweep.kind:
+        case "asum":
+            return (np.abs(values).sum(0),)
+        case "sumsq":
+            return (np.square(values).sum(0),)
+        case "argmin":
+            return values.min(0), values.argmin(0) + start
+        case "argmax":
+            return values.max(0), values.argmax(0) + start
+        case "moments":
+            mean = values.mean(0)
+            return np.full(sweep.shape, len(values)), mean, np.square(values - mean).sum(0)
+        case "stats":
+            return _stats(values)
+    return merge(sweep.kind, (values,), (0,))
+
+
+def _stats(values: Array) -> State:
+    finite = np.isfinite(values)
+    count = finite.sum(0)
+    mean = values.sum(0, FLOAT64, where=finite) / np.maximum(count, 1)
+    m2 = np.square(values - mean).sum(0, where=finite)
+    if not is_float(values.dtype):
+        return count, mean, m2, values.min(0), values.max(0), np.zeros_like(count)
+    least, most = values.min(0, where=finite, initial=np.inf), values.max(0, where=finite, initial=-np.inf)
+    return count, mean, m2, least, most, np.isnan(values).sum(0)

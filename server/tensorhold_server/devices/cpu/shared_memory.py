@@ -1,0 +1,119 @@
+"""Host slabs, carved from a few large sparse memfds so that they cost few descriptors and mappings."""
+
+import fcntl
+import itertools
+import os
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorhold._shared import libc, parallel
+from tensorhold._shared.libc import HUGE_PAGE, PAGE
+from tensorhold._shared.sizes import round_up
+from tensorhold_server.devices.base import Slab
+from tensorhold_server.ranges import FreeRanges
+
+_FILE_BYTES = 1 << 30
+_FILE_SPACING = 1 << 62  # between files in `FreeRanges`
+_POPULATE_BYTES = 16 << 20  # one thread's share at a time
+_F_ADD_SEALS, _SEAL_SIZE = 1033, 0x7
+
+
+@dataclass(eq=False, slots=True)
+class _File:
+    fd: int
+    address: int
+    nbytes: int
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class _HostSlab(Slab):
+    place: int
+
+
+class SharedMemory:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._free = FreeRanges()
+        self._files: dict[int, _File] = {}
+        self._numbers = itertools.count()
+
+    def allocate(self, nbytes: int) -> Slab:
+        nbytes = round_up(nbytes, PAGE)
+        room = round_up(nbytes, HUGE_PAGE)
+        try:
+            with self._lock:
+                while (place := self._free.take(room)) is None:
+                    self._add_file(max(room, _FILE_BYTES))
+                number, offset = divmod(place, _FILE_SPACING)
+                file = self._files[number]
+            host = libc.bytes_at(file.address + offset, nbytes)
+            slab = _HostSlab(nbytes=nbytes, host=host, file=file.fd, file_offset=offset, place=place)
+            try:
+                _populate(file, offset, offset + nbytes)
+            except OSError:
+                self.free(slab)
+                raise
+        except OSError as error:
+            raise MemoryError(error.strerror) from error
+        return slab
+
+    def free(self, slab: Slab) -> None:
+        assert isinstance(slab, _HostSlab)
+        number, offset = divmod(slab.place, _FILE_SPACING)
+        file, room = self._files[number], round_up(slab.nbytes, HUGE_PAGE)
+        libc.advise(file.address + offset, room, libc.MADV_REMOVE)
+        with self._lock:
+            if self._free.give(slab.place, room) == file.nbytes:
+                self._free.remove(number * _FILE_SPACING)
+                del self._files[number]
+                libc.unmap(file.address, file.nbytes)
+                os.close(file.fd)
+
+    def _add_file(self, nbytes: int) -> None:
+        fd = libc.memfd("tensorhold")
+        try:
+            os.ftruncate(fd, nbytes)
+            fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE)  # so that no borrower can truncate it under the others
+            address = libc.map_file(fd, 0, nbytes, libc.MAP_SHARED)
+        except OSError:
+            os.close(fd)
+            raise
+        number = next(self._numbers)
+        self._files[number] = _File(fd, address, nbytes)
+        self._free.give(number * _FILE_SPACING, nbytes)
+
+
+def _populate(file: _File, start: int, end: int) -> None:
+    """Reserve the pages now: huge ones where the kernel gives them, which are several times faster."""
+
+    def populate(first: int) -> None:
+        last = min(first + _POPULATE_BYTES, end)
+        huge = (last - first) // HUGE_PAGE * HUGE_PAGE
+        libc.bytes_at(file.address + first, huge)[::HUGE_PAGE] = 0  # an empty range does not collapse
+        if huge and libc.advise(file.address + first, huge, libc.MADV_COLLAPSE):
+            first += huge
+        if first < last:
+            os.posix_fallocate(file.fd, first, last - first)
+
+    parallel.run(populate, range(start, end, _POPULATE_BYTES))
+
+
+def usable_memory() -> int:
+    """A quota that leaves room for the server itself, within the machine and every enclosing cgroup."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * PAGE]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers in ("", "memory"):
+            root = Path("/sys/fs/cgroup", controllers)
+            for folder in (Path(group), *Path(group).parents):
+                file = (
+                    root
+                    / folder.relative_to("/")
+                    / ("memory.limit_in_bytes" if controllers else "memory.max")
+                )
+                with suppress(OSError, ValueError):  # not mounted here, or "max"
+                    limits.append(int(file.read_text()))
+    total, own_needs = min(limits), 384 << 20
+    return max((total - own_needs) * 3 // 4, total // 8)

@@ -1,0 +1,1 @@
+"""Operations from values to values, on whichever device they lie."""

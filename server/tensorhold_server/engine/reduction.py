@@ -1,0 +1,51 @@
+"""Runs a reduce plan: the device sweeps, and the host merges and finishes a bounded part at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorhold._shared.dtypes import Array
+from tensorhold_server.devices.base import Device, Span
+from tensorhold_server.plan import states
+from tensorhold_server.plan.boxes import Walk
+from tensorhold_server.plan.reduce import Part, ReducePlan, Step
+from tensorhold_server.plan.states import State
+
+
+def run_reduce(device: Device, plan: ReducePlan, src: Span, ddof: float = 0) -> Iterator[tuple[int, State]]:
+    """For each part: the position of its first output, and its flat piece of each result."""
+    for part in plan.parts(device.reduce_states):
+        with np.errstate(all="ignore"):
+            state = _merged(device, part, src) if plan.reduced else states.of_nothing(plan.kind, part.outputs)
+            results = zip(states.finish(plan, state, ddof), plan.results, strict=True)
+            pieces = tuple(values.astype(spec.dtype, copy=False) for values, spec in results)
+        yield part.start, pieces
+
+
+def _merged(device: Device, part: Part, src: Span) -> State:
+    merged: State = ()
+    for step in part.steps:
+        kind, shape = step.sweep.kind, step.sweep.shape
+        state = device.reduce(step.sweep, src)
+        if kind in ("argmin", "argmax"):
+            state = state[0], _among_all_reduced(step, state[1])
+        reducing = [axis + 1 for axis, stride in enumerate(step.out.strides) if stride == 0]
+        state = states.merge(kind, state, (0, *reducing))
+        merged = merged or tuple(np.empty(part.outputs, field.dtype) for field in state)
+        out = Walk(step.out.offset, tuple(stride for stride in step.out.strides if stride))
+        kept = tuple(extent for extent, stride in zip(shape, step.out.strides, strict=True) if stride)
+        places = tuple(out.view(field, kept) for field in merged)
+        if not step.first:
+            state = states.merge(kind, states.stack([places, state]), (0,))
+        for place, field in zip(places, state, strict=True):
+            place[...] = field
+    return merged
+
+
+def _among_all_reduced(step: Step, positions: Array) -> Array:
+    if step.tag_stride != 1 or step.tag.offset:
+        positions = positions * step.tag_stride + step.tag.offset
+    if any(step.tag.strides):
+        for grid, stride in zip(np.indices(step.sweep.shape, sparse=True), step.tag.strides, strict=True):
+            positions = positions + grid * stride
+    return positions

@@ -1,0 +1,1 @@
+"""Pure functions from specs, indices and axes to the plans that devices run."""

@@ -1,0 +1,196 @@
+"""Map plans. Reorder, cast, slice, gather, scatter, fill, scale and add are all one map."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tensorhold._shared.dtypes import Array, DType
+from tensorhold._shared.errors import InvalidArgumentError
+from tensorhold._shared.index import Selection
+from tensorhold._shared.spec import Shape, Spec, dense_steps
+from tensorhold_server.plan.boxes import STILL, Axis, Box, Track, Walk, cover, tracks
+
+
+class Affine(NamedTuple):
+    """`x * scale[tag] + bias[tag]`, or `x * scale[tag] + dst` where there is no bias.
+
+    The tables are 1-D, equally long, and in the compute type: float32, float64, or an integer type that
+    wraps around. `x` and `dst` come to that type as in C. The product is rounded before the sum (no fused
+    multiply-add), and the sum goes to the destination's type by `dtypes.cast`.
+    """
+
+    scale: Array
+    bias: Array | None
+
+    @property
+    def compute(self) -> DType:
+        return self.scale.dtype
+
+
+class Rows(NamedTuple):
+    """Every box runs once for each pair of these int64 element offsets, which add to its own.
+
+    `dst` is sorted. It repeats only in a plan that adds to `dst`, and then the repeats apply in turn.
+    """
+
+    src: Array
+    dst: Array
+
+
+@dataclass(frozen=True, slots=True)
+class MapPlan:
+    """Boxes never overlap in `dst`. If `src` is `dst`, each element is read only by its own write.
+
+    In `copy` mode both dtypes are the same unsigned integer, and no bit changes. `convert` follows
+    `dtypes.cast`. Strides of `dst` are positive; those of `src` may be zero or negative.
+    """
+
+    src_dtype: DType
+    dst_dtype: DType
+    boxes: tuple[Box, ...]
+    affine: Affine | None = None
+    rows: Rows | None = None
+
+    @property
+    def mode(self) -> Literal["copy", "convert", "affine"]:
+        if self.affine is not None:
+            return "affine"
+        return "copy" if self.src_dtype == self.dst_dtype else "convert"
+
+
+def plan_reorder(
+    src: Spec, dst: Spec, order: Shape | None = None, affine: Affine | None = None, channel: int | None = None
+) -> MapPlan:
+    """Write all of `dst`, padding included. Its axis i is axis `order[i]` of `src`; by default, the axis
+    of the same letter. `channel` is the axis of `src` along which the affine's tables run."""
+    if order is None:
+        order = _order_by_letters(src, dst)
+    return _plan(src.dtype, dst.dtype, _reorder_axes(src, dst, order, channel), affine, padded=True)
+
+
+def _order_by_letters(src: Spec, dst: Spec) -> Shape:
+    if src.layout is None or dst.layout is None:
+        return tuple(range(len(src.shape)))
+    return tuple(map(src.layout.axes.index, dst.layout.axes))
+
+
+@lru_cache(maxsize=1024)
+def _reorder_axes(src: Spec, dst: Spec, order: Shape, channel: int | None) -> tuple[Axis, ...]:
+    from_tracks = tracks(src)
+    return tuple(
+        Axis(src.shape[axis], from_tracks[axis], track, Track(1) if axis == channel else STILL)
+        for axis, track in zip(order, tracks(dst), strict=True)
+    )
+
+
+def plan_gather(src: Spec, picked: Selection, dtype: DType) -> MapPlan:
+    """Write the selected elements, densely and in logical order."""
+    axes, offsets = _selection_axes(src, picked, dense_steps(picked.shape))
+    return _plan(src.dtype, dtype, axes, rows=None if offsets is None else Rows(*offsets))
+
+
+def plan_scatter(src: Spec, dst: Spec, picked: Selection, affine: Affine | None = None) -> MapPlan:
+    """Write the unblocked `src`, broadcast as NumPy does, to the selected elements."""
+    axes, offsets = _selection_axes(dst, picked, _broadcast_steps(src.shape, picked.shape))
+    rows = None
+    if offsets is not None:
+        order = np.argsort(offsets[0], kind="stable")
+        rows = Rows(offsets[1][order], offsets[0][order])
+        if affine is None and len(order):  # of several assignments to one row, the last wins
+            last = np.append(rows.dst[1:] != rows.dst[:-1], True)
+            rows = Rows(rows.src[last], rows.dst[last])
+    return _plan(src.dtype, dst.dtype, [Axis(axis.extent, axis.dst, axis.src) for axis in axes], affine, rows)
+
+
+def plan_clear_padding(spec: Spec) -> MapPlan:
+    """Copy one element, a zero, to all of the padding."""
+    *outer, block = spec.storage_shape
+    split = spec.split_axis
+    assert split is not None
+    used = spec.shape[split] % block or block
+    axes = [Axis(extent, STILL, Track(step)) for extent, step in zip(outer, spec.steps, strict=False)]
+    axes[split] = Axis(min(outer[split], 1), STILL, Track(spec.steps[split], start=outer[split] - 1))
+    return _plan(spec.dtype, spec.dtype, [*axes, Axis(block - used, STILL, Track(1, start=used))])
+
+
+def plan_bytes(nbytes: int, *, start: int = 0, repeat: bool = False) -> MapPlan:
+    """Copy the first `nbytes` of `src` to byte `start` of `dst`, or with `repeat` its first 8 bytes over
+    and over, which is for zeros."""
+    unit = np.dtype(f"u{math.gcd(nbytes, start, 8)}")
+    axis = Axis(nbytes // unit.itemsize, STILL if repeat else Track(1), Track(1, start // unit.itemsize))
+    return _plan(unit, unit, [axis])
+
+
+def _selection_axes(
+    spec: Spec, picked: Selection, steps: Shape
+) -> tuple[list[Axis], tuple[Array, Array] | None]:
+    """Axes, and row offsets, that walk the tensor as `src` and an array with these `steps` as `dst`."""
+    axes = [
+        Axis(len(positions), track, STILL if result_axis is None else Track(steps[result_axis]))
+        for positions, track, result_axis in zip(
+            picked.ranges, tracks(spec, picked.ranges), picked.result_axes, strict=True
+        )
+    ]
+    if picked.rows is None:
+        return axes, None
+    in_array = np.zeros(picked.rows.shape, np.int64)
+    grids: Sequence[Array] = np.indices(picked.rows.shape, sparse=True)
+    for grid, step in zip(grids, steps, strict=False):
+        in_array += grid * step
+    return axes[1:], (axes[0].src.offset(picked.rows.reshape(-1)), in_array.reshape(-1))
+
+
+def _broadcast_steps(shape: Shape, target: Shape) -> Shape:
+    extra = len(shape) - len(target)
+    fitted = shape[extra:] if extra > 0 else (1,) * -extra + shape
+    if math.prod(shape[: max(extra, 0)]) != 1 or any(
+        extent not in (1, wanted) for extent, wanted in zip(fitted, target, strict=True)
+    ):
+        raise InvalidArgumentError(f"an array of shape {shape} does not broadcast to shape {target}")
+    return tuple(0 if extent == 1 else step for extent, step in zip(fitted, dense_steps(fitted), strict=True))
+
+
+def _plan(
+    src: DType,
+    dst: DType,
+    axes: Sequence[Axis],
+    affine: Affine | None = None,
+    rows: Rows | None = None,
+    *,
+    padded: bool = False,
+) -> MapPlan:
+    words = 1
+    if affine is None and src == dst:
+        unit = math.gcd(src.itemsize, 8)
+        words, src = src.itemsize // unit, np.dtype(f"u{unit}")
+        dst = src
+    if rows is not None and words > 1:
+        rows = Rows(rows.src * words, rows.dst * words)
+    boxes = () if rows is not None and not len(rows.src) else _boxes(tuple(axes), words, padded)
+    return MapPlan(src, dst, boxes, affine, rows)
+
+
+@lru_cache(maxsize=1024)
+def _boxes(axes: tuple[Axis, ...], words: int, padded: bool) -> tuple[Box, ...]:
+    boxes = cover(axes, padded=padded)
+    return boxes if words == 1 else tuple(part for box in boxes for part in _in_words(box, words))
+
+
+def _in_words(box: Box, words: int) -> list[Box]:
+    """The same copy, where each element is several machine words: text, or complex128."""
+    *outer, run = box.shape
+    joined = run == 1 or box.src.strides[-1] == box.dst.strides[-1] == 1
+    if box.pad and not joined:  # padding follows the innermost run, which is now one element's words
+        src, dst = (Walk(w.offset + (run - 1) * w.strides[-1], w.strides) for w in (box.src, box.dst))
+        parts = (box._replace(shape=(*outer, run - 1), pad=0), Box((*outer, 1), src, dst, box.tag, box.pad))
+        return [piece for part in parts for piece in _in_words(part, words)]
+    shape = (*outer, run * words) if joined else (*box.shape, words)
+    src, dst = (
+        Walk(walk.offset * words, (*(stride * words for stride in walk.strides[: len(shape) - 1]), 1))
+        for walk in (box.src, box.dst)
+    )
+    return [Box(shape, src, dst, Walk(0, (0,) * len(shape)), box.pad * words)]

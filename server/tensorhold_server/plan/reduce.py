@@ -1,0 +1,177 @@
+"""Reduce plans. A device sweeps one axis; `states` merges what is left."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from tensorhold._shared.dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType, is_float, is_number
+from tensorhold._shared.errors import InvalidArgumentError
+from tensorhold._shared.spec import Shape, Spec, dense_steps, make_spec
+from tensorhold._shared.tiles import tiles
+from tensorhold_server.plan.boxes import STILL, Axis, Box, Track, Walk, cover, tracks
+
+Kind: TypeAlias = Literal[
+    "sum", "prod", "asum", "sumsq", "min", "max", "argmin", "argmax", "moments", "stats"
+]
+
+_KIND_OF: dict[str, Kind] = {
+    "sum": "sum",
+    "prod": "prod",
+    "mean": "sum",
+    "var": "moments",
+    "std": "moments",
+    "min": "min",
+    "max": "max",
+    "argmin": "argmin",
+    "argmax": "argmax",
+    "asum": "asum",
+    "sumsq": "sumsq",
+    "stats": "stats",
+}
+
+
+class Sweep(NamedTuple):
+    """For each index of `shape`, reduce the `length` elements that lie `stride` apart from there.
+
+    The device cuts `length` into chunks, by this sweep's numbers alone, and gives a state for each:
+    arrays of shape `(chunks, *shape)`, as `states.State` lists them. Offsets and strides are positive and in
+    elements, `strides` falls, and nothing is empty. `shape` may have no axes.
+    """
+
+    kind: Kind
+    dtype: DType
+    wide: DType  # float64, int64 or uint64: the type of sums, products and extremes. Integers wrap around
+    offset: int
+    shape: Shape
+    strides: Shape
+    length: int
+    stride: int
+
+
+class Step(NamedTuple):
+    """A sweep, and where its states belong. `out` and `tag` walk the sweep's `shape`."""
+
+    sweep: Sweep
+    out: Walk  # among a part's outputs; states along an axis of stride 0 merge
+    tag: Walk  # with `tag_stride`, turns a position in the sweep into one among all reduced elements
+    tag_stride: int
+    first: bool  # no earlier step reached these outputs
+
+
+class Part(NamedTuple):
+    """The steps that give `count` consecutive outputs."""
+
+    start: int
+    outputs: int
+    steps: Iterator[Step]
+
+
+@dataclass(frozen=True, slots=True)
+class ReducePlan:
+    op: str
+    kind: Kind
+    wide: DType
+    src: Spec
+    axes: Shape
+    reduced: int  # elements that go into each output
+    results: tuple[Spec, ...]  # one, or for stats: min, max, mean, std, nans, infs
+
+    def parts(self, limit: int) -> Iterator[Part]:
+        """Work in pieces of at most `limit` states, so that merging needs bounded memory."""
+        kept = [axis for axis in range(len(self.src.shape)) if axis not in self.axes]
+        start = 0
+        for tile in tiles([self.src.shape[axis] for axis in kept], limit):
+            ranges = list(map(range, self.src.shape))
+            for axis, cut in zip(kept, tile, strict=True):
+                ranges[axis] = ranges[axis][cut]
+            outputs = math.prod(len(ranges[axis]) for axis in kept)
+            boxes = _boxes(self.src, tuple(ranges), self.axes, self.kind in ("argmin", "argmax"))
+            yield Part(start, outputs, (step for box in boxes for step in self._steps(box, limit)))
+            start += outputs
+
+    def _steps(self, box: Box, limit: int) -> Iterator[Step]:
+        loops = sorted(range(len(box.shape)), key=lambda loop: -box.src.strides[loop])
+        # Sweeping the longest reduced loop leaves the fewest states to merge.
+        reducing = [loop for loop in reversed(loops) if box.dst.strides[loop] == 0]
+        swept = max(reducing, key=box.shape.__getitem__, default=None)
+        length, stride, tag_stride = 1, 1, 0
+        if swept is not None:
+            loops.remove(swept)
+            length, stride, tag_stride = box.shape[swept], box.src.strides[swept], box.tag.strides[swept]
+        for tile in tiles([box.shape[loop] for loop in loops], limit):
+            cuts = list(zip(loops, tile, strict=True))
+            long = [(loop, cut.stop - cut.start) for loop, cut in cuts if cut.stop - cut.start > 1]
+            src, out, tag = (
+                Walk(
+                    walk.offset + sum(cut.start * walk.strides[loop] for loop, cut in cuts),
+                    tuple(walk.strides[loop] for loop, _ in long),
+                )
+                for walk in (box.src, box.dst, box.tag)
+            )
+            shape = tuple(extent for _, extent in long)
+            first = box.tag.offset == 0 and not any(cut.start for loop, cut in cuts if loop in reducing)
+            sweep = Sweep(
+                self.kind, self.src.dtype, self.wide, src.offset, shape, src.strides, length, stride
+            )
+            yield Step(sweep, out, tag, tag_stride, first)
+
+
+@lru_cache(maxsize=1024)
+def _boxes(spec: Spec, ranges: tuple[range, ...], axes: Shape, tagged: bool) -> tuple[Box, ...]:
+    out_steps = iter(dense_steps([len(picked) for axis, picked in enumerate(ranges) if axis not in axes]))
+    tag_steps = iter(dense_steps([spec.shape[axis] for axis in axes]))
+    walked = [
+        Axis(len(picked), track, STILL, Track(next(tag_steps)))
+        if axis in axes
+        else Axis(len(picked), track, Track(next(out_steps)))
+        for axis, (picked, track) in enumerate(zip(ranges, tracks(spec, ranges), strict=True))
+    ]
+    return cover(walked, tagged=tagged)
+
+
+@lru_cache(maxsize=1024)
+def plan_reduce(src: Spec, op: str, axes: Shape | None = None, keepdims: bool = False) -> ReducePlan:
+    """`axes` count from the start; None means all of them."""
+    if not is_number(src.dtype):
+        raise InvalidArgumentError(f"it is {src}, which is stored and moved but not computed on")
+    axes = tuple(range(len(src.shape)) if axes is None else sorted(axes))
+    if len(set(axes)) < len(axes):
+        raise InvalidArgumentError(f"axes {axes} name one axis twice")
+    reduced = math.prod(src.shape[axis] for axis in axes)
+    if not reduced and op in ("min", "max", "argmin", "argmax"):
+        raise InvalidArgumentError(f"shape {src.shape} has no elements on axes {axes} to take the {op} of")
+    kept = [axis for axis in range(len(src.shape)) if keepdims or axis not in axes]
+    shape = tuple(1 if axis in axes else src.shape[axis] for axis in kept)
+    layout = "".join(src.layout.axes[axis] for axis in kept) if src.layout else None
+    wide, dtypes = _types(op, src.dtype, reduced)
+    results = tuple(make_spec(dtype, shape, layout) for dtype in dtypes)
+    return ReducePlan(op, _KIND_OF[op], wide, src, axes, reduced, results)
+
+
+def _types(op: str, dtype: DType, reduced: int) -> tuple[DType, tuple[DType, ...]]:
+    """The type to accumulate in, and the types of the results."""
+    wide: DType
+    total: DType
+    if is_float(dtype):
+        wide = FLOAT64
+        real = total = extreme = FLOAT64 if dtype == FLOAT64 else FLOAT32
+    else:
+        wide = total = UINT64 if dtype.kind == "u" else INT64
+        real, extreme = FLOAT64, dtype
+    match op:
+        case "sum" | "prod":
+            return wide, (total,)
+        case "min" | "max":
+            return wide, (extreme,)
+        case "argmin" | "argmax":
+            return wide, (np.dtype(np.int64),)
+        case "stats":
+            extreme = extreme if reduced else real  # the extremes of nothing are NaN
+            return wide, (extreme, extreme, real, real, INT64, INT64)
+        case "mean" if dtype.itemsize <= 2:  # their integer sums cannot wrap, and are the fastest
+            return wide, (real,)
+    return FLOAT64, (real,)

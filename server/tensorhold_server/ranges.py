@@ -1,0 +1,45 @@
+"""Best-fit allocation of integer ranges."""
+
+from sortedcontainers import SortedList
+
+
+class FreeRanges:
+    """Ranges that touch are joined, so leave a gap between those that must stay apart."""
+
+    def __init__(self) -> None:
+        self._by_size: SortedList[tuple[int, int]] = SortedList()
+        self._end_of: dict[int, int] = {}
+        self._start_of: dict[int, int] = {}
+
+    def take(self, size: int) -> int | None:
+        """The start of a range of that size, if any is free."""
+        place = self._by_size.bisect_left((size, 0))
+        if place == len(self._by_size):
+            return None
+        found, start = self._by_size[place]
+        self.remove(start)
+        if found > size:
+            self._insert(start + size, start + found)
+        return start
+
+    def give(self, start: int, size: int) -> int:
+        """Free a range. Returns the size of the free range that it is now part of."""
+        end = start + size
+        if start in self._start_of:
+            start = self._start_of[start]
+            self.remove(start)
+        if end in self._end_of:
+            end = self.remove(end)
+        self._insert(start, end)
+        return end - start
+
+    def remove(self, start: int) -> int:
+        """Withdraw the whole free range that begins at `start`, and return its end."""
+        end = self._end_of.pop(start)
+        del self._start_of[end]
+        self._by_size.remove((end - start, start))
+        return end
+
+    def _insert(self, start: int, end: int) -> None:
+        self._end_of[start], self._start_of[end] = end, start
+        self._by_size.add((end - start, start))

@@ -1,0 +1,52 @@
+"""What some tests need beyond the plain install. In CI, a missing need is a failure and not a skip."""
+
+import functools
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+
+_PROBES = {
+    "opencl": "import pyopencl; assert pyopencl.get_platforms()[0].get_devices()",
+    "cuda": "import cupy; assert cupy.cuda.is_available()",
+}
+
+
+def require(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("TENSORHOLD_TEST_NO_SKIPS") else pytest.skip)(f"needs {what}")
+
+
+def module(name):
+    require(importlib.util.find_spec(name), f"the {name} package")
+    return importlib.import_module(name)
+
+
+@functools.cache
+def _has(kind):
+    # In another process, so that this one may still fork.
+    return subprocess.run([sys.executable, "-c", _PROBES[kind]], capture_output=True).returncode == 0
+
+
+def device(name):
+    if name.startswith("opencl"):
+        require(_has("opencl"), "pyopencl and an OpenCL driver, such as PoCL")
+    if name.startswith("cuda") and not _has("cuda"):
+        pytest.skip("needs a CUDA GPU and CuPy")
+    return name
+
+
+def model_file(repository, filename="model.safetensors"):
+    hub = module("huggingface_hub")
+    cached = hub.try_to_load_from_cache(repository, filename)
+    if not isinstance(cached, str):
+        require(
+            os.environ.get("TENSORHOLD_TEST_NO_SKIPS"), f"a download: hf download {repository} {filename}"
+        )
+        return hub.hf_hub_download(repository, filename)
+    return cached
+
+
+DEVICES = ["cpu", "opencl:0", pytest.param("cuda:0", marks=pytest.mark.gpu)]
