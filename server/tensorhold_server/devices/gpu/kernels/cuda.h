@@ -1,0 +1,24 @@
+// The kernels' dialect, in CUDA C. Compile with --fmad=false and --ftz=false.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS)
+#define FUNCTION static __device__ __forceinline__
+#define BY_VALUE const __grid_constant__
+#define GLOBAL
+#define LOCAL
+#define SHARED __shared__
+#define BARRIER __syncthreads()
+#define THREAD threadIdx.x
+#define BLOCK blockIdx.x
+
+#define UINT4 make_uint4
+#define mul_hi __umulhi
+#define as_float(bits) __uint_as_float(bits)
+#define as_uint(value) __float_as_uint(value)
+#define as_double(bits) __longlong_as_double(bits)
+#define as_ulong(value) ((u64)__double_as_longlong(value))

@@ -1,0 +1,70 @@
+// What one thread has seen: cheaper to add an element to than a State, and turned into one at the end.
+
+typedef struct {
+    u64 total;                  // in WIDE_TYPE
+    u64 least, most;            // in COMPARED_TYPE
+    double origin, sum, sumsq;  // of distances from the first element, so that a variance does not cancel
+    int position, count, nans;
+} Tally;
+
+// The narrowest type that `beats` knows and that holds every element.
+#define COMPARED_TYPE                                                            \
+    (IS_FLOAT(SRC_TYPE) ? (SRC_TYPE == FLOAT64 ? FLOAT64 : FLOAT32)              \
+                        : SIZE(SRC_TYPE) <= 2 || SRC_TYPE == INT32 ? INT32 : WIDE_TYPE)
+
+// The position starts at 0: if no element beats the starting extreme, then they all equal it.
+FUNCTION Tally empty_tally(const Plan *p) {
+    Tally tally = {0, 0, 0, 0, 0, 0, 0, 0, 0};
+    if (KIND == PROD) tally.total = cast(1, UINT8, WIDE_TYPE);
+    tally.least = cast(INFINITY_32, FLOAT32, COMPARED_TYPE);
+    tally.most = cast(INFINITY_32 | 0x80000000u, FLOAT32, COMPARED_TYPE);
+    return tally;
+}
+
+FUNCTION void take(const Plan *p, Tally *tally, u64 bits, int position) {
+    double value = double_of(bits, SRC_TYPE);
+    if (IS_TOTAL) {
+        u64 wide = WIDE_TYPE == FLOAT64 ? as_ulong(value) : (u64)integer_of(bits, SRC_TYPE);
+        if (KIND == SUM) tally->total = plus(tally->total, wide, WIDE_TYPE);
+        if (KIND == PROD) tally->total = times(tally->total, wide, WIDE_TYPE);
+        if (KIND == ASUM) tally->total = as_ulong(as_double(tally->total) + fabs(value));
+        if (KIND == SUMSQ) tally->total = as_ulong(fma(value, value, as_double(tally->total)));
+        return;
+    }
+    if (KIND == STATS && IS_FLOAT(SRC_TYPE) && !isfinite(value)) {
+        tally->nans += value != value;
+        return;
+    }
+    if (HAS_MOMENTS) {
+        if (!tally->count++) tally->origin = value;
+        double distance = value - tally->origin;
+        tally->sum += distance;
+        tally->sumsq = fma(distance, distance, tally->sumsq);
+    }
+    if (KIND == MOMENTS) return;
+    u64 key = COMPARED_TYPE == FLOAT32 ? as_uint(float_of((u32)bits, SRC_TYPE)) : (u64)integer_of(bits, SRC_TYPE);
+    if (SIZE(COMPARED_TYPE) == 4) key = (u32)key;
+    if ((KIND == STATS || SEEKS_MOST) && beats(key, tally->most, COMPARED_TYPE, true)) {
+        tally->most = key;
+        tally->position = position;
+    }
+    if (!SEEKS_MOST && beats(key, tally->least, COMPARED_TYPE, false)) {
+        tally->least = key;
+        tally->position = position;
+    }
+}
+
+// The tally's position n stands for `first + n * step` along the sweep.
+FUNCTION State state_of(const Plan *p, Tally tally, i64 first, i64 step) {
+    u64 least = cast(tally.least, COMPARED_TYPE, WIDE_TYPE), most = cast(tally.most, COMPARED_TYPE, WIDE_TYPE);
+    State state = {{IS_TOTAL ? tally.total : SEEKS_MOST ? most : least, 0, 0, least, most, (u64)tally.nans}};
+    state.field[POSITION] = first + tally.position * step;
+    if (HAS_MOMENTS) {
+        double offset = tally.sum / max(tally.count, 1), m2 = tally.sumsq - tally.sum * offset;
+        if (isinf(tally.sumsq) && isfinite(tally.sum)) m2 = tally.sumsq;
+        state.field[COUNT] = tally.count;
+        state.field[MEAN] = as_ulong(tally.origin + offset);
+        state.field[M2] = as_ulong(m2 < 0 ? 0.0 : m2);
+    }
+    return state;
+}

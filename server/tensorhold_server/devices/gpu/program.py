@@ -1,0 +1,120 @@
+"""The kernels' source and their one parameter block, both made from the same lists of names.
+
+A kernel's *settings* are types, modes and vector widths. Its general program reads them from the parameter
+block, so one program serves every plan. A specialised program has them as constants, and is worth its
+compilation only for large work.
+"""
+
+import struct
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Literal, NamedTuple, TypeAlias, get_args
+
+from tensorhold._shared.dtypes import NUMBERS, DType
+from tensorhold_server.plan.reduce import Kind
+
+Dialect: TypeAlias = Literal["cuda", "opencl"]
+Mode: TypeAlias = Literal["copy", "convert", "affine", "accumulate"]
+
+THREADS = 256  # in every block
+VECTOR_BYTES = 16
+TURNS = 4  # items for each thread of the strided map
+TILE_BYTES = 16 << 10
+MAX_LOOPS = 22  # the parameters must fit in OpenCL's 1 KiB
+MAX_ITEMS = 1 << 30  # in one launch, so that only offsets need 64 bits
+
+
+def _type_code(dtype: DType) -> int:
+    """A family, then the size in the low four bits. The floats' families come last."""
+    family = "buif".index(dtype.kind) if dtype.kind in "bui" or dtype.itemsize > 2 else NUMBERS.index(dtype)
+    return family << 4 | dtype.itemsize
+
+
+CODES: dict[str, int] = {
+    **{dtype.name: _type_code(dtype) for dtype in NUMBERS},
+    **{name: code for names in (Mode, Kind) for code, name in enumerate(get_args(names))},
+}
+TYPE_CODES = {dtype: _type_code(dtype) for dtype in NUMBERS}
+
+
+class Loop(NamedTuple):
+    """An extent, and the strides of `src`, `dst` and the tag."""
+
+    extent: int
+    src: int = 0
+    dst: int = 0
+    tag: int = 0
+
+
+class Kernel(NamedTuple):
+    name: str
+    includes: tuple[str, ...]
+    settings: tuple[str, ...]  # int32, known to the text as upper-case macros
+    sizes: tuple[str, ...]  # int64, always read from the parameter block
+
+    def launch(self, blocks: int, loops: Sequence[Loop], **values: int) -> "Launch":
+        """`loops` come outermost first. `values` gives every size and setting, and the three offsets."""
+        sizes = [values.pop(name) for name in ("src", "dst", "tag", *self.sizes)]
+        settings = (len(loops), *(int(values.pop(name)) for name in self.settings))
+        assert not values, values
+        nest = b"".join(map(_packed, reversed(loops))).ljust(MAX_LOOPS * _LOOP.size, b"\0")
+        block = nest + struct.pack(f"{len(sizes)}q{len(settings)}i0q", *sizes, *settings)
+        return Launch(self, settings, blocks, block)
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    settings: tuple[int, ...]
+    blocks: int
+    plan: bytes  # the text's `Plan`
+
+
+class Program(NamedTuple):
+    kernel: Kernel
+    settings: tuple[int, ...] | None = None  # None in the general program
+
+    def source(self, dialect: Dialect) -> str:
+        kernel = self.kernel
+        names = ("rank", *kernel.settings)
+        macros = {
+            **CODES,
+            **dict(zip(names, self.settings or [f"p->setting.{name}" for name in names], strict=True)),
+            "specialised": int(self.settings is not None),
+            "threads": THREADS,
+            "turns": TURNS,
+            "shared_bytes": TILE_BYTES * 5 // 4,  # with room for the skew
+        }
+        plan = (
+            f"{_LOOP_TYPE}\ntypedef struct {{\n    Loop loops[{MAX_LOOPS}];\n"
+            f"    i64 {', '.join(('src', 'dst', 'tag', *kernel.sizes))};\n"
+            f"    struct {{ int {', '.join(names)}; }} setting;\n}} Plan;"
+        )
+        defines = (f"#define {name.upper()} {value}" for name, value in macros.items())
+        texts = map(_text, ("numbers", "access", *kernel.includes, kernel.name))
+        return "\n".join((_text(dialect), *defines, plan, *texts))
+
+
+_LOOP_TYPE = "typedef struct { u32 extent, magic, shift; int tag; i64 src, dst; } Loop;"
+_LOOP = struct.Struct("IIIiqq")
+
+
+def _packed(loop: Loop) -> bytes:
+    """With the multiplier and the shift that divide by its extent (Granlund and Montgomery)."""
+    shift = (loop.extent - 1).bit_length()
+    magic = (((1 << shift) - loop.extent) << 32) // loop.extent + 1
+    return _LOOP.pack(loop.extent, magic, shift, loop.tag, loop.src, loop.dst)
+
+
+@cache
+def _text(name: str) -> str:
+    return (files(__package__) / "kernels" / f"{name}.h").read_text()
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def power_below(value: int) -> int:
+    """The greatest power of two up to `value`, and at least 1."""
+    return 1 << max(value.bit_length() - 1, 0)
