@@ -1,0 +1,197 @@
+"""The `cuda:N` device: CuPy for streams, launches and staging, and memory that other processes can map."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cupy
+import numpy as np
+
+from tensorhold._shared import cuda, libc, parallel
+from tensorhold._shared.dtypes import UINT8, Array
+from tensorhold._shared.errors import FailedPreconditionError, KernelError
+from tensorhold._shared.sizes import round_up
+from tensorhold_server.devices.base import ALIGNMENT, Device, DeviceLostError, Slab
+from tensorhold_server.devices.gpu import nvrtc
+from tensorhold_server.devices.gpu.device import Address, GpuDevice, GpuSlab, Queue
+from tensorhold_server.devices.gpu.program import THREADS, Launch, Program
+
+log = logging.getLogger(__name__)
+
+_ERRORS = (cuda.DriverError, cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
+# Faults in memory, links or kernels, after which every call in the process fails.
+_STICKY = frozenset({214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 999})
+_LEAST_STAGE, _MOST_STAGE = 256 << 10, 16 << 20
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class _CudaSlab(GpuSlab):
+    memory: Any  # a Mapping if it can be lent, else CuPy's own
+
+
+class _Stage(NamedTuple):
+    """A pinned buffer, and the end of the last copy that used it."""
+
+    host: Array
+    done: Any
+
+
+def kernel_arguments(launch: Launch, src: Address, dst: Address, tables: int) -> tuple[Any, ...]:
+    """CuPy passes NumPy scalars, and NumPy arrays of one element, by value and unchecked."""
+    pointers = np.uint64(src.buffer), np.int64(src.start), np.uint64(dst.buffer), np.int64(dst.start)
+    return *pointers, np.uint64(tables), np.frombuffer(launch.plan, f"V{len(launch.plan)}")
+
+
+class _Queue(Queue):
+    """A transfer alternates between two pinned buffers: the host copies one while the GPU copies the other."""
+
+    def __init__(self) -> None:
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._borrowed: list[Any] = []  # from CuPy's pools, which must not reuse them before `finish`
+
+    def scratch(self, nbytes: int) -> int:
+        self._borrowed.append(memory := cupy.cuda.alloc(nbytes))
+        return int(memory.ptr)
+
+    def write(self, dst: Address, data: Array) -> None:
+        for start, piece, stage in self._staged(data):
+            stage.done.synchronize()
+            parallel.copy(stage.host[: len(piece)], piece)
+            self._copy(dst.buffer + dst.start + start, stage.host.ctypes.data, len(piece), stage)
+
+    def read(self, src: Address, out: Array) -> None:
+        def drain(piece: Array, stage: _Stage) -> None:
+            stage.done.synchronize()
+            parallel.copy(piece, stage.host[: len(piece)])
+
+        previous = None
+        for start, piece, stage in self._staged(out):
+            self._copy(stage.host.ctypes.data, src.buffer + src.start + start, len(piece), stage)
+            if previous:
+                drain(*previous)
+            previous = piece, stage
+        if previous:
+            drain(*previous)
+
+    def launch(self, function: Any, launch: Launch, src: Address, dst: Address, tables: int) -> None:
+        arguments = kernel_arguments(launch, src, dst, tables)
+        function((launch.blocks,), (THREADS,), arguments, stream=self._stream)
+
+    def finish(self) -> None:
+        self._stream.synchronize()
+        self._borrowed.clear()
+
+    def _staged(self, array: Array) -> Iterator[tuple[int, Array, _Stage]]:
+        size = min(max(len(array) // 4, _LEAST_STAGE), _MOST_STAGE, len(array))
+        starts = range(0, len(array), size)
+        stages = [
+            _Stage(
+                np.frombuffer(cupy.cuda.alloc_pinned_memory(size), UINT8, size),
+                cupy.cuda.Event(disable_timing=True),
+            )
+            for _ in starts[:2]
+        ]
+        self._borrowed += stages
+        for start, stage in zip(starts, itertools.cycle(stages)):
+            yield start, array[start : start + size], stage
+
+    def _copy(self, dst: int, src: int, nbytes: int, stage: _Stage) -> None:
+        runtime = cupy.cuda.runtime
+        runtime.memcpyAsync(dst, src, nbytes, runtime.memcpyDefault, self._stream.ptr)
+        stage.done.record(self._stream)
+
+
+class CudaDevice(GpuDevice):
+    def __init__(self, gpu: cuda.Gpu) -> None:
+        self._gpu = gpu
+        self.name, self.description, self.uuid = f"cuda:{gpu.ordinal}", gpu.name, gpu.uuid
+        with self._driver():
+            self._arch = f"sm_{cupy.cuda.Device(gpu.ordinal).compute_capability}"
+            self._load("")  # so that a compiler that does not suit this GPU or its driver shows now
+            # Loans are locks on this empty file, at each slab's address.
+            self._ledger = libc.memfd("tensorhold-loans") if self._can_lend() else None
+            free, _ = cupy.cuda.runtime.memGetInfo()
+        super().__init__(free)
+
+    def allocate(self, nbytes: int) -> Slab:
+        with self._driver():
+            try:
+                return self._allocate(nbytes)
+            except MemoryError:
+                cupy.get_default_memory_pool().free_all_blocks()
+                return self._allocate(nbytes)
+
+    def free(self, slab: Slab) -> None:
+        assert isinstance(slab, _CudaSlab)
+        with self._driver():
+            if self._ledger is not None:
+                slab.memory.close()
+            slab.memory = None
+
+    def export(self, slab: Slab) -> int | None:
+        assert isinstance(slab, _CudaSlab)
+        with self._driver():
+            return None if self._ledger is None else int(slab.memory.export())
+
+    def _allocate(self, nbytes: int) -> Slab:
+        if self._ledger is None:
+            memory = cupy.cuda.Memory(round_up(max(nbytes, 1), ALIGNMENT))
+            return _CudaSlab(nbytes=memory.size, buffer=memory.ptr, memory=memory)
+        mapping = self._gpu.create(nbytes)
+        address = mapping.address
+        return _CudaSlab(
+            nbytes=mapping.nbytes, buffer=address, memory=mapping, file=self._ledger, file_offset=address
+        )
+
+    def _can_lend(self) -> bool:
+        """Try it, since a driver's capability bits may promise what it cannot do."""
+        try:
+            with closing(self._gpu.create(1)) as mapping:
+                fd = mapping.export()
+                try:
+                    self._gpu.attach(fd, mapping.nbytes, writable=False).close()
+                finally:
+                    os.close(fd)
+        except cuda.DriverError as error:
+            log.warning("%s cannot lend its memory, so views of it will be copies: %s", self.name, error)
+            return False
+        return True
+
+    @contextmanager
+    def _driver(self) -> Iterator[None]:
+        try:
+            # Never set back: that would cost a context on GPU 0, which new threads start on.
+            cupy.cuda.runtime.setDevice(self._gpu.ordinal)
+            yield
+        except _ERRORS as error:
+            if error.status == cuda.OUT_OF_MEMORY:
+                raise MemoryError(str(error)) from error
+            if error.status in _STICKY:
+                raise DeviceLostError(f"{self.name} failed: {error}") from error
+            raise
+
+    def _new_queue(self) -> Queue:
+        return _Queue()
+
+    def _compile(self, program: Program) -> Any:
+        return self._load(program.source("cuda")).get_function(program.kernel.name)
+
+    def _load(self, source: str) -> Any:
+        module = cupy.cuda.Module()
+        module.load(nvrtc.cached_cubin(source, self._arch))
+        return module
+
+
+def open_device(ordinal: int) -> Device:
+    gpus = cuda.gpus()
+    if ordinal >= len(gpus):
+        found = ", ".join(f"cuda:{gpu.ordinal} ({gpu.name})" for gpu in gpus)
+        raise FailedPreconditionError(f"there is no such GPU. This process sees {found}")
+    try:
+        return CudaDevice(gpus[ordinal])
+    except (*_ERRORS, KernelError, MemoryError, DeviceLostError) as error:
+        raise FailedPreconditionError(f"{gpus[ordinal].name} is not usable: {error}") from error
