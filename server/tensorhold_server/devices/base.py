@@ -44,6 +44,9 @@ class Device(ABC):
     reduce_states: int  # the most states of one chunk that a sweep should ask for
     uuid: bytes = b""  # by which another process finds this GPU
 
+    def warm(self) -> None:  # noqa: B027
+        """Start to ready the commonest kernels in the background, and return at once."""
+
     @abstractmethod
     def allocate(self, nbytes: int) -> Slab:
         """Really reserve at least `nbytes`, with any contents, or raise MemoryError."""

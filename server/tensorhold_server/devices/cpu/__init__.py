@@ -1,5 +1,6 @@
 """The `cpu` device: shared memory, and NumPy or a vectorised kernel to work on it."""
 
+import math
 import platform
 
 import numpy as np
@@ -8,7 +9,11 @@ from tensorhold._shared.dtypes import Array, DType
 from tensorhold._shared.parallel import CORES, copy
 from tensorhold_server.devices.base import Device, Slab, Span
 from tensorhold_server.devices.cpu import general
+from tensorhold_server.devices.cpu.kernels.library import Library
 from tensorhold_server.devices.cpu.shared_memory import SharedMemory, usable_memory
+from tensorhold_server.devices.cpu.tuned_map import fit_map
+from tensorhold_server.devices.cpu.tuned_reduce import fit_reduce
+from tensorhold_server.devices.cpu.warming import common_recipes
 from tensorhold_server.plan.map import MapPlan
 from tensorhold_server.plan.reduce import Sweep
 from tensorhold_server.plan.states import State
@@ -17,12 +22,17 @@ from tensorhold_server.plan.states import State
 class CpuDevice(Device):
     name = "cpu"
     slab_bytes = 4 << 20
-    reduce_states = 1 << 17
+    reduce_states = 1 << 18
+    tuned_from = 1 << 18  # elements in a box or a sweep; NumPy runs smaller ones
 
     def __init__(self) -> None:
         self.description = f"{platform.machine()}, {CORES} cores"
         self.capacity = usable_memory()
         self._memory = SharedMemory()
+        self.kernels = Library()
+
+    def warm(self) -> None:
+        self.kernels.order(list(common_recipes(self.reduce_states)))
 
     def allocate(self, nbytes: int) -> Slab:
         return self._memory.allocate(nbytes)
@@ -37,11 +47,24 @@ class CpuDevice(Device):
         copy(out, _bytes(src)[start : start + len(out)])
 
     def map(self, plan: MapPlan, src: Span, dst: Span) -> None:
+        source, target = _elements(src, plan.src_dtype), _elements(dst, plan.dst_dtype)
+        rows = 1 if plan.rows is None else len(plan.rows.src)
         for box in plan.boxes:
-            general.map_box(plan, box, _elements(src, plan.src_dtype), _elements(dst, plan.dst_dtype))
+            if (
+                rows * math.prod(box.shape) >= self.tuned_from
+                and (launch := fit_map(plan, box, np.may_share_memory(source, target)))
+                and (kernel := self.kernels.get_if_ready(launch.recipe))
+            ):
+                launch.run(kernel, plan, box, source, target)
+            else:
+                general.map_box(plan, box, source, target)
 
     def reduce(self, sweep: Sweep, src: Span) -> State:
-        return general.reduce(sweep, _elements(src, sweep.dtype))
+        source = _elements(src, sweep.dtype)
+        if sweep.length * math.prod(sweep.shape) >= self.tuned_from and (launch := fit_reduce(sweep)):
+            # NumPy would round differently, so a reduction waits for its kernel.
+            return launch.run(self.kernels.get(launch.recipe), sweep, source)
+        return general.reduce(sweep, source)
 
 
 def _bytes(span: Span) -> Array:

@@ -1,0 +1,105 @@
+"""Reading and writing any pattern of elements with whole-vector loads, shuffles and stores."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+
+from tensorhold._shared.dtypes import FLOAT32, FLOAT64, DType
+from tensorhold_server.devices.cpu.kernels.vectors import INT, Value, Vector, vector_type
+
+
+class Place(NamedTuple):
+    """An element: `offset` elements after the address that is known only at run time as `rows[row]`."""
+
+    row: int
+    offset: int
+
+
+_Lane: TypeAlias = tuple[int, int]  # which of several vectors, and where in it
+
+
+def held_as(dtype: DType) -> DType:
+    """LLVM has no portable type for narrow floats and stored bools, so vectors hold their bits."""
+    return dtype if dtype.kind in "iu" or dtype in (FLOAT32, FLOAT64) else np.dtype(f"u{dtype.itemsize}")
+
+
+def _pointer(builder: Any, address: Value, offset: int, dtype: DType, lanes: int) -> Value:
+    address = builder.add(address, INT(offset * dtype.itemsize))
+    return builder.inttoptr(address, vector_type(dtype, lanes).as_pointer())
+
+
+def read(
+    builder: Any, rows: Sequence[Value], dtype: DType, wanted: Sequence[Sequence[Place]]
+) -> list[Vector]:
+    """A vector for each list of places. No load strays outside the places that are wanted of its row."""
+    dtype, lanes = held_as(dtype), max(map(len, wanted))
+    loaded: list[Vector] = []
+    found: dict[Place, _Lane] = {}
+    for row, in_row in itertools.groupby(sorted(set(itertools.chain(*wanted))), lambda place: place.row):
+        places = list(in_row)
+        end = places[-1].offset + 1
+        size = min(lanes, end - places[0].offset)
+        for place in places:
+            if place not in found:
+                start = min(place.offset, end - size)
+                for lane in range(size):
+                    found.setdefault(Place(row, start + lane), (len(loaded), lane))
+                value = builder.load(_pointer(builder, rows[row], start, dtype, size), align=1)
+                loaded.append(Vector(builder, value, dtype))
+    return _route(dict(enumerate(loaded)), [[found[place] for place in places] for places in wanted], lanes)
+
+
+def _route(vectors: dict[int, Vector], wanted: Sequence[Sequence[_Lane]], lanes: int) -> list[Vector]:
+    """Build the wanted vectors with shuffles of two, in about n log n of them.
+
+    Each is one shuffle of what it needs from either half of `vectors`. Neighbours share those
+    intermediate vectors, as far as they fit. For a transpose this gives the usual butterfly.
+    """
+    if len(vectors) == 1:
+        (only,) = vectors.values()
+        return [only.take([lane for _, lane in picks]) for picks in wanted]
+    numbers, middle = list(vectors), (len(vectors) + 1) // 2
+    sources: list[list[tuple[Vector, list[_Lane]]]] = [[] for _ in wanted]
+    for half in (numbers[:middle], numbers[middle:]):
+        shared: list[set[_Lane]] = []
+        users = {}
+        for user, picks in enumerate(wanted):
+            if needs := {pick for pick in picks if half[0] <= pick[0] <= half[-1]}:
+                if not shared or len(shared[-1] | needs) > lanes:
+                    shared.append(set())
+                shared[-1] |= needs
+                users[user] = len(shared) - 1
+        if len(half) == 1:
+            shared = [{(half[0], lane) for lane in range(len(vectors[half[0]]))} for _ in shared]
+        contents = [sorted(picks) for picks in shared]
+        built = _route({number: vectors[number] for number in half}, contents, lanes)
+        for user, index in users.items():
+            sources[user].append((built[index], contents[index]))
+    return [_shuffle(parts, picks) for parts, picks in zip(sources, wanted, strict=True)]
+
+
+def _shuffle(sources: Sequence[tuple[Vector, list[_Lane]]], picks: Sequence[_Lane]) -> Vector:
+    size = max(len(vector) for vector, _ in sources)
+    first, *second = (v if len(v) == size else v.take([i % len(v) for i in range(size)]) for v, _ in sources)
+    lane_of = {pick: n * size + i for n, (_, held) in enumerate(sources) for i, pick in enumerate(held)}
+    return first.take([lane_of[pick] for pick in picks], *second)
+
+
+def write(rows: Sequence[Value], places: Sequence[Place], vector: Vector) -> None:
+    """One store for each run of neighbouring places."""
+    builder = vector.builder
+    for _, run in itertools.groupby(range(len(places)), lambda i: (places[i].row, places[i].offset - i)):
+        lanes = list(run)
+        row, offset = places[lanes[0]]
+        pointer = _pointer(builder, rows[row], offset, vector.dtype, len(lanes))
+        builder.store(vector.take(lanes).value, pointer, align=1)
+
+
+def prefetch(builder: Any, address: Value) -> None:
+    byte, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+    signature = ir.FunctionType(ir.VoidType(), [byte, flag, flag, flag])
+    function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
+    builder.call(function, [builder.inttoptr(address, byte), flag(0), flag(3), flag(1)])

@@ -1,0 +1,42 @@
+"""The kernels that a long-lived server readies before anybody asks."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorhold._shared.dtypes import FLOAT16, FLOAT32, UINT8
+from tensorhold._shared.index import select
+from tensorhold._shared.spec import make_spec
+from tensorhold_server.devices.cpu.kernels.recipes import Recipe
+from tensorhold_server.devices.cpu.tuned_map import fit_map
+from tensorhold_server.devices.cpu.tuned_reduce import fit_reduce
+from tensorhold_server.plan.map import Affine, plan_reorder, plan_scatter
+from tensorhold_server.plan.reduce import plan_reduce
+
+
+def common_recipes(reduce_states: int) -> Iterator[Recipe]:
+    """Those of a vision pipeline and of float32 weights. Reductions lead, since their callers wait."""
+    frames = make_spec(UINT8, (8, 224, 224, 3), "NHWC")
+    inputs = frames.with_dtype(FLOAT32).with_layout("NCHW")
+    for spec, axes in ((inputs, (0, 2, 3)), (frames, (0, 1, 2))):
+        for op in ("sum", "var", "stats", "max", "min", "argmax"):
+            part = next(plan_reduce(spec, op, axes).parts(reduce_states))
+            yield from (launch.recipe for step in part.steps if (launch := fit_reduce(step.sweep)))
+
+    ones = np.ones(3, FLOAT32)
+    features = make_spec(FLOAT32, (8, 64, 56, 56), "NCHW")
+    maps = [
+        plan_reorder(frames, inputs.with_dtype(dtype).with_layout(layout), None, Affine(ones, ones), channel)
+        for dtype in (FLOAT32, FLOAT16)
+        for layout in ("NCHW", "NCHW4c")
+        for channel in (3, None)
+    ]
+    maps += [
+        plan_reorder(frames, frames.with_layout("NCHW")),
+        plan_reorder(features, features.with_layout("NHWC")),
+        plan_reorder(features, features.with_layout("NCHW4c")),
+        plan_reorder(features, features.with_dtype(FLOAT16)),
+        plan_scatter(features, features, select(features.shape), Affine(ones[:1], None)),
+    ]
+    for plan in maps:
+        yield from (move.recipe for box in plan.boxes if (move := fit_map(plan, box, in_place=False)))
