@@ -5,6 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Hashable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,8 @@ def is_gpu_array(x: Any) -> bool:
     if (cupy := sys.modules.get("cupy")) and isinstance(x, cupy.ndarray):
         return True
     if hasattr(type(x), "__dlpack_device__"):
-        return x.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
+        with suppress(BufferError, TypeError, ValueError):  # sharded, or of a type that DLPack lacks
+            return x.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_CUDA_MANAGED)
     return hasattr(x, "__cuda_array_interface__")
 
 
@@ -104,7 +106,7 @@ class GpuMapping:
 
     def freeze(self) -> None:
         """Wait for queued work, then make the memory read-only for this process."""
-        self._address(0, 0)
+        self._require_mapped()
         self._mapping.freeze()
         self._writable = False
 
@@ -119,13 +121,16 @@ class GpuMapping:
 
     def _address(self, offset: int, nbytes: int) -> int:
         """Neither CuPy nor torch checks bounds, and a stray access would cost the process its GPU."""
-        if not self._release.alive:
-            raise FailedPreconditionError("this GPU memory is no longer mapped")
+        self._require_mapped()
         if not 0 <= offset <= self._mapping.nbytes - nbytes:
             raise OutOfRangeError(
                 f"{nbytes} bytes at {offset} leave a mapping of {self._mapping.nbytes} bytes"
             )
         return self._mapping.address + offset
+
+    def _require_mapped(self) -> None:
+        if not self._release.alive:
+            raise FailedPreconditionError("this GPU memory is no longer mapped")
 
 
 def _unmap(mapping: cuda.Mapping, pid: int, pin: object) -> None:

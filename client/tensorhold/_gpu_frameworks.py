@@ -74,8 +74,8 @@ class CuPy(Framework):
         return self.module.ndarray(shape, dtype, data.data)
 
     def download(self, x: Any) -> Array:
-        array: Array = self._as_words(x).get(order="C")
-        return array.view(x.dtype)
+        array: Array = self._as_words(x).get(order="C").view(x.dtype)
+        return array
 
     def copy(self, dst: Any, src: Any) -> None:
         with self.module.cuda.Device(self.ordinal(dst)):

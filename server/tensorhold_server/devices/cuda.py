@@ -47,7 +47,7 @@ def kernel_arguments(launch: Launch, src: Address, dst: Address, tables: int) ->
 
 
 class _Queue(Queue):
-    """A transfer alternates between two pinned buffers: the host copies one while the GPU copies the other."""
+    """A transfer takes turns on two pinned buffers: the host copies one while the GPU copies the other."""
 
     def __init__(self) -> None:
         self._stream = cupy.cuda.Stream(non_blocking=True)

@@ -93,8 +93,8 @@ class GpuDevice(Device):
             return
         elements = sum(math.prod(box.shape) for box in plan.boxes) * (len(plan.rows.src) if plan.rows else 1)
         large = elements * (plan.src_dtype.itemsize + plan.dst_dtype.itemsize) >= self.specialise_from
-        most = max(launch.blocks for launch in launches)
-        functions = [self._function(launch, large and launch.blocks * 256 >= most) for launch in launches]
+        minor = max(launch.blocks for launch in launches) // 256  # such as a long run's odd end
+        functions = [self._function(launch, large and launch.blocks > minor) for launch in launches]
         source, target = _address(src), _address(dst)
         with self._queue() as queue:
             table_buffer = source.buffer  # any buffer will do where none is read

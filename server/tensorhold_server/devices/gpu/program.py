@@ -31,11 +31,11 @@ def _type_code(dtype: DType) -> int:
     return family << 4 | dtype.itemsize
 
 
+TYPE_CODES = {dtype: _type_code(dtype) for dtype in NUMBERS}
 CODES: dict[str, int] = {
-    **{dtype.name: _type_code(dtype) for dtype in NUMBERS},
+    **{dtype.name: code for dtype, code in TYPE_CODES.items()},
     **{name: code for names in (Mode, Kind) for code, name in enumerate(get_args(names))},
 }
-TYPE_CODES = {dtype: _type_code(dtype) for dtype in NUMBERS}
 
 
 class Loop(NamedTuple):

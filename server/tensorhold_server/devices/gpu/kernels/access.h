@@ -2,9 +2,9 @@
 //
 // A load may reach past the last element that it needs, but only within one aligned vector.
 
-#define PARAMETERS                                                                                        \
-    GLOBAL const u8 *src_buffer, i64 src_start, GLOBAL u8 *dst_buffer, i64 dst_start, GLOBAL const u8 *tables, \
-        BY_VALUE Plan plan
+#define PARAMETERS \
+    GLOBAL const u8 *src_buffer, i64 src_start, GLOBAL u8 *dst_buffer, i64 dst_start, \
+    GLOBAL const u8 *tables, BY_VALUE Plan plan
 
 #define UNROLL_NEVER _Pragma("unroll 1")
 #if SPECIALISED

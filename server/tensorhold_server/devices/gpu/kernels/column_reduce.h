@@ -22,7 +22,8 @@ KERNEL void column_reduce(PARAMETERS) {
         uint4 in[BATCH];
         UNROLL for (int n = 0; n < BATCH; n++) in[n] = load(src + n * leap, bytes);
         UNROLL for (int n = 0; n < BATCH; n++)
-            UNROLL for (int k = 0; k < VECTOR; k++) take(p, &tallies[k], element(in[n], k, SRC_TYPE), turn + n);
+            UNROLL for (int k = 0; k < VECTOR; k++)
+                take(p, &tallies[k], element(in[n], k, SRC_TYPE), turn + n);
     }
     // After the full turns, the rows that are left reach only the first `last_cells` cells.
     UNROLL_NEVER for (; turn < turns + (cell < p->last_cells); turn++, src += leap) {

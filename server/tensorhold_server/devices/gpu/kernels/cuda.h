@@ -1,5 +1,7 @@
 // The kernels' dialect, in CUDA C. Compile with --fmad=false and --ftz=false.
 
+#pragma nv_diag_suppress 177  // no kernel uses every function
+
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;

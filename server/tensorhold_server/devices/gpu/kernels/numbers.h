@@ -36,10 +36,12 @@ FUNCTION float float_of(u32 bits, int type) {
     if (type == FLOAT32) return as_float(bits);
     if (type == BFLOAT16) return as_float(bits << 16);
     Format format = format_of(type);
-    u32 code = bits & ((1u << format.sign) - 1), shifted = code << (23 - format.mantissa);
-    u32 finite = as_uint(as_float(shifted) * as_float((254 - format.bias) << 23));  // subnormals too
-    u32 magnitude = code >= format.overflow ? shifted | INFINITY_32 : finite;
-    return as_float(magnitude | (bits >> format.sign << 31));
+    // Move the fields to a float's places. A product then corrects the exponent, of subnormals too.
+    u32 gap = 8 - (format.sign - format.mantissa);
+    u32 fields = (u32)((int)(bits << (31 - format.sign)) >> gap) & (0x80000000u | 0x7fffffffu >> gap);
+    float value = as_float(fields) * as_float((254 - format.bias) << 23);
+    float overflow = as_float((format.overflow << (23 - format.mantissa)) + ((127 - format.bias) << 23));
+    return fabs(value) >= overflow ? as_float(as_uint(value) | INFINITY_32) : value;
 }
 
 FUNCTION double double_of(u64 bits, int type) {

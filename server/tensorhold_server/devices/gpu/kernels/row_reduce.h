@@ -1,45 +1,57 @@
 // A sweep along the innermost axis. Neighbouring threads share one chunk of one row, then merge in a tree.
 
+FUNCTION void take_vector(const Plan *p, Tally *tally, uint4 in, int position) {
+    UNROLL for (int k = 0; k < VECTOR; k++) take(p, tally, element(in, k, SRC_TYPE), position + k);
+}
+
 FUNCTION Tally tally_chunk(const Plan *p, GLOBAL const u8 *src, i64 start, int length, int lane, int lanes) {
     Tally tally = empty_tally(p);
-    int size = SIZE(SRC_TYPE), stride = lanes * VECTOR;
-    i64 step = VECTOR > 1 ? 1 : p->stride;
+    int bytes = VECTOR * SIZE(SRC_TYPE), stride = lanes * VECTOR;
+    i64 step = (VECTOR > 1 ? 1 : p->stride) * SIZE(SRC_TYPE);
     // Whatever the row's alignment, only its two ends are read element by element.
     int head = min((int)(-start & (VECTOR - 1)), length), tail = length - ((length - head) & (VECTOR - 1));
-    src += start * size;
-    UNROLL_NEVER for (int at = lane; at < head; at += lanes) take(p, &tally, load_element(src, at, SRC_TYPE), at);
-    for (int first = head + lane * VECTOR; first < tail; first += BATCH * stride) {
+    src += start * SIZE(SRC_TYPE);
+    UNROLL_NEVER for (int at = lane; at < head; at += lanes)
+        take(p, &tally, load_element(src, at, SRC_TYPE), at);
+    int first = head + lane * VECTOR;
+    for (; BATCH > 1 && first + (BATCH - 1) * stride < tail; first += BATCH * stride) {
         uint4 in[BATCH];
-        UNROLL for (int n = 0; n < BATCH; n++) {
-            int at = first + n * stride;
-            in[n] = at < tail ? load(src + at * step * size, VECTOR * size) : NO_BYTES;
-        }
-        UNROLL for (int n = 0; n < BATCH; n++) {
-            int at = first + n * stride;
-            if (at >= tail) break;
-            UNROLL for (int k = 0; k < VECTOR; k++) take(p, &tally, element(in[n], k, SRC_TYPE), at + k);
-        }
+        UNROLL for (int n = 0; n < BATCH; n++) in[n] = load(src + (first + n * stride) * step, bytes);
+        UNROLL for (int n = 0; n < BATCH; n++) take_vector(p, &tally, in[n], first + n * stride);
     }
-    UNROLL_NEVER for (int at = tail + lane; at < length; at += lanes) take(p, &tally, load_element(src, at, SRC_TYPE), at);
+    UNROLL_NEVER for (; first < tail; first += stride)
+        take_vector(p, &tally, load(src + first * step, bytes), first);
+    UNROLL_NEVER for (int at = tail + lane; at < length; at += lanes)
+        take(p, &tally, load_element(src, at, SRC_TYPE), at);
     return tally;
 }
 
+FUNCTION void put_state(const Plan *p, LOCAL u64 *slot, State state) {
+    EACH_FIELD(n) slot[n * THREADS] = state.field[n];
+}
+
+FUNCTION State state_at(const Plan *p, LOCAL const u64 *slot) {
+    State state = {{0, 0, 0, 0, 0, 0}};
+    EACH_FIELD(n) state.field[n] = slot[n * THREADS];
+    return state;
+}
+
 KERNEL void row_reduce(PARAMETERS) {
-    SHARED u64 passed[6][THREADS];
+    SHARED u64 shared[6 * THREADS];
     const Plan *p = &plan;
-    u32 lanes = 1u << p->lane_bits, lane = THREAD & (lanes - 1), item = (BLOCK * THREADS + THREAD) >> p->lane_bits;
+    u32 lanes = 1u << p->lane_bits, lane = THREAD & (lanes - 1);
+    u32 item = (BLOCK * THREADS + THREAD) >> p->lane_bits;
     Place at = locate(p, item);  // the innermost loop counts chunks
     i64 first = at.inner * p->chunk_length;
     int length = at.beyond ? 0 : (int)min(p->length - first, p->chunk_length);
     State state = state_of(p, tally_chunk(p, src_buffer + src_start, at.src, length, lane, lanes), first, 1);
-    for (u32 gap = lanes / 2; gap; gap /= 2) {
-        if (gap <= lane && lane < 2 * gap) EACH_FIELD(n) passed[n][THREAD] = state.field[n];
+    put_state(p, shared + THREAD, state);
+    UNROLL_NEVER for (u32 gap = THREADS / 2; gap; gap /= 2) {
         BARRIER;
-        if (lane < gap) {
-            State other = state;
-            EACH_FIELD(n) other.field[n] = passed[n][THREAD + gap];
-            state = merged(p, state, other);
-        }
+        LOCAL u64 *mine = shared + THREAD;
+        if (gap < lanes && lane < gap)
+            put_state(p, mine, merged(p, state_at(p, mine), state_at(p, mine + gap)));
     }
-    if (lane == 0 && !at.beyond) store_state(p, dst_buffer + dst_start, at.inner, at.dst, state);
+    if (lane || at.beyond) return;
+    store_state(p, dst_buffer + dst_start, at.inner, at.dst, state_at(p, shared + THREAD));
 }

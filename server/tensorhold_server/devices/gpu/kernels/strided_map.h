@@ -1,6 +1,7 @@
 // Any box. An item is VECTOR neighbours in `dst`, which come from one load if PACKED and else one by one.
 
-FUNCTION void map_item(const Plan *p, Place at, GLOBAL const u8 *src, GLOBAL u8 *dst, GLOBAL const u8 *tables) {
+FUNCTION void map_item(const Plan *p, Place at, GLOBAL const u8 *src, GLOBAL u8 *dst,
+                       GLOBAL const u8 *tables) {
     u32 bytes = VECTOR * SIZE(DST_TYPE);
     dst += at.dst * SIZE(DST_TYPE);
     uint4 in = PACKED ? load(src + at.src * SIZE(SRC_TYPE), VECTOR * SIZE(SRC_TYPE)) : NO_BYTES;

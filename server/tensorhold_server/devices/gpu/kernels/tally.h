@@ -16,8 +16,11 @@ typedef struct {
 FUNCTION Tally empty_tally(const Plan *p) {
     Tally tally = {0, 0, 0, 0, 0, 0, 0, 0, 0};
     if (KIND == PROD) tally.total = cast(1, UINT8, WIDE_TYPE);
-    tally.least = cast(INFINITY_32, FLOAT32, COMPARED_TYPE);
-    tally.most = cast(INFINITY_32 | 0x80000000u, FLOAT32, COMPARED_TYPE);
+    int type = COMPARED_TYPE;
+    u64 infinity = type == FLOAT32 ? INFINITY_32 : (u64)0x7ff << 52;
+    u64 sign = all_ones(type) ^ all_ones(type) >> 1;
+    tally.least = IS_FLOAT(type) ? infinity : greatest_integer(type);
+    tally.most = IS_FLOAT(type) ? infinity | sign : IS_SIGNED(type) ? sign : 0;
     return tally;
 }
 
@@ -42,7 +45,8 @@ FUNCTION void take(const Plan *p, Tally *tally, u64 bits, int position) {
         tally->sumsq = fma(distance, distance, tally->sumsq);
     }
     if (KIND == MOMENTS) return;
-    u64 key = COMPARED_TYPE == FLOAT32 ? as_uint(float_of((u32)bits, SRC_TYPE)) : (u64)integer_of(bits, SRC_TYPE);
+    u64 key = integer_of(bits, SRC_TYPE);
+    if (COMPARED_TYPE == FLOAT32) key = as_uint(float_of((u32)bits, SRC_TYPE));
     if (SIZE(COMPARED_TYPE) == 4) key = (u32)key;
     if ((KIND == STATS || SEEKS_MOST) && beats(key, tally->most, COMPARED_TYPE, true)) {
         tally->most = key;
@@ -56,7 +60,8 @@ FUNCTION void take(const Plan *p, Tally *tally, u64 bits, int position) {
 
 // The tally's position n stands for `first + n * step` along the sweep.
 FUNCTION State state_of(const Plan *p, Tally tally, i64 first, i64 step) {
-    u64 least = cast(tally.least, COMPARED_TYPE, WIDE_TYPE), most = cast(tally.most, COMPARED_TYPE, WIDE_TYPE);
+    u64 least = cast(tally.least, COMPARED_TYPE, WIDE_TYPE);
+    u64 most = cast(tally.most, COMPARED_TYPE, WIDE_TYPE);
     State state = {{IS_TOTAL ? tally.total : SEEKS_MOST ? most : least, 0, 0, least, most, (u64)tally.nans}};
     state.field[POSITION] = first + tally.position * step;
     if (HAS_MOMENTS) {

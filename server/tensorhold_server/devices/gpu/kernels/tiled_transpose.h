@@ -19,8 +19,8 @@ FUNCTION void read_tile(const Plan *p, GLOBAL const u8 *src, LOCAL u8 *tile, u32
             in[n] = needed ? load(src + offset * size, SRC_VECTOR * size) : NO_BYTES;
         }
         UNROLL for (u32 n = 0; n < BATCH; n++) {
-            u32 at = first + n * stride;
-            if (at < end) store_local(tile + (row_start(p, at / PITCH) + at % PITCH) * size, SRC_VECTOR * size, in[n]);
+            u32 at = first + n * stride, place = row_start(p, at / PITCH) + at % PITCH;
+            if (at < end) store_local(tile + place * size, SRC_VECTOR * size, in[n]);
         }
     }
 }
