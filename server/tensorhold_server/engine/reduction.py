@@ -1,25 +1,38 @@
 """Runs a reduce plan: the device sweeps, and the host merges and finishes a bounded part at a time."""
 
+import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from tensorhold._shared import parallel
 from tensorhold._shared.dtypes import Array
+from tensorhold._shared.spec import dense_steps
 from tensorhold_server.devices.base import Device, Span
 from tensorhold_server.plan import states
 from tensorhold_server.plan.boxes import Walk
 from tensorhold_server.plan.reduce import Part, ReducePlan, Step
 from tensorhold_server.plan.states import State
 
+_PARTS_AT_ONCE = 8
+
 
 def run_reduce(device: Device, plan: ReducePlan, src: Span, ddof: float = 0) -> Iterator[tuple[int, State]]:
     """For each part: the position of its first output, and its flat piece of each result."""
-    for part in plan.parts(device.reduce_states):
+    pieces: dict[int, State] = {}
+
+    def run_part(part: Part) -> None:
         with np.errstate(all="ignore"):
             state = _merged(device, part, src) if plan.reduced else states.of_nothing(plan.kind, part.outputs)
             results = zip(states.finish(plan, state, ddof), plan.results, strict=True)
-            pieces = tuple(values.astype(spec.dtype, copy=False) for values, spec in results)
-        yield part.start, pieces
+            pieces[part.start] = tuple(values.astype(spec.dtype, copy=False) for values, spec in results)
+
+    parts = plan.parts(device.reduce_states)
+    while batch := list(itertools.islice(parts, _PARTS_AT_ONCE)):
+        parallel.run(run_part, batch)
+        for part in batch:
+            yield part.start, pieces.pop(part.start)
 
 
 def _merged(device: Device, part: Part, src: Span) -> State:
@@ -31,9 +44,12 @@ def _merged(device: Device, part: Part, src: Span) -> State:
             state = state[0], _among_all_reduced(step, state[1])
         reducing = [axis + 1 for axis, stride in enumerate(step.out.strides) if stride == 0]
         state = states.merge(kind, state, (0, *reducing))
-        merged = merged or tuple(np.empty(part.outputs, field.dtype) for field in state)
         out = Walk(step.out.offset, tuple(stride for stride in step.out.strides if stride))
         kept = tuple(extent for extent, stride in zip(shape, step.out.strides, strict=True) if stride)
+        if not merged and math.prod(kept) == part.outputs and out.strides == dense_steps(kept):
+            merged = tuple(np.asarray(field).reshape(-1) for field in state)
+            continue
+        merged = merged or tuple(np.empty(part.outputs, field.dtype) for field in state)
         places = tuple(out.view(field, kept) for field in merged)
         if not step.first:
             state = states.merge(kind, states.stack([places, state]), (0,))

@@ -1,7 +1,8 @@
 """Reduce plans. A device sweeps one axis; `states` merges what is left."""
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
@@ -18,6 +19,7 @@ Kind: TypeAlias = Literal[
     "sum", "prod", "asum", "sumsq", "min", "max", "argmin", "argmax", "moments", "stats"
 ]
 
+_FEW_STEPS = 4
 _KIND_OF: dict[str, Kind] = {
     "sum": "sum",
     "prod": "prod",
@@ -67,10 +69,10 @@ class Part(NamedTuple):
 
     start: int
     outputs: int
-    steps: Iterator[Step]
+    steps: Iterable[Step]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class ReducePlan:
     op: str
     kind: Kind
@@ -82,6 +84,10 @@ class ReducePlan:
 
     def parts(self, limit: int) -> Iterator[Part]:
         """Work in pieces of at most `limit` states, so that merging needs bounded memory."""
+        whole = _short_part(self, limit)
+        return self._parts(limit) if whole is None else iter([whole])
+
+    def _parts(self, limit: int) -> Iterator[Part]:
         kept = [axis for axis in range(len(self.src.shape)) if axis not in self.axes]
         start = 0
         for tile in tiles([self.src.shape[axis] for axis in kept], limit):
@@ -118,6 +124,16 @@ class ReducePlan:
                 self.kind, self.src.dtype, self.wide, src.offset, shape, src.strides, length, stride
             )
             yield Step(sweep, out, tag, tag_stride, first)
+
+
+@lru_cache(maxsize=1024)
+def _short_part(plan: ReducePlan, limit: int) -> Part | None:
+    """Most plans are one part of a few steps, which is worth keeping."""
+    parts = list(itertools.islice(plan._parts(limit), 2))
+    if len(parts) != 1:
+        return None
+    steps = tuple(itertools.islice(parts[0].steps, _FEW_STEPS + 1))
+    return parts[0]._replace(steps=steps) if len(steps) <= _FEW_STEPS else None
 
 
 @lru_cache(maxsize=1024)

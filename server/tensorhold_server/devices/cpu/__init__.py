@@ -11,7 +11,7 @@ from tensorhold_server.devices.base import Device, Slab, Span
 from tensorhold_server.devices.cpu import general
 from tensorhold_server.devices.cpu.kernels.library import Library
 from tensorhold_server.devices.cpu.shared_memory import SharedMemory, usable_memory
-from tensorhold_server.devices.cpu.tuned_map import fit_map
+from tensorhold_server.devices.cpu.tuned_map import fit_map, trimmed
 from tensorhold_server.devices.cpu.tuned_reduce import fit_reduce
 from tensorhold_server.devices.cpu.warming import common_recipes
 from tensorhold_server.plan.map import MapPlan
@@ -23,7 +23,7 @@ class CpuDevice(Device):
     name = "cpu"
     slab_bytes = 4 << 20
     reduce_states = 1 << 18
-    tuned_from = 1 << 18  # elements in a box or a sweep; NumPy runs smaller ones
+    tuned_from = 1 << 17  # elements in a box or a sweep; NumPy runs smaller ones
 
     def __init__(self) -> None:
         self.description = f"{platform.machine()}, {CORES} cores"
@@ -49,10 +49,10 @@ class CpuDevice(Device):
     def map(self, plan: MapPlan, src: Span, dst: Span) -> None:
         source, target = _elements(src, plan.src_dtype), _elements(dst, plan.dst_dtype)
         rows = 1 if plan.rows is None else len(plan.rows.src)
-        for box in plan.boxes:
+        for box in (part for whole in plan.boxes for part in trimmed(whole)):
             if (
                 rows * math.prod(box.shape) >= self.tuned_from
-                and (launch := fit_map(plan, box, np.may_share_memory(source, target)))
+                and (launch := fit_map(plan, box, in_place=np.may_share_memory(source, target)))
                 and (kernel := self.kernels.get_if_ready(launch.recipe))
             ):
                 launch.run(kernel, plan, box, source, target)

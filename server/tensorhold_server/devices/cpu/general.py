@@ -75,6 +75,9 @@ def _map_rows(rows: Rows, affine: Affine | None, box: Box, src: Array, dst: Arra
 def reduce(sweep: Sweep, src: Array) -> State:
     values = Walk(sweep.offset, (sweep.stride, *sweep.strides)).view(src, (sweep.length, *sweep.shape))
     rows = max(_BLOCK // math.prod(sweep.shape), 1)
+    if sweep.length <= rows:
+        with np.errstate(all="ignore"):
+            return tuple(field[np.newaxis] for field in _block_state(sweep, values, 0))
     starts = range(0, sweep.length, rows)
     group = -(-len(starts) // 16)  # blocks to a chunk: a few chunks, however long the sweep
     chunks: dict[int, State] = {}

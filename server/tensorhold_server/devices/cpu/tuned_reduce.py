@@ -62,9 +62,9 @@ def _fit(sweep: Sweep) -> ReduceLaunch | None:
     if sweep.stride <= NEAR and length * width >= NEAR // (2 if interleaved else 1):
         if interleaved:
             loops.pop()
-        depth = floor_power(
-            min(length // 4 if length * width > 64 else length, max(lanes, 32) * 3 // 2 // width)
-        )
+        # Several vectors at a step hide latency, but a short run cannot pay for combining them.
+        most = 64 if size == 1 or (size == 2 and sweep.kind not in ("moments", "stats")) else 32
+        depth = floor_power(min(length, min(max(length * width // 4, 16), most) // width))
         recipe = Fold(sweep.kind, sweep.dtype, sweep.wide, True, depth, sweep.stride, width, 1)
         runs = loops.pop() if loops else Loop(1, 1, 1, 0, 0)
         chunk = MAX_CHUNK

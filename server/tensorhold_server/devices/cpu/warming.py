@@ -16,7 +16,7 @@ from tensorhold_server.plan.reduce import plan_reduce
 
 def common_recipes(reduce_states: int) -> Iterator[Recipe]:
     """Those of a vision pipeline and of float32 weights. Reductions lead, since their callers wait."""
-    frames = make_spec(UINT8, (8, 224, 224, 3), "NHWC")
+    frames = make_spec(UINT8, (64, 224, 224, 3), "NHWC")
     inputs = frames.with_dtype(FLOAT32).with_layout("NCHW")
     for spec, axes in ((inputs, (0, 2, 3)), (frames, (0, 1, 2))):
         for op in ("sum", "var", "stats", "max", "min", "argmax"):
@@ -24,7 +24,7 @@ def common_recipes(reduce_states: int) -> Iterator[Recipe]:
             yield from (launch.recipe for step in part.steps if (launch := fit_reduce(step.sweep)))
 
     ones = np.ones(3, FLOAT32)
-    features = make_spec(FLOAT32, (8, 64, 56, 56), "NCHW")
+    features = make_spec(FLOAT32, (64, 64, 56, 56), "NCHW")
     maps = [
         plan_reorder(frames, inputs.with_dtype(dtype).with_layout(layout), None, Affine(ones, ones), channel)
         for dtype in (FLOAT32, FLOAT16)
@@ -39,4 +39,4 @@ def common_recipes(reduce_states: int) -> Iterator[Recipe]:
         plan_scatter(features, features, select(features.shape), Affine(ones[:1], None)),
     ]
     for plan in maps:
-        yield from (move.recipe for box in plan.boxes if (move := fit_map(plan, box, in_place=False)))
+        yield from (move.recipe for box in plan.boxes if (move := fit_map(plan, box)))

@@ -1,6 +1,7 @@
 """Reading and writing any pattern of elements with whole-vector loads, shuffles and stores."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ import numpy as np
 from llvmlite import ir
 
 from tensorhold._shared.dtypes import FLOAT32, FLOAT64, DType
+from tensorhold_server.devices.cpu.kernels.recipes import VECTOR_BYTES, floor_power
 from tensorhold_server.devices.cpu.kernels.vectors import INT, Value, Vector, vector_type
 
 
@@ -41,7 +43,7 @@ def read(
     for row, in_row in itertools.groupby(sorted(set(itertools.chain(*wanted))), lambda place: place.row):
         places = list(in_row)
         end = places[-1].offset + 1
-        size = min(lanes, end - places[0].offset)
+        size = floor_power(min(lanes, end - places[0].offset))
         for place in places:
             if place not in found:
                 start = min(place.offset, end - size)
@@ -88,18 +90,30 @@ def _shuffle(sources: Sequence[tuple[Vector, list[_Lane]]], picks: Sequence[_Lan
     return first.take([lane_of[pick] for pick in picks], *second)
 
 
-def write(rows: Sequence[Value], places: Sequence[Place], vector: Vector) -> None:
-    """One store for each run of neighbouring places."""
+def write(rows: Sequence[Value], places: Sequence[Place], vector: Vector, *, stream: bool = False) -> None:
+    """One store for each run of neighbouring places.
+
+    Streamed stores are weakly ordered. The kernel's thread flushes them when it locks the GIL again.
+    """
     builder = vector.builder
     for _, run in itertools.groupby(range(len(places)), lambda i: (places[i].row, places[i].offset - i)):
         lanes = list(run)
         row, offset = places[lanes[0]]
         pointer = _pointer(builder, rows[row], offset, vector.dtype, len(lanes))
-        builder.store(vector.take(lanes).value, pointer, align=1)
+        store = builder.store(vector.take(lanes).value, pointer, align=1)
+        if stream:
+            store.align = math.gcd(offset * vector.dtype.itemsize, VECTOR_BYTES)
+            store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
 
-def prefetch(builder: Any, address: Value) -> None:
+def prefetch(
+    builder: Any, rows: Sequence[Value], dtype: DType, wanted: Sequence[Sequence[Place]], ahead: Value
+) -> None:
+    """Ask for the cache lines that lie `ahead` bytes after these places. No address can fault."""
     byte, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
     signature = ir.FunctionType(ir.VoidType(), [byte, flag, flag, flag])
     function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
-    builder.call(function, [builder.inttoptr(address, byte), flag(0), flag(3), flag(1)])
+    lines = {(row, offset * dtype.itemsize // VECTOR_BYTES) for row, offset in itertools.chain(*wanted)}
+    for row, line in sorted(lines):
+        address = builder.add(builder.add(rows[row], ahead), INT(line * VECTOR_BYTES))
+        builder.call(function, [builder.inttoptr(address, byte), flag(0), flag(3), flag(1)])

@@ -5,14 +5,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorhold._shared.dtypes import FLOAT64, INT64, DType, is_float
-from tensorhold_server.devices.cpu.kernels.access import Place, read, write
+from tensorhold_server.devices.cpu.kernels.access import Place, prefetch, read, write
 from tensorhold_server.devices.cpu.kernels.casts import decode
 from tensorhold_server.devices.cpu.kernels.recipes import VECTOR_BYTES, Fold
 from tensorhold_server.devices.cpu.kernels.vectors import INT, Value, Vector, step
 
 Lanes: TypeAlias = dict[str, Vector]
-"""Some of: total, product, least, most, position; origin, with the sum and the squares of the distances
-from it; finite and nans, which count."""
+"""Some of: total, product, least, most, position; the sum and the squares of the distances from
+an origin, which is 0 if absent; finite and nans, which count."""
 
 _INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)
 
@@ -30,10 +30,11 @@ def define(module: Any, fold: Fold) -> None:
             _save(builder, states, slot, lanes)
             builder.ret(builder.zext(lanes["origin"].isfinite().all(), INT))
 
-    for name, arguments in (("fold", 3), ("fold_rest", 4)):
-        with step(module, name, arguments) as (builder, states, slot, address, position, *done):
+    for name, arguments in (("fold", 4), ("fold_rest", 5)):
+        with step(module, name, arguments) as (builder, states, slot, address, position, ahead, *done):
+            prefetch(builder, [address], fold.dtype, [_places(fold)], ahead)
             old, x = _load(builder, states, slot, empty), _elements(fold, builder, address)
-            depths = x.full([lane // fold.width for lane in range(len(x))], _INT32)
+            depths = x.full([lane // fold.slots for lane in range(len(x))], _INT32)
             positions = x.splat(position).astype(_INT32) + depths
             new = _combine(old, _single(fold, old, x, positions), ordered=True)
             if done:
@@ -42,22 +43,25 @@ def define(module: Any, fold: Fold) -> None:
             _save(builder, states, slot, new)
 
     with step(module, "finish", 5) as (builder, states, slot, address, field_bytes, start, count):
-        lanes, size = _load(builder, states, slot, empty), fold.depth * fold.width
-        while size > fold.width:
+        lanes, size = _load(builder, states, slot, empty), fold.depth * fold.slots
+        while size > fold.slots:
             size //= 2
             low, high = ({f: v.take(range(at, at + size)) for f, v in lanes.items()} for at in (0, size))
             lanes = _combine(low, high, ordered=False)
         for field in _state(fold, lanes, start, count):
-            write([address], [Place(0, lane) for lane in range(size)], field)
+            write([address], [Place(0, lane) for lane in range(fold.width)], field)
             address = builder.add(address, field_bytes)
 
 
-def _elements(fold: Fold, builder: Any, address: Value, *, first_only: bool = False) -> Vector:
+def _places(fold: Fold, *, first_only: bool = False) -> list[Place]:
+    """Spare slots repeat the last state's elements."""
+    across = [min(slot, fold.width - 1) * fold.width_stride for slot in range(fold.slots)]
     stride = 0 if first_only else fold.depth_stride
-    places = [
-        Place(0, i * stride + j * fold.width_stride) for i in range(fold.depth) for j in range(fold.width)
-    ]
-    (held,) = read(builder, [address], fold.dtype, [places])
+    return [Place(0, position * stride + offset) for position in range(fold.depth) for offset in across]
+
+
+def _elements(fold: Fold, builder: Any, address: Value, *, first_only: bool = False) -> Vector:
+    (held,) = read(builder, [address], fold.dtype, [_places(fold, first_only=first_only)])
     return decode(held, fold.dtype)
 
 
@@ -100,7 +104,9 @@ def _empty(fold: Fold, first: Vector) -> Lanes:
         case "min" | "max" | "argmin" | "argmax":
             extreme = {"least" if fold.kind.endswith("min") else "most": first}
             return extreme | ({"position": first.full(0, _INT32)} if fold.kind.startswith("arg") else {})
-    lanes = {"origin": first.astype(zero.dtype), "sum": zero, "squares": zero}
+    lanes = {"sum": zero, "squares": zero}
+    if zero.dtype == FLOAT64:  # exact sums cannot cancel
+        lanes["origin"] = first.astype(FLOAT64)
     if fold.kind == "stats" and is_float(fold.dtype):
         none = first.full(0, _INT32)
         return lanes | {
@@ -136,12 +142,17 @@ def _combine(old: Lanes, new: Lanes, *, ordered: bool) -> Lanes:
             lanes[field] = a * new[field]
         elif field in ("least", "most"):
             b, relation = new[field], "<" if field == "least" else ">"
-            wins = b.compare(relation, a) if "finite" in old else _beats(b, relation, a)
             if "position" in old:
+                wins = _beats(b, relation, a)
                 if not ordered:
                     wins |= ~_beats(a, relation, b) & (new["position"] < old["position"])
-                lanes["position"] = wins.where(new["position"], old["position"])
-            lanes[field] = wins.where(b, a)
+                lanes[field], lanes["position"] = (
+                    wins.where(b, a),
+                    wins.where(new["position"], old["position"]),
+                )
+            else:
+                extreme = b.compare(relation, a).where(b, a)
+                lanes[field] = extreme if "finite" in old else b.isnan().where(b, extreme)
         elif field not in ("origin", "position"):
             lanes[field] = a + new[field]
     return lanes
@@ -157,17 +168,19 @@ def _state(fold: Fold, lanes: Lanes, start: Value, count: Value) -> list[Vector]
     values = [lanes[f].astype(fold.wide) for f in ("total", "product", "least", "most") if f in lanes]
     if "position" in lanes:
         return [*values, lanes["position"].astype(INT64) + values[0].splat(start)]
-    if "origin" not in lanes:
+    if "squares" not in lanes:
         return values
-    origin, total, squares = lanes["origin"], lanes["sum"], lanes["squares"].astype(FLOAT64)
-    if origin.dtype == _UINT32:
-        origin, total = origin.view(_INT32), total.view(_INT32)
-    origin, total = origin.astype(FLOAT64), total.astype(FLOAT64)
+    total, squares = lanes["sum"], lanes["squares"].astype(FLOAT64)
     counts = lanes["finite"].astype(INT64) if "finite" in lanes else total.splat(count)
-    shift = total / counts.astype(_INT32).astype(FLOAT64)
-    overflowed = squares.compare("==", np.inf) & total.isfinite()
-    m2 = overflowed.where(np.inf, (squares - total * shift).clip(0, np.inf))
-    moments = [counts, *((counts < 1).where(0, field) for field in (origin + shift, m2))]
+    number = counts.astype(_INT32).astype(FLOAT64)
+    if "origin" in lanes:
+        mean = lanes["origin"] + total / number
+        m2 = (squares - total * (total / number)).clip(0, np.inf)
+        m2 = (squares.compare("==", np.inf) & total.isfinite()).where(np.inf, m2)
+    else:
+        total = total.view(_INT32).astype(FLOAT64)
+        mean, m2 = total / number, (squares * number - total * total) / number
+    moments = [counts, (counts < 1).where(0, mean), (counts < 1).where(0, m2)]
     if fold.kind == "moments":
         return moments
     return [*moments, *values, lanes.get("nans", counts.full(0)).astype(INT64)]

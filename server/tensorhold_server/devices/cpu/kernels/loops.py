@@ -17,7 +17,8 @@ Table: TypeAlias = Any  # a pointer to int64s
 
 _INT, _TABLE = numba.int64, numba.types.CPointer(numba.int64)
 _STATE_BYTES = 64  # the most that one lane needs
-_ROWS_AT_ONCE = 8  # few enough streams for the hardware to prefetch
+_ROWS_AT_ONCE = 16
+_AHEAD = 4096  # bytes to prefetch along one stream
 
 
 def _step(name: str, *arguments: object) -> Any:
@@ -25,12 +26,12 @@ def _step(name: str, *arguments: object) -> Any:
     return numba.types.ExternalFunction(name, _INT(*arguments))
 
 
-move_tile = _step("move_tile", _TABLE, _INT, _INT, _INT)
-move_one = _step("move_one", _TABLE, _INT, _INT, _INT)
+move_tile = _step("move_tile", _TABLE, _INT, _INT, _INT, _INT, _INT)
+move_one = _step("move_one", _TABLE, _INT, _INT, _INT, _INT, _INT)
 begin = _step("begin", _TABLE, _INT, _INT)
 seek = _step("seek", _TABLE, _INT, _INT)
-fold = _step("fold", _TABLE, _INT, _INT, _INT)
-fold_rest = _step("fold_rest", _TABLE, _INT, _INT, _INT, _INT)
+fold = _step("fold", _TABLE, _INT, _INT, _INT, _INT)
+fold_rest = _step("fold_rest", _TABLE, _INT, _INT, _INT, _INT, _INT)
 finish = _step("finish", _TABLE, _INT, _INT, _INT, _INT, _INT)
 
 
@@ -86,9 +87,12 @@ for _helper in (_loop, _block, _locate, _begin):
 
 def move_tiles(
     first: int, last: int, nest: Table, rank: int, src: int, dst: int, operands: Table, tiled: int,
-    indexed: int, src_rows: Table, dst_rows: Table,
+    src_ahead: int, dst_ahead: int, indexed: int, src_rows: Table, dst_rows: Table,
 ) -> None:  # fmt: skip
-    """Tiles cover the inner loop up to `tiled`. If `indexed`, the loop around it runs over row offsets."""
+    """Tiles cover the inner loop up to `tiled`, and prefetch so many bytes ahead.
+
+    If `indexed`, the loop around it runs over row offsets, and tiles prefetch that many rows ahead.
+    """
     rows, run = _loop(nest, rank - 2), _loop(nest, rank - 1)
     for item in range(first, last):
         i, i_stop, j_start, j_stop, src_at, dst_at, tag_at = _locate(nest, rank, item)
@@ -98,17 +102,26 @@ def move_tiles(
             while i < i_stop < rows.extent and dst_rows[i_stop] == dst_rows[i_stop - 1]:
                 i_stop += 1
         while i < i_stop:
-            row = min(i, rows.extent - rows.step)
-            source = src + src_at + (src_rows[row] if indexed else row) * rows.src
-            target = dst + dst_at + (dst_rows[row] if indexed else row) * rows.dst
-            tag = tag_at + row * rows.tag
-            j = j_start
+            from_row = to_row = row = min(i, rows.extent - rows.step)
+            if indexed:
+                from_row, to_row, later = src_rows[row], dst_rows[row], min(row + indexed, rows.extent - 1)
+                src_ahead = (src_rows[later] - from_row) * rows.src
+                dst_ahead = (dst_rows[later] - to_row) * rows.dst
+            source, target = src + src_at + from_row * rows.src, dst + dst_at + to_row * rows.dst
+            tag, j = tag_at + row * rows.tag, j_start
             while j < min(j_stop, tiled):
                 at = min(j, tiled - run.step)
-                move_tile(operands, source + at * run.src, target + at * run.dst, tag + at * run.tag)
+                move_tile(
+                    operands,
+                    source + at * run.src,
+                    target + at * run.dst,
+                    tag + at * run.tag,
+                    src_ahead,
+                    dst_ahead,
+                )
                 j += run.step
             for at in range(j, j_stop):
-                move_one(operands, source + at * run.src, target + at * run.dst, tag + at * run.tag)
+                move_one(operands, source + at * run.src, target + at * run.dst, tag + at * run.tag, 0, 0)
             i += rows.step
 
 
@@ -124,10 +137,10 @@ def fold_along(first: int, last: int, nest: Table, rank: int, src: int, out: int
             _begin(states, 0, run, swept.src, count)
             done, final = 0, count - swept.step
             while done <= final:
-                fold(states, 0, run + done * swept.src, done)
+                fold(states, 0, run + done * swept.src, done, _AHEAD)
                 done += swept.step
             if done < count:
-                fold_rest(states, 0, run + final * swept.src, final, done)
+                fold_rest(states, 0, run + final * swept.src, final, _AHEAD, done)
             finish(states, 0, target + j * runs.dst, field_bytes, start, count)
 
 
@@ -139,6 +152,10 @@ def fold_across(first: int, last: int, nest: Table, rank: int, src: int, out: in
         start, stop, j_start, j_stop, src_at, out_at, _ = _locate(nest, rank, item)
         count, target = stop - start, out + out_at + start // swept.block * swept.dst
         slots = (j_stop - j_start + columns.step - 1) // columns.step
+        if min((j_stop - j_start) * columns.src, swept.src) > _AHEAD // 2:  # each row is a stream
+            ahead = _AHEAD // _ROWS_AT_ONCE
+        else:
+            ahead = max(_ROWS_AT_ONCE * swept.src, _AHEAD)
         for top in range(0, count, _ROWS_AT_ONCE):
             bottom = min(top + _ROWS_AT_ONCE, count)
             for slot in range(slots):
@@ -147,7 +164,7 @@ def fold_across(first: int, last: int, nest: Table, rank: int, src: int, out: in
                 if top == 0:
                     _begin(states, slot, column, swept.src, count)
                 for row in range(top, bottom):
-                    fold(states, slot, column + row * swept.src, row)
+                    fold(states, slot, column + row * swept.src, row, ahead)
                 if bottom == count:
                     finish(states, slot, target + j * columns.dst, field_bytes, start, count)
 

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from tensorhold._shared.spec import Shape
-from tensorhold_server.devices.cpu.kernels.access import Place, read, write
+from tensorhold_server.devices.cpu.kernels.access import Place, prefetch, read, write
 from tensorhold_server.devices.cpu.kernels.casts import decode, encode
 from tensorhold_server.devices.cpu.kernels.recipes import VECTOR_BYTES, Move, Strides
 from tensorhold_server.devices.cpu.kernels.vectors import INT, Value, step
@@ -13,15 +13,24 @@ from tensorhold_server.devices.cpu.kernels.vectors import INT, Value, step
 def define(module: Any, move: Move) -> None:
     """Their table of operands holds the addresses of scale and bias, then the byte strides of the tile's
     axes in `src`, `dst` and the tables."""
-    with step(module, "move_tile", 3) as arguments:
+    with step(module, "move_tile", 5) as arguments:
         _move(move, *arguments)
-    with step(module, "move_one", 3) as arguments:
+    with step(module, "move_one", 5) as arguments:
         if move.stepped is not None:
             shape = tuple(1 if axis == move.stepped else extent for axis, extent in enumerate(move.shape))
             _move(move._replace(shape=shape), *arguments)
 
 
-def _move(move: Move, builder: Any, operands: Value, src: Value, dst: Value, tag: Value) -> None:
+def _move(
+    move: Move,
+    builder: Any,
+    operands: Value,
+    src: Value,
+    dst: Value,
+    tag: Value,
+    src_ahead: Value,
+    dst_ahead: Value,
+) -> None:
     *outer, run = move.shape
     indices = list(itertools.product(*map(range, (*outer, run + move.pad))))
     lanes = VECTOR_BYTES // move.src_dtype.itemsize
@@ -49,7 +58,9 @@ def _move(move: Move, builder: Any, operands: Value, src: Value, dst: Value, tag
         rows, places = walk(number, address, strides, fetched)
         return read(builder, rows, dtype, places)
 
-    vectors = [decode(held, move.src_dtype) for held in fetch(0, src, move.src, move.src_dtype)]
+    rows, places = walk(0, src, move.src, fetched)
+    prefetch(builder, rows, move.src_dtype, places, src_ahead)
+    vectors = [decode(held, move.src_dtype) for held in read(builder, rows, move.src_dtype, places)]
     if move.compute is not None:
         scales = fetch(2, builder.add(operand(0), tag), move.tag, move.compute)
         if move.adds:
@@ -61,10 +72,12 @@ def _move(move: Move, builder: Any, operands: Value, src: Value, dst: Value, tag
             for x, scale, addend in zip(vectors, scales, addends, strict=True)
         ]
     rows, places = walk(1, dst, move.dst, written)
+    if not move.streams:
+        prefetch(builder, rows, move.dst_dtype, places, dst_ahead)
     for vector, group, targets in zip(vectors, written, places, strict=True):
         held = encode(vector, move.dst_dtype)
         kept = [lane if index[-1] < run else len(held) + lane for lane, index in enumerate(group)]
-        write(rows, targets, held.take(kept, held.full(0)))
+        write(rows, targets, held.take(kept, held.full(0)), stream=move.streams)
 
 
 def _dot(index: Shape, strides: Strides) -> int:

@@ -22,6 +22,7 @@ class Move(NamedTuple):
     compute: DType | None  # of the affine, if there is one
     adds: bool  # to `dst`, in place of a bias
     once: bool  # mapping an element twice would change it, so tiles must not overlap
+    streams: bool  # it writes whole, aligned cache lines, which bypass the cache
     shape: Shape
     src: Strides
     dst: Strides
@@ -41,6 +42,11 @@ class Fold(NamedTuple):
     depth_stride: int
     width: int
     width_stride: int
+
+    @property
+    def slots(self) -> int:
+        """Lanes for each position. LLVM does well only with a power of two."""
+        return floor_power(2 * self.width - 1)
 
 
 Recipe: TypeAlias = Move | Fold

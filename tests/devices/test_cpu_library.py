@@ -1,0 +1,92 @@
+"""When the CPU's kernels are compiled, and where they are kept. Each start is a process of its own."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import tensorhold_server
+
+PRELUDE = """
+import os, sys, numpy as np, psutil
+from tensorhold._shared.spec import make_spec
+from tensorhold_server.devices.cpu import CpuDevice
+from tensorhold_server.plan.map import plan_reorder
+from tests.devices.conftest import Rig
+from tests.devices.test_maps import awkward
+from tests.devices.test_reductions import check
+from tests.oracle import assert_same_values, cast, sample
+
+rig = Rig(CpuDevice())
+compilers = psutil.Process().children
+
+def convert(array, dtype):
+    expected = cast(array, dtype)
+    src, dst = make_spec(array.dtype, array.shape), make_spec(expected.dtype, array.shape)
+    assert_same_values(rig.map(plan_reorder(src, dst), array, dst), expected)
+"""
+LARGE_SUM = "check(rig, sample(1 << 18), 'sum'); print(len(compilers()), 'numba' in sys.modules)"
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start(script, **variables):
+        root = Path(__file__).parents[2]
+        env = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache"), **variables}
+        command = [sys.executable, "-c", PRELUDE + script]
+        return subprocess.check_output(command, cwd=root, env=env, text=True).split()
+
+    return start
+
+
+def test_small_tensors_need_no_compiler(start):
+    script = "check(rig, sample(9999), 'var'); convert(sample(9999), 'f2')\n"
+    assert start(script + "print(len(compilers()), 'llvmlite' in sys.modules)") == ["0", "False"]
+
+
+def test_a_second_start_compiles_only_what_is_damaged_or_stale(start, tmp_path):
+    assert start(LARGE_SUM) == ["1", "False"]
+    assert start(LARGE_SUM) == ["0", "False"]
+
+    (kernel,) = (tmp_path / "cache").rglob("kernel_*")
+    kernel.write_bytes(kernel.read_bytes()[:-100])
+    assert start(LARGE_SUM) == ["1", "False"]
+
+    edited = shutil.copytree(Path(tensorhold_server.__file__).parent, tmp_path / "tensorhold_server")
+    with (edited / "devices/cpu/kernels/casts.py").open("a") as file:
+        file.write("# edited\n")
+    assert start(LARGE_SUM, PYTHONPATH=str(tmp_path)) == ["1", "False"]
+
+
+def test_a_plain_cpu_with_no_cache_maps_on_numpy_and_then_on_the_kernel(start):
+    script = """
+from tensorhold_server.devices.cpu import general
+halves, floats = np.arange(1 << 18).astype('u2').view('f2'), np.tile(awkward(np.dtype('f4')), 99)[: 1 << 17]
+convert(halves, 'f4'), convert(floats, 'f2')
+print(rig.device.kernels.wait(0), rig.device.kernels.wait())
+del general.map_box
+convert(halves, 'f4'), convert(floats, 'f2')
+"""
+    assert start(script, NUMBA_CPU_NAME="generic", XDG_CACHE_HOME=os.devnull) == ["False", "True"]
+
+
+def test_warming_returns_at_once_and_its_compiler_ends_with_a_killed_server(start):
+    script = """
+rig.device.warm()
+while not compilers():
+    assert not rig.device.kernels.wait(0.01)
+print(compilers()[0].pid, flush=True)
+os._exit(0)
+"""
+    (pid,) = map(int, start(script))
+    deadline = time.monotonic() + 60
+    with suppress(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
