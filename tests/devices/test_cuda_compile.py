@@ -65,7 +65,9 @@ def add_rows(dtype, compute):
 
 def reduction(op, dtype, layout, stage=0):
     plan = plan_reduce(images(dtype, layout, 3), op, None if layout == "NCHW" else (0, 1, 2))
-    return sweep_stages(next(next(plan.parts(1 << 20)).steps).sweep)[stage].launch
+    (part,) = plan.parts(1 << 20)
+    (step,) = part.steps
+    return sweep_stages(step.sweep)[stage].launch
 
 
 EACH_KERNEL = [
@@ -118,6 +120,7 @@ def test_hot_reorders_move_16_bytes_at_a_time_and_never_divide(nvrtc, launch):
 def test_hot_reductions_keep_several_16_byte_loads_in_flight(nvrtc, op, dtype, layout):
     ptx = ptx_of(nvrtc, reduction(op, dtype, layout))
     assert max(block.count("ld.global.v4.u32") for block in re.split(r"\bbra\b", ptx)) >= 4
+    assert_fits_in_registers(nvrtc, reduction(op, dtype, layout))
 
 
 @each_kernel

@@ -14,7 +14,7 @@ from tensorhold._shared.errors import FailedPreconditionError
 from tensorhold._shared.index import parse_index, select
 from tensorhold._shared.spec import make_spec
 from tensorhold_server.devices import open_device
-from tensorhold_server.devices.base import Span
+from tensorhold_server.devices.base import DeviceLostError, Span
 from tensorhold_server.devices.gpu import maps, program
 from tensorhold_server.devices.gpu.device import GpuSlab
 from tensorhold_server.engine.reduction import run_reduce
@@ -263,3 +263,23 @@ def test_an_opencl_device_that_is_missing_or_lacks_float64_is_refused(monkeypatc
     monkeypatch.setattr("tensorhold_server.devices.opencl.find_device", lambda ordinal: weak)
     with pytest.raises(FailedPreconditionError, match=r"Weak lacks float64 arithmetic \(cl_khr_fp64\)$"):
         open_device("opencl:0")
+
+
+@pytest.mark.parametrize(
+    ("call", "routine", "code", "expected"),
+    [
+        ("Buffer", "clCreateBuffer", -4, MemoryError),
+        ("enqueue_fill_buffer", "clWaitForEvents", -14, MemoryError),
+        ("Buffer", "clFinish", -5, DeviceLostError),
+        ("Buffer", "clCreateBuffer", -30, None),
+    ],
+)
+def test_opencl_errors_tell_a_full_device_from_a_lost_one(monkeypatch, call, routine, code, expected):
+    device, cl = opened(needs.device("opencl:0")), needs.module("pyopencl")
+
+    def fail(*arguments):
+        raise cl.RuntimeError(cl._cl._ErrorRecord(routine=routine, code=code, msg="failed"))
+
+    monkeypatch.setattr(cl, call, fail)
+    with pytest.raises(expected or cl.RuntimeError, match=routine):
+        device.allocate(1)

@@ -18,6 +18,11 @@ from tensorhold_server.devices.gpu.device import Address, GpuDevice, GpuSlab, Qu
 from tensorhold_server.devices.gpu.program import THREADS, Launch, Program
 
 _INT64 = struct.Struct("q")
+_OUT_OF_MEMORY = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_RESOURCES,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+)
 
 
 def find_device(ordinal: int) -> Any:
@@ -91,8 +96,10 @@ class OpenClDevice(GpuDevice):
         with self._queue() as queue:
             assert isinstance(queue, _Queue)
             buffer = queue.scratch(nbytes)
-            # Drivers find the memory only at a buffer's first use.
-            cl.enqueue_fill_buffer(queue.commands, buffer, np.zeros(16, np.uint64), 0, nbytes).wait()
+            try:  # drivers find the memory only at a buffer's first use
+                cl.enqueue_fill_buffer(queue.commands, buffer, np.zeros(16, np.uint64), 0, nbytes).wait()
+            except cl.Error as error:
+                raise MemoryError(str(error)) from error
         return GpuSlab(nbytes=nbytes, buffer=buffer)
 
     def free(self, slab: Slab) -> None:
@@ -104,10 +111,10 @@ class OpenClDevice(GpuDevice):
         try:
             yield
         except cl.Error as error:
-            if error.is_out_of_memory():
-                raise MemoryError(str(error)) from error
-            if error.routine in ("clFinish", "clWaitForEvents"):  # where a fault on the device shows
+            if error.routine == "clFinish":  # where a fault on the device shows, under any code
                 raise DeviceLostError(f"{self.name} failed: {error}") from error
+            if error.code in _OUT_OF_MEMORY:
+                raise MemoryError(str(error)) from error
             raise
 
     def _new_queue(self) -> Queue:

@@ -8,7 +8,8 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS)
+// Left to aim at full occupancy, the assembler spills registers and spaces out the loads.
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2)
 #define FUNCTION static __device__ __forceinline__
 #define BY_VALUE const __grid_constant__
 #define GLOBAL
