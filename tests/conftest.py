@@ -1,6 +1,93 @@
+import contextlib
+import gc
+import os
+import tempfile
+
+import pytest
 from hypothesis import HealthCheck, settings
+
+import tensorhold as th
+from tests import needs
+from tests.servers import eventually, nothing_is_pinned
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment():
+    """No test may find the user's own server, or leave files among its."""
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(prefix="th") as folder:
+        for name in list(os.environ):
+            if name.startswith("TENSORHOLD_") and not name.startswith("TENSORHOLD_TEST_"):
+                patch.delenv(name)
+        patch.setenv("TENSORHOLD_RUNTIME_DIR", folder)
+        patch.setenv("XDG_DATA_HOME", folder)
+        yield
+
+
+@pytest.fixture(scope="session")
+def server_on(_private_environment):
+    """The address of a shared server whose default is that device."""
+    addresses = {}
+    with contextlib.ExitStack() as stack:
+
+        def address(device):
+            if device not in addresses:
+                addresses[device] = stack.enter_context(th.embedded(device=needs.device(device))).address
+            return addresses[device]
+
+        yield address
+
+
+@pytest.fixture(params=["local", "grpc"])
+def door(request):
+    return request.param
+
+
+@pytest.fixture(params=needs.DEVICES)
+def device(request):
+    return needs.device(request.param)
+
+
+@contextlib.contextmanager
+def _emptied(address, door):
+    with th.connect(address, transport=door) as store:
+        store.delete_many(list(store))
+        yield store
+    with th.connect(address) as store:
+        store.delete_many(list(store))
+
+
+@pytest.fixture
+def store(server_on, device, door):
+    """An empty store, on every device and through both doors."""
+    with _emptied(server_on(device), door) as store:
+        yield store
+
+
+@pytest.fixture
+def host_store(server_on, door):
+    """An empty store on the CPU, through both doors."""
+    with _emptied(server_on("cpu"), door) as store:
+        yield store
+
+
+@pytest.fixture
+def local_store(server_on):
+    """An empty store on the CPU, through the local socket."""
+    with _emptied(server_on("cpu"), "local") as store:
+        yield store
+
+
+@pytest.fixture
+def settled():
+    """Waits until a store's bytes in use equal its bytes held."""
+
+    def wait(store):
+        gc.collect()
+        eventually(lambda: nothing_is_pinned(store))
+
+    return wait

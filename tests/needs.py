@@ -42,9 +42,7 @@ def model_file(repository, filename="model.safetensors"):
     hub = module("huggingface_hub")
     cached = hub.try_to_load_from_cache(repository, filename)
     if not isinstance(cached, str):
-        require(
-            os.environ.get("TENSORHOLD_TEST_NO_SKIPS"), f"a download: hf download {repository} {filename}"
-        )
+        require(os.environ.get("TENSORHOLD_TEST_NO_SKIPS"), f"a download: hf download {repository} {filename}")
         return hub.hf_hub_download(repository, filename)
     return cached
 

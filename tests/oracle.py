@@ -7,8 +7,7 @@ import numpy as np
 
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 NARROW_FLOATS = [
-    np.dtype(kind)
-    for kind in (np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
+    np.dtype(kind) for kind in (np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
 ]
 FLOATS = [np.dtype(np.float32), np.dtype(np.float64), *NARROW_FLOATS]
 NUMBERS = [np.dtype(bool), *INTEGERS, *FLOATS]

@@ -1,19 +1,19 @@
 """Best-fit allocation of integer ranges."""
 
-from sortedcontainers import SortedList
+from bisect import bisect_left, insort
 
 
 class FreeRanges:
     """Ranges that touch are joined, so leave a gap between those that must stay apart."""
 
     def __init__(self) -> None:
-        self._by_size: SortedList[tuple[int, int]] = SortedList()
+        self._by_size: list[tuple[int, int]] = []
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
 
     def take(self, size: int) -> int | None:
         """The start of a range of that size, if any is free."""
-        place = self._by_size.bisect_left((size, 0))
+        place = bisect_left(self._by_size, (size, 0))
         if place == len(self._by_size):
             return None
         found, start = self._by_size[place]
@@ -37,9 +37,9 @@ class FreeRanges:
         """Withdraw the whole free range that begins at `start`, and return its end."""
         end = self._end_of.pop(start)
         del self._start_of[end]
-        self._by_size.remove((end - start, start))
+        del self._by_size[bisect_left(self._by_size, (end - start, start))]
         return end
 
     def _insert(self, start: int, end: int) -> None:
         self._end_of[start], self._start_of[end] = end, start
-        self._by_size.add((end - start, start))
+        insort(self._by_size, (end - start, start))

@@ -107,6 +107,18 @@ def cast(values: Array, dtype: DType) -> Array:
         return np.where(rounded >= most, dtype.type(most), clipped) if dtype.itemsize == 8 else clipped
 
 
+def to_stored_only(values: Array, dtype: DType) -> Array:
+    """Numbers as complex numbers, or text as text of another width, which it must fit."""
+    if is_text(values.dtype) != is_text(dtype):
+        raise InvalidArgumentError(f"{dtype_name(values.dtype)} values do not go into {dtype_name(dtype)}")
+    if is_text(dtype) and (longest := np.strings.str_len(values).max(initial=0)) > text_length(dtype):
+        raise InvalidArgumentError(f"a text of length {longest} overflows {dtype_name(dtype)}")
+    try:
+        return cast(values, dtype)
+    except UnicodeError:
+        raise InvalidArgumentError("only ASCII text passes between str and bytes: encode it first") from None
+
+
 def raw_bytes(array: Array) -> Array:
     """A C-contiguous array's memory, as flat uint8."""
     return array.reshape(-1).view(UINT8)

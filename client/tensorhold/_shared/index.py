@@ -1,6 +1,7 @@
 """Indices: NumPy's basic indexing, with perhaps one integer array on the first axis."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ import numpy as np
 from tensorhold._shared import limits
 from tensorhold._shared.dtypes import INT64, Array
 from tensorhold._shared.errors import InvalidArgumentError, OutOfRangeError, quote
-from tensorhold._shared.spec import Shape
+from tensorhold._shared.spec import Shape, Spec
 
 Term: TypeAlias = int | slice | EllipsisType | Array | None
 Index: TypeAlias = tuple[Term, ...]
@@ -64,6 +65,21 @@ def check_row_count(count: int) -> None:
         raise InvalidArgumentError(f"an index has at most {limits.INDEX_ROWS} rows, not {count}")
 
 
+def element_index(spec: Spec, nchw: Sequence[int]) -> Shape:
+    """The position on each axis of the element at N, C, H and W."""
+    if len(nchw) != 4:
+        raise InvalidArgumentError(f"an element is at [n, c, h, w] or [c, h, w], not at {len(nchw)} positions")
+    index = {}
+    for letter, position in zip("NCHW", nchw, strict=True):
+        axis = spec.image_axis(letter)
+        position = check_position(position, letter, 1 if axis is None else spec.shape[axis])
+        if axis is not None:
+            index[axis] = position
+    if len(index) < len(spec.shape):
+        raise InvalidArgumentError(f"layout {spec.layout} has axes besides N, C, H and W: index it as t[...]")
+    return tuple(index[axis] for axis in range(len(index)))
+
+
 def select(shape: Shape, index: Index = ()) -> Selection:
     ranges: list[range] = []
     result: list[int] = []
@@ -111,7 +127,7 @@ def _one_term_an_axis(index: Index, shape: Shape) -> list[int | slice | Array | 
     return terms
 
 
-def check_position(position: int, axis: int, extent: int) -> int:
+def check_position(position: int, axis: int | str, extent: int) -> int:
     """The position counted from the start."""
     if not -extent <= position < extent:
         raise OutOfRangeError(f"index {position} is out of range for axis {axis}, of extent {extent}")

@@ -1,7 +1,7 @@
 """One pool of threads for work that releases the GIL: copies, and the server's CPU kernels."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
@@ -16,6 +16,7 @@ Item = TypeVar("Item")
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _SHARE_BYTES = 2 << 20  # less than this is copied before another thread wakes
+_SMALL_BYTES = 128 << 10
 
 
 @cache
@@ -48,25 +49,18 @@ def run(work: Callable[[Item], object], items: Iterable[Item]) -> None:
         helper.result()
 
 
-def _pieces(dst: Array, src: Array) -> list[tuple[Array, Array]]:
-    if dst.nbytes < 2 * _SHARE_BYTES:
-        return [(dst, src)]
-    share = max(-(-dst.size // CORES), _SHARE_BYTES // dst.itemsize)
-    return [(dst[tile], src[tile]) for tile in tiles(dst.shape, share)]
-
-
-def copy_all(pairs: Iterable[tuple[Array, Array]]) -> None:
-    """Copy each (destination, source), of equal shapes and in any strides or byte order."""
-    pieces = [piece for dst, src in pairs for piece in _pieces(dst, src)]
-    if sum(dst.nbytes for dst, _ in pieces) < 2 * _SHARE_BYTES:
-        for dst, src in pieces:
-            np.copyto(dst, src)
-    else:
-        run(lambda piece: np.copyto(*piece), pieces)
+def run_by_size(work: Callable[[int], object], sizes: Sequence[int]) -> None:
+    """Call `work` on each position. Small jobs stay on this thread, where they do not fight for the GIL."""
+    for position, nbytes in enumerate(sizes):
+        if nbytes < _SMALL_BYTES:
+            work(position)
+    run(work, [position for position, nbytes in enumerate(sizes) if nbytes >= _SMALL_BYTES])
 
 
 def copy(dst: Array, src: Array) -> None:
+    """Copy between arrays of one shape, in any strides or byte order, on as many cores as pay."""
     if dst.nbytes < 2 * _SHARE_BYTES:
         dst[...] = src
     else:
-        copy_all([(dst, src)])
+        share = max(-(-dst.size // CORES), _SHARE_BYTES // dst.itemsize)
+        run(lambda tile: np.copyto(dst[tile], src[tile]), tiles(dst.shape, share))

@@ -101,9 +101,7 @@ def cover(axes: Sequence[Axis], *, padded: bool = False, tagged: bool = True) ->
         loops = _simplify(loops, offsets)
         loops += [piece.loops[-1] for piece in pieces if piece.pad]
         loops = loops or [(1, (1, 1, 0))]
-        src, dst, tag = (
-            Walk(offsets[walk], tuple(strides[walk] for _, strides in loops)) for walk in range(3)
-        )
+        src, dst, tag = (Walk(offsets[walk], tuple(strides[walk] for _, strides in loops)) for walk in range(3))
         pad = sum(piece.pad for piece in pieces)
         boxes.append(Box(tuple(extent for extent, _ in loops), src, dst, tag, pad))
     return tuple(boxes)

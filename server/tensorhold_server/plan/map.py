@@ -125,9 +125,7 @@ def plan_bytes(nbytes: int, *, start: int = 0, repeat: bool = False) -> MapPlan:
     return _plan(unit, unit, [axis])
 
 
-def _selection_axes(
-    spec: Spec, picked: Selection, steps: Shape
-) -> tuple[list[Axis], tuple[Array, Array] | None]:
+def _selection_axes(spec: Spec, picked: Selection, steps: Shape) -> tuple[list[Axis], tuple[Array, Array] | None]:
     """Axes, and row offsets, that walk the tensor as `src` and an array with these `steps` as `dst`."""
     axes = [
         Axis(len(positions), track, STILL if result_axis is None else Track(steps[result_axis]))

@@ -1,0 +1,129 @@
+"""Calls that survive a restart of the server and a fork of the client."""
+
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from tensorhold._dial import Endpoint, dial
+from tensorhold._shared import wire
+from tensorhold._shared.errors import FailedPreconditionError, UnavailableError
+from tensorhold._transports import NotSentError, Transport
+from tensorhold.v1.store_pb2 import InfoResponse
+
+Result = TypeVar("Result")
+
+RECONNECT_SECONDS = 5.0
+
+_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+
+
+class Connection:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.server = InfoResponse()  # as of the latest dial
+        self.closed = False
+        # Unfinished business that the next call must see the effect of. Each takes itself off when done.
+        self.backlog: dict[Callable[[], None], None] = {}
+        self.on_close: list[Callable[[], None]] = []
+        self.after_close: Callable[[], None] = lambda: None
+        self._transport: Transport | None = None
+        self._dialing = threading.Lock()
+        _connections.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connection, (replace(self._portable(), token=None),)
+
+    @property
+    def binds_owner(self) -> bool:
+        return bool(self._transport and self._transport.binds_owner)
+
+    def transport_name(self) -> str:
+        return self.attempt(lambda transport: transport.name, repeatable=True)
+
+    def run(self, action: Callable[[Transport], Result], *, repeatable: bool, patience: float | None = None) -> Result:
+        """Finish the backlog, then `attempt`."""
+        if self.backlog:
+            for settle in list(self.backlog):
+                settle()
+        return self.attempt(action, repeatable=repeatable, patience=patience)
+
+    def attempt(
+        self, action: Callable[[Transport], Result], *, repeatable: bool, patience: float | None = None
+    ) -> Result:
+        """Do it again while the server is away, for `patience` seconds, unless that could repeat a write."""
+        give_up, pause = math.nan, 0.0
+        while True:
+            transport = self._transport
+            try:
+                return action(transport or (transport := self._dial()))
+            except UnavailableError as error:
+                if self._transport is transport:
+                    self._transport = None
+                if transport and not repeatable and not isinstance(error, NotSentError):
+                    raise UnavailableError(f"{error}. The write may or may not have happened") from None
+                if math.isnan(give_up):
+                    default = self.endpoint.timeout or RECONNECT_SECONDS
+                    give_up = time.monotonic() + (default if patience is None else patience)
+                if time.monotonic() > give_up and (pause or not transport):  # a stale transport gets one more try
+                    raise UnavailableError(str(error)) from None
+            time.sleep(pause)
+            pause = min(2 * pause + 0.01, 0.25)
+
+    def call(self, name: str, request: Message, *, owned: bool = False) -> Any:
+        """An RPC with one request and one response."""
+        method = wire.METHODS[name]
+        return self.run(lambda transport: unary(transport, method, request, owned=owned), repeatable=method.repeatable)
+
+    def close(self) -> None:
+        while self.on_close:
+            self.on_close.pop()()
+        self.closed = True
+        transport, self._transport = self._transport, None
+        if transport:
+            transport.close()
+        self.after_close()
+
+    def _dial(self) -> Transport:
+        with self._dialing:
+            if self.closed:
+                raise FailedPreconditionError("the store is closed")
+            if self._transport is None:
+                self._transport, self.server = dial(self.endpoint)
+            return self._transport
+
+    def _portable(self) -> Endpoint:
+        if not isinstance(self.endpoint.tls, bool | str | os.PathLike | None):
+            raise FailedPreconditionError("gRPC credentials cannot be pickled: connect in the other process")
+        return self.endpoint
+
+    def _forget_parent(self) -> None:
+        if self._transport:
+            self._transport.abandon()
+        self._transport, self._dialing = None, threading.Lock()
+        self.backlog, self.on_close = {}, []
+
+
+def unary(
+    transport: Transport, method: wire.Method, request: Message, *, owned: bool = False, waits: bool = False
+) -> Any:
+    with transport.open(method, request.SerializeToString(), owned=owned, waits=waits) as exchange:
+        return wire.decode(method.response, exchange.receive() or b"")
+
+
+def _after_fork() -> None:
+    for connection in _connections:
+        connection._forget_parent()
+
+
+# Only a pickle on its way to a worker process carries the token.
+ForkingPickler.register(Connection, lambda connection: (Connection, (connection._portable(),)))
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

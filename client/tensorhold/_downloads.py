@@ -1,0 +1,167 @@
+"""CopyToHost and Reduce: arrays of the caller's own, or views of lent memory."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from tensorhold import _mappings, _requests
+from tensorhold._connection import Connection
+from tensorhold._kinds import check_kind, copied_as_kind
+from tensorhold._shared import parallel, wire
+from tensorhold._shared.dtypes import Array, raw_bytes
+from tensorhold._shared.errors import (
+    DeadlineError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+)
+from tensorhold._shared.messages import parse_spec
+from tensorhold._shared.spec import Spec
+from tensorhold._sources import as_numpy
+from tensorhold._transports import Exchange, Transport
+from tensorhold.v1 import store_pb2 as pb
+from tensorhold.v1.tensor_pb2 import Loan, TensorInfo
+
+Result = TypeVar("Result")
+
+_COPY_TO_HOST, _REDUCE = wire.METHODS["CopyToHost"], wire.METHODS["Reduce"]
+
+
+class Download(NamedTuple):
+    tensors: Sequence[TensorInfo]
+    arrays: list[Any]
+
+
+class _Head(NamedTuple):
+    tensors: list[TensorInfo]
+    specs: list[Spec]
+    loan: Loan | None
+    data: wire.Bytes
+
+
+def patiently(connection: Connection, request: Any, action: Callable[[Transport], Result]) -> Result:
+    """Run a read. If it has a `wait`, carry on across restarts of the server until that times out."""
+    if not request.HasField("wait"):
+        return connection.run(action, repeatable=True)
+    if not request.wait.HasField("timeout_seconds"):
+        return connection.run(action, repeatable=True, patience=math.inf)
+    timeout = request.wait.timeout_seconds
+    deadline = time.monotonic() + timeout
+
+    def in_the_time_left(transport: Transport) -> Result:
+        request.wait.timeout_seconds = max(deadline - time.monotonic(), 0)
+        return action(transport)
+
+    while True:
+        try:
+            return connection.run(in_the_time_left, repeatable=True, patience=0)
+        except UnavailableError as error:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise DeadlineError(f"nothing came within {timeout} s, and {error}") from None
+            time.sleep(min(left, 0.1))
+
+
+def copies(connection: Connection, request: pb.CopyToHostRequest, out: Any = None) -> Download:
+    def transfer(transport: Transport) -> Download:
+        with transport.open(_COPY_TO_HOST, request.SerializeToString(), waits=request.HasField("wait")) as exchange:
+            return _copied(exchange, _COPY_TO_HOST, _head(exchange, _COPY_TO_HOST), out)
+
+    return patiently(connection, request, transfer)
+
+
+def reduced(connection: Connection, request: pb.ReduceRequest) -> Download:
+    def transfer(transport: Transport) -> Download:
+        with transport.open(_REDUCE, request.SerializeToString(), owned=owned) as exchange:
+            return _copied(exchange, _REDUCE, _head(exchange, _REDUCE))
+
+    owned = bool(request.into.attributes.owner)
+    return connection.run(transfer, repeatable=not request.HasField("into"))
+
+
+def views(connection: Connection, request: pb.CopyToHostRequest, kind: str, device: Any, copy: bool | None) -> Download:
+    device = _requests.device_name(device)
+    kind = check_kind(kind, device)
+    view = pb.CopyToHostRequest.View(
+        device="cpu" if kind == "numpy" else device, on_gpu=kind == "cupy", copy=bool(copy)
+    )
+    request.view.CopyFrom(view)
+
+    def transfer(transport: Transport) -> Download:
+        if copy is False and transport.name != "local":
+            raise FailedPreconditionError("cannot view without a copy over gRPC: only the local socket lends memory")
+        with transport.open(_COPY_TO_HOST, request.SerializeToString(), waits=request.HasField("wait")) as exchange:
+            head = _head(exchange, _COPY_TO_HOST)
+            if head.loan is not None and not copy:
+                places = _mappings.places(head.loan, _mappings.map_loan(head.loan, exchange.fds))
+                lent = zip(places, head.specs, strict=True)
+                return Download(head.tensors, [m.array(at, spec.dtype, spec.shape, kind) for (m, at), spec in lent])
+            tensors, arrays = _copied(exchange, _COPY_TO_HOST, head)
+        for array in arrays if kind == "numpy" and not copy else ():
+            array.flags.writeable = False  # a write to a view must not look as if it reached the store
+        pairs = zip(arrays, tensors, strict=True)
+        return Download(tensors, [copied_as_kind(array, kind, device, tensor.device) for array, tensor in pairs])
+
+    return patiently(connection, request, transfer)
+
+
+def _head(exchange: Exchange, method: wire.Method) -> _Head:
+    """The responses up to the first data or the loan."""
+    tensors: list[TensorInfo] = []
+    specs: list[Spec] = []
+    while (raw := exchange.receive()) is not None:
+        response, data = wire.decode_with_data(method.response, raw)
+        tensors += response.tensors
+        specs += map(parse_spec, response.arrays)
+        if data or response.HasField("loan"):
+            return _Head(tensors, specs, None if data else response.loan, data)
+    return _Head(tensors, specs, None, b"")
+
+
+def _copied(exchange: Exchange, method: wire.Method, head: _Head, out: Any = None) -> Download:
+    target = None if out is None else _checked_out(out, head.specs[0])
+    if target is not None and (head.loan is not None or target.flags.c_contiguous):
+        arrays = [target]
+    else:
+        arrays = [np.empty(spec.shape, spec.dtype) for spec in head.specs]
+    if head.loan is not None:
+        _copy_from_loan(head.loan, exchange.fds, arrays)
+    else:
+        _receive_into(exchange, method, head.data, arrays)
+    if target is not None and arrays[0] is not target:
+        parallel.copy(target, arrays[0])
+    return Download(head.tensors, arrays if out is None else [out])
+
+
+def _checked_out(out: Any, spec: Spec) -> Array:
+    array = as_numpy(out)
+    if (array.dtype, array.shape) != (spec.dtype, spec.shape):
+        raise InvalidArgumentError(f"out is {array.dtype} {array.shape}, and the result is {spec}")
+    copied = not hasattr(out, "shape") or str(getattr(out, "device", "cpu")) != "cpu"
+    if copied or not array.flags.writeable:
+        raise InvalidArgumentError("out must be a writable array on the host")
+    return array
+
+
+def _copy_from_loan(loan: Loan, fds: list[int], arrays: list[Array]) -> None:
+    def copy(position: int) -> None:
+        array, (mapping, offset) = arrays[position], places[position]
+        parallel.copy(array, mapping.array(offset, array.dtype, array.shape, "numpy"))
+
+    with _mappings.borrowed(loan, fds) as places:
+        parallel.run_by_size(copy, [array.nbytes for array in arrays])
+
+
+def _receive_into(exchange: Exchange, method: wire.Method, data: wire.Bytes, arrays: list[Array]) -> None:
+    memories = [raw_bytes(array).data for array in arrays]
+
+    def write(array: int, start: int, piece: memoryview) -> None:
+        memories[array][start : start + len(piece)] = piece
+
+    spread = wire.Spread(list(map(len, memories)), write)
+    spread.feed(data)
+    while (raw := exchange.receive()) is not None:
+        spread.feed(wire.decode_with_data(method.response, raw)[1])
+    spread.finish()

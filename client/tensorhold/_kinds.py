@@ -1,0 +1,52 @@
+"""Host arrays on their way out, as the kind of array that the caller asked for."""
+
+from typing import Any, Literal, TypeAlias
+
+from tensorhold import _gpu
+from tensorhold._shared.dtypes import EXTENDED, Array, dtype_name, is_text
+from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError
+
+Kind: TypeAlias = Literal["numpy", "torch", "cupy"]
+
+
+def check_kind(kind: str, device: str | None = None) -> str:
+    name = str(kind).lower()
+    if name not in ("numpy", "torch", "cupy"):
+        raise InvalidArgumentError(f"kind is 'numpy', 'torch' or 'cupy', not {kind!r}")
+    if device is not None and name != "torch" and (name == "cupy") != on_gpu(device):
+        raise InvalidArgumentError(f"a {name} array cannot lie on {device}")
+    return name
+
+
+def on_gpu(device: str) -> bool:
+    return device.strip().lower().startswith("cuda")
+
+
+def _torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise FailedPreconditionError("a torch view needs PyTorch: pip install torch") from None
+    return torch
+
+
+def as_kind(array: Array, kind: str) -> Any:
+    """The same memory."""
+    if kind == "numpy":
+        return array
+    if is_text(array.dtype):
+        raise InvalidArgumentError(f"{kind} has no type for {dtype_name(array.dtype)}: view it as numpy")
+    torch = _torch()
+    if array.dtype in EXTENDED:
+        bits = array.view("int16" if array.itemsize == 2 else "uint8")
+        return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
+
+
+def copied_as_kind(array: Array, kind: str, device: str | None, home: str) -> Any:
+    """The caller's own array, on the device asked for, or else on the same sort as the tensor's `home`."""
+    if device is None:
+        wants_gpu = kind == "cupy" or (kind == "torch" and on_gpu(home) and _torch().cuda.is_available())
+    else:
+        wants_gpu = on_gpu(device)
+    return _gpu.from_host(array, kind) if wants_gpu else as_kind(array, kind)

@@ -1,0 +1,90 @@
+"""Lent memory, mapped into this process. The mapping is the pin: the loan ends when it goes."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tensorhold._gpu import GpuMapping
+from tensorhold._kinds import as_kind
+from tensorhold._shared import libc
+from tensorhold._shared.dtypes import DType
+from tensorhold._shared.errors import OutOfMemoryError
+from tensorhold._shared.spec import Shape
+from tensorhold.v1.tensor_pb2 import Loan
+
+# Private, so that a stray write (torch cannot be told that memory is read-only) gets a page of its own.
+_PRIVATE = libc.MAP_PRIVATE | libc.MAP_NORESERVE
+
+
+class HostMapping:
+    def __init__(self, fd: int, offset: int, nbytes: int, *, shared: bool) -> None:
+        try:
+            self._address = libc.map_file(fd, offset, nbytes, libc.MAP_SHARED if shared else _PRIVATE)
+        except OSError as error:
+            raise OutOfMemoryError(f"cannot map a loan: {error.strerror}. Too many views may be open") from None
+        self._fd, self._offset, self._nbytes, self._shared = fd, offset, nbytes, shared
+        self._bytes: dict[bool, weakref.ref[Any]] = {}
+        self.close: Any = weakref.finalize(self, libc.unmap, self._address, nbytes)
+        self.close.atexit = False  # other exit handlers may still read it
+
+    def array(self, offset: int, dtype: DType, shape: Shape, kind: str) -> Any:
+        """An array that keeps this mapping alive."""
+        writable = self._shared or kind == "torch"
+        if (memory := self._bytes[writable]() if writable in self._bytes else None) is None:
+            memory = libc.bytes_at(self._address, self._nbytes, writable=writable, owner=self)
+            self._bytes[writable] = weakref.ref(memory)
+        return as_kind(np.ndarray(shape, dtype, memory, offset), kind)
+
+    def hide_from_children(self) -> None:
+        """For a passing copy, which a child forked by another thread must not keep pinned."""
+        libc.advise(self._address, self._nbytes, libc.MADV_DONTFORK)
+        self.close.detach()
+        self.close = weakref.finalize(self, _unmap_in, os.getpid(), self._address, self._nbytes)
+
+    def freeze(self) -> None:
+        """Keep later writes from the store. The descriptor must still be open."""
+        libc.remap_file(self._address, self._fd, self._offset, self._nbytes, _PRIVATE)
+
+
+def _unmap_in(pid: int, address: int, nbytes: int) -> None:
+    if os.getpid() == pid:  # in a child, something else may lie there by now
+        libc.unmap(address, nbytes)
+
+
+Mapping = HostMapping | GpuMapping
+
+
+def map_loan(loan: Loan, fds: list[int]) -> list[Mapping]:
+    mappings: list[Mapping] = []
+    descriptors = iter(fds)
+    for lent in loan.mappings:
+        lock, shared = next(descriptors), lent.shared
+        if lent.gpu_uuid:
+            pin = HostMapping(lock, 0, libc.PAGE, shared=False)  # never touched: it only holds the lock
+            pin.hide_from_children()  # they cannot use the GPU
+            mappings.append(GpuMapping(next(descriptors), lent.nbytes, lent.gpu_uuid, writable=shared, pin=pin))
+        else:
+            mappings.append(HostMapping(lock, lent.offset, lent.nbytes, shared=shared))
+    return mappings
+
+
+@contextmanager
+def borrowed(loan: Loan, fds: list[int]) -> Iterator[list[tuple[Mapping, int]]]:
+    """Each array's mapping and offset, for a copy that ends with the block."""
+    mappings = map_loan(loan, fds)
+    try:
+        for mapping in mappings:
+            if isinstance(mapping, HostMapping):
+                mapping.hide_from_children()
+        yield places(loan, mappings)
+    finally:
+        for mapping in mappings:
+            mapping.close()
+
+
+def places(loan: Loan, mappings: list[Mapping]) -> list[tuple[Mapping, int]]:
+    return [(mappings[index], offset) for index, offset in zip(loan.mapping_indices, loan.offsets, strict=True)]

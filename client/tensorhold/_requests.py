@@ -1,0 +1,238 @@
+"""Users' arguments as requests. Nothing here does I/O."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
+
+import numpy as np
+
+from tensorhold import _ownership
+from tensorhold._shared.dtypes import as_dtype, is_text
+from tensorhold._shared.errors import InvalidArgumentError, TensorholdError, quote
+from tensorhold._shared.index import parse_index
+from tensorhold._shared.messages import check_name, dtype_code, index_message, scalar_message, spec_message
+from tensorhold._shared.spec import Shape, make_spec
+from tensorhold._sources import as_numpy
+from tensorhold.v1 import store_pb2 as pb
+from tensorhold.v1.tensor_pb2 import Attributes, Index, Scalar, Target, TensorRef
+
+Arguments = ParamSpec("Arguments")
+Request = TypeVar("Request")
+AxisLike: TypeAlias = int | str | Sequence[int | str]
+ShapeLike: TypeAlias = int | Sequence[int]
+
+
+def builder(build: Callable[Arguments, Request]) -> Callable[Arguments, Request]:
+    """Protobuf refuses a value of the wrong type or range with its own errors. Raise ours."""
+
+    @functools.wraps(build)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Request:
+        try:
+            return build(*args, **kwargs)
+        except TensorholdError:
+            raise
+        except (TypeError, ValueError, OverflowError, AttributeError) as error:
+            raise InvalidArgumentError(f"an argument has the wrong type or range: {error}") from None
+
+    return checked
+
+
+class Life(NamedTuple):
+    """What a new value carries besides its elements."""
+
+    ttl: float | None = None
+    owned: bool = False
+    metadata: Mapping[str, str] | None = None
+
+    def message(self) -> Attributes | None:
+        if self.ttl is None and not self.owned and not self.metadata:
+            return None
+        for key, text in (self.metadata or {}).items():
+            if not isinstance(key, str) or not isinstance(text, str):
+                raise InvalidArgumentError(f"metadata maps strings to strings, not {key!r} to {type(text).__name__}")
+        return Attributes(metadata=self.metadata, ttl_seconds=self.ttl, owner=_ownership.owner() if self.owned else "")
+
+
+def text(value: Any, role: str = "a name") -> str:
+    if not isinstance(value, str):
+        raise InvalidArgumentError(f"{role} is a string, not {type(value).__name__}")
+    return value
+
+
+def parse_shape(shape: ShapeLike) -> Shape:
+    extents = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    if any(abs(extent) >= 1 << 63 for extent in extents):
+        raise InvalidArgumentError(f"shape {extents} overflows: its size in bytes must fit in 62 bits")
+    return extents
+
+
+def cast_code(dtype: Any) -> Any:
+    if dtype is None:
+        return None
+    if is_text(dtype := as_dtype(dtype)):
+        raise InvalidArgumentError("text is stored and moved, and nothing is cast to it")
+    return dtype_code(dtype)
+
+
+def device_name(device: Any) -> str | None:
+    return None if device is None else str(device)
+
+
+@builder
+def ref(name: str, diff: bool = False, if_version: int | None = None) -> TensorRef:
+    return TensorRef(name=text(name), diff=diff, if_version=if_version)
+
+
+@builder
+def target(name: str | None, if_version: int | None, life: Life) -> Target:
+    """With no name, the server chooses one."""
+    return Target(name="" if name is None else check_name(text(name)), if_version=if_version, attributes=life.message())
+
+
+@builder
+def index(key: Any) -> Index:
+    return index_message(parse_index(key))
+
+
+@builder
+def element(key: Any) -> Index:
+    positions = key if isinstance(key, tuple) else (key,)
+    return Index(nchw=(0,) * (len(positions) == 3) + parse_shape(positions))
+
+
+@builder
+def wait(newer_than: int, timeout: float | None) -> pb.Wait:
+    if timeout is not None and not timeout >= 0:
+        raise InvalidArgumentError(f"timeout is a number of seconds from 0, or None, not {timeout}")
+    return pb.Wait(newer_than=newer_than, timeout_seconds=None if timeout == math.inf else timeout)
+
+
+@builder
+def create(
+    name: str,
+    shape: ShapeLike,
+    dtype: Any,
+    layout: str | None,
+    device: Any,
+    live: bool,
+    life: Life,
+    exist_ok: bool,
+) -> pb.CreateRequest:
+    spec = make_spec(as_dtype(dtype), parse_shape(shape), layout and text(layout, "a layout"))
+    return pb.CreateRequest(
+        name=text(name),
+        spec=spec_message(spec),
+        device=device_name(device),
+        live=live,
+        attributes=life.message(),
+        exist_ok=exist_ok,
+    )
+
+
+@builder
+def download(what: TensorRef | str | Iterable[str], dtype: Any = None, **fields: Any) -> pb.CopyToHostRequest:
+    """Of one tensor, a prefix or some names."""
+    if isinstance(what, str):
+        fields["prefix"] = what
+    else:
+        fields["tensors"] = (what,) if isinstance(what, TensorRef) else [ref(name) for name in what]
+    return pb.CopyToHostRequest(dtype=cast_code(dtype), **fields)
+
+
+@builder
+def reshape(
+    tensor: TensorRef, into: Target | None, shape: ShapeLike, layout: str | None, resize: bool
+) -> pb.ReshapeRequest:
+    return pb.ReshapeRequest(
+        tensor=tensor,
+        shape=parse_shape(shape),
+        layout=layout,
+        resize=resize,
+        **_result(into),
+    )
+
+
+@builder
+def reorder(
+    tensor: TensorRef,
+    into: Target | None,
+    layout: str | None,
+    axes: AxisLike | None,
+    dtype: Any,
+    scale: Any,
+    bias: Any,
+    device: Any,
+) -> pb.ReorderRequest:
+    if layout is not None and axes is not None:
+        raise InvalidArgumentError("give a layout or axes, and not both: a layout's letters move with its axes")
+    return pb.ReorderRequest(
+        tensor=tensor,
+        layout=layout,
+        axes=_axes(axes),
+        dtype=cast_code(dtype),
+        scale=_per_channel(scale),
+        bias=_per_channel(bias),
+        device=device_name(device),
+        **_result(into),
+    )
+
+
+def _result(into: Target | None) -> dict[str, Any]:
+    return {"in_place": True} if into is None else {"into": into}
+
+
+def _per_channel(values: Any) -> list[Scalar]:
+    if values is None:
+        return []
+    array = as_numpy(values)
+    if not array.size or array.size not in (1, *array.shape):
+        raise InvalidArgumentError(f"scale and bias are a number or one for each channel, not shape {array.shape}")
+    return [scalar_message(value) for value in np.ravel(array).tolist()]
+
+
+def _axes(axes: AxisLike | None) -> pb.Axes | None:
+    if axes is None:
+        return None
+    items = list(axes) if isinstance(axes, Iterable) else [axes]
+    letters = [item for item in items if isinstance(item, str)]
+    if not letters:
+        return pb.Axes(numbers=map(operator.index, items))  # type: ignore[arg-type]
+    if len(letters) < len(items):
+        raise InvalidArgumentError(f"axes are all numbers or all letters, not {axes!r}")
+    return pb.Axes(letters="".join(letters))
+
+
+@builder
+def reduce(
+    tensor: TensorRef, into: Target | None, op: str, axis: AxisLike | None, keepdims: bool, ddof: float
+) -> pb.ReduceRequest:
+    names = [name.removeprefix("REDUCE_OP_").lower() for name in pb.ReduceOp.keys()[1:]]
+    if text(op, "an op").lower() not in names:
+        raise InvalidArgumentError(f"{quote(op)} is not an op. The ops are {', '.join(names)}")
+    return pb.ReduceRequest(
+        tensor=tensor,
+        op=f"REDUCE_OP_{op.upper()}",
+        axes=_axes(axis),
+        keepdims=bool(keepdims),
+        ddof=ddof,
+        into=into,
+    )
+
+
+@builder
+def delete_many(names: str | Iterable[str], if_version: int | None) -> pb.CommitRequest:
+    if isinstance(names, str):
+        return pb.CommitRequest(delete_prefix=names, if_version=if_version)
+    return pb.CommitRequest(deletes=[ref(name) for name in names], if_version=if_version)
+
+
+@builder
+def listing(prefix: str) -> pb.ListRequest:
+    return pb.ListRequest(prefix=text(prefix, "a prefix"))
+
+
+@builder
+def watch(prefix: str, since: int | None) -> pb.WatchRequest:
+    return pb.WatchRequest(prefix=text(prefix, "a prefix"), since=since)

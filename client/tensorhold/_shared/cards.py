@@ -1,0 +1,85 @@
+"""Cards: how a user's clients find the socket and the token of that user's server at an address.
+
+A server keeps its card locked, and only while it holds the address. So a locked card belongs to the very
+server at that address, and not to whatever else (an SSH tunnel, say) may listen there later.
+"""
+
+import json
+import os
+import re
+import socket
+import stat
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, quote
+
+DEFAULT_PORT = 7420
+
+
+class Card(NamedTuple):
+    address: str  # numeric, so that the token goes to no other listener that a name may also stand for
+    socket: str
+    token: str | None  # only one that the server made itself
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Read `host:port`, `[::1]:port`, a bare host or a bare `:port`."""
+    match = re.fullmatch(r"(?:\[([^\]\s]+)\]|([^:\[\]\s/]*))(?::([0-9]{1,5}))?", address.strip())
+    if not match or int(match[3] or 0) > 65535:
+        raise InvalidArgumentError(f"{quote(address)} is not an address: write host:port, or [::1]:port")
+    return match[1] or match[2] or "localhost", int(match[3] or DEFAULT_PORT)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def resolve(host: str) -> list[str]:
+    return list(dict.fromkeys(str(found[4][0]) for found in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)))
+
+
+def runtime_dir(*, create: bool = False) -> Path:
+    """A folder that only this user can enter."""
+    if chosen := os.environ.get("TENSORHOLD_RUNTIME_DIR"):
+        folder = Path(chosen).absolute()
+    elif os.access(session := os.environ.get("XDG_RUNTIME_DIR", ""), os.W_OK):
+        folder = Path(session, "tensorhold")
+    else:
+        folder = Path(tempfile.gettempdir(), f"tensorhold-{os.geteuid()}")
+    if create:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        raise FailedPreconditionError(
+            f"{quote(str(folder))} is not a folder that belongs to this user alone (mode 700). "
+            "Remove it, or name another in TENSORHOLD_RUNTIME_DIR"
+        )
+    return folder
+
+
+def stem(ip: str, port: int) -> str:
+    """What a server's files are named for. Each network namespace has a loopback of its own."""
+    return f"{ip}-{port}-{os.stat('/proc/self/ns/net').st_ino:x}"
+
+
+def find_card(address: str) -> Card | None:
+    if sys.platform != "linux":
+        return None
+    from tensorhold._shared import locks
+
+    host, port = split_address(address)
+    try:
+        folder, ips = runtime_dir(), resolve(host)
+    except (OSError, UnicodeError, FailedPreconditionError):
+        return None
+    for ip in ips:
+        try:
+            with open(folder / f"{stem(ip, port)}.card", "rb") as file:
+                if locks.is_held(file.fileno()):
+                    return Card(**json.load(file))
+        except FileNotFoundError:
+            continue
+    return None

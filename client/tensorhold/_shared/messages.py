@@ -1,0 +1,131 @@
+"""The vocabulary in its protobuf form, both ways."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from tensorhold._shared import dtypes, limits
+from tensorhold._shared.dtypes import DType
+from tensorhold._shared.errors import InvalidArgumentError, quote
+from tensorhold._shared.index import Index, Term, check_row_count, element_index
+from tensorhold._shared.spec import Spec, make_spec
+from tensorhold.v1 import tensor_pb2 as pb
+
+UNNAMED = "<unnamed>/"
+
+_TEXT_CODES: dict[str, Any] = {"U": pb.D_TYPE_UNICODE, "S": pb.D_TYPE_BYTES}
+_CODES: dict[DType, Any] = {dtype: pb.DType.Value(f"D_TYPE_{dtype.name.upper()}") for dtype in dtypes.FIXED}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+
+
+def dtype_code(dtype: DType) -> Any:
+    return _TEXT_CODES.get(dtype.kind) or _CODES[dtype]
+
+
+def parse_dtype(code: int, text_length: int = 0) -> DType:
+    for kind, text_code in _TEXT_CODES.items():
+        if code == text_code:
+            return dtypes.as_dtype(f"{kind}{text_length}")
+    if code not in _DTYPES:
+        raise InvalidArgumentError(f"dtype {code} is not one of the DType values" if code else "no dtype is set")
+    return _DTYPES[code]
+
+
+@lru_cache(maxsize=4096)
+def spec_message(spec: Spec) -> pb.TensorSpec:
+    """Shared between callers: never change it."""
+    return pb.TensorSpec(
+        dtype=dtype_code(spec.dtype),
+        shape=spec.shape,
+        layout=str(spec.layout or ""),
+        text_length=dtypes.text_length(spec.dtype) if dtypes.is_text(spec.dtype) else 0,
+    )
+
+
+def parse_spec(message: pb.TensorSpec) -> Spec:
+    return _parse_spec(message.SerializeToString())  # one call, where reading the fields takes several
+
+
+@lru_cache(maxsize=4096)
+def _parse_spec(serialized: bytes) -> Spec:
+    message = pb.TensorSpec.FromString(serialized)
+    message.DiscardUnknownFields()
+    if message.ByteSize() != len(serialized):  # or the cache could be made to hold any amount
+        raise InvalidArgumentError("the spec has fields that this version does not know")
+    return make_spec(parse_dtype(message.dtype, message.text_length), tuple(message.shape), message.layout)
+
+
+def scalar_message(number: Any) -> pb.Scalar:
+    """From a Python or NumPy number, or an array of one."""
+    value = number.item() if math.prod(getattr(number, "shape", (0,))) == 1 else number
+    if isinstance(value, int) and -(1 << 63) <= value < 1 << 64:
+        return pb.Scalar(integer=int(value)) if value < 1 << 63 else pb.Scalar(unsigned=value)
+    if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1024):
+        return pb.Scalar(real=float(value))
+    raise InvalidArgumentError(f"a {type(number).__name__} stands where a real number within range is needed")
+
+
+def parse_scalar(message: pb.Scalar, default: int | None = None) -> int | float:
+    field = message.WhichOneof("value")
+    value: int | float | None = getattr(message, field) if field else default
+    if value is None:
+        raise InvalidArgumentError("a scalar has no value")
+    return value
+
+
+def index_message(index: Index) -> pb.Index:
+    message = pb.Index()
+    for term in index:
+        if isinstance(term, int):
+            message.terms.add(position=term)
+        elif isinstance(term, slice):
+            message.terms.add(slice=pb.Index.Slice(start=term.start, stop=term.stop, step=term.step))
+        elif isinstance(term, np.ndarray):
+            message.terms.add(rows=pb.Index.Rows(positions=term.ravel().tolist(), shape=term.shape))
+        elif term is None:
+            message.terms.add(new_axis=True)
+        else:
+            message.terms.add(ellipsis=True)
+    return message
+
+
+def parse_index_message(message: pb.Index, spec: Spec) -> Index:
+    if message.nchw:
+        return element_index(spec, message.nchw)
+    if len(message.terms) > 2 * limits.RANK + 1:
+        raise InvalidArgumentError(f"an index of {len(message.terms)} terms is longer than any tensor needs")
+    return tuple(map(_parse_term, message.terms))
+
+
+def _parse_term(term: pb.Index.Term) -> Term:
+    match term.WhichOneof("kind"):
+        case "position":
+            return term.position
+        case "slice":
+            given = {field.name: value for field, value in term.slice.ListFields()}
+            return slice(given.get("start"), given.get("stop"), given.get("step"))
+        case "rows":
+            count = len(term.rows.positions)
+            check_row_count(count)
+            spec = make_spec(dtypes.INT64, tuple(term.rows.shape) or (count,))
+            if spec.size != count:
+                raise InvalidArgumentError(f"{count} rows do not make an array of shape {spec.shape}")
+            return np.fromiter(term.rows.positions, np.int64, count).reshape(spec.shape)
+        case "ellipsis":
+            return ...
+        case "new_axis":
+            return None
+    raise InvalidArgumentError("a term of the index is empty")
+
+
+def check_name(name: str) -> str:
+    """A name that a new value may take."""
+    if not name:
+        raise InvalidArgumentError("a tensor's name cannot be empty")
+    if len(name) > limits.NAME_BYTES // 4 and len(name.encode()) > limits.NAME_BYTES:
+        raise InvalidArgumentError(f"the name {quote(name)} is over the limit of {limits.NAME_BYTES} bytes")
+    if name.startswith(UNNAMED):
+        raise InvalidArgumentError(f"names that start with {UNNAMED!r} are reserved, so {quote(name)} is too")
+    return name

@@ -1,0 +1,144 @@
+"""The RPCs, and their messages as bytes. Bulk data is cut and joined here without passing through protobuf."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from google.protobuf import descriptor_pb2, message_factory
+from google.protobuf.message import DecodeError, Message
+
+from tensorhold._shared.errors import InvalidArgumentError
+from tensorhold.v1 import store_pb2
+
+Item = TypeVar("Item")
+Kind = TypeVar("Kind", bound=Message)
+Bytes: TypeAlias = bytes | memoryview
+Stream: TypeAlias = Generator[bytes, None, bytes]
+"""Yields a call's messages and returns the last, so that the sender can mark it without waiting."""
+
+CHUNK_BYTES = 1 << 20
+_DATA_TAG = 15 << 3 | 2  # of the `data` field, in each message that has one
+
+SERVICE = store_pb2.DESCRIPTOR.services_by_name["TensorStoreService"]
+
+
+class Method(NamedTuple):
+    name: str
+    number: int  # its place in the service, which names it on the local socket
+    request: type[Any]
+    response: type[Any]
+    uploads: bool
+    streams: bool
+    repeatable: bool
+
+
+METHODS = {
+    method.name: Method(
+        method.name,
+        method.index,
+        message_factory.GetMessageClass(method.input_type),
+        message_factory.GetMessageClass(method.output_type),
+        method.client_streaming,
+        method.server_streaming,
+        method.GetOptions().idempotency_level != descriptor_pb2.MethodOptions.IDEMPOTENCY_UNKNOWN,
+    )
+    for method in SERVICE.methods
+}
+
+
+def decode(kind: type[Kind], raw: Bytes) -> Kind:
+    try:
+        return kind.FromString(raw)  # type: ignore[arg-type]  # it takes any buffer
+    except DecodeError as error:
+        raise InvalidArgumentError(f"the message is not a valid {kind.DESCRIPTOR.name}: {error}") from None
+
+
+def decode_with_data(kind: type[Kind], raw: Bytes) -> tuple[Kind, Bytes]:
+    """A message and its `data`, which is not copied if it comes first, as `stream` puts it."""
+    data: Bytes = b""
+    if len(raw) > 1 and raw[0] == _DATA_TAG:
+        length = 0
+        for place, byte in enumerate(raw[1:5]):
+            length |= (byte & 0x7F) << 7 * place
+            if byte < 0x80:
+                end = place + 2 + length
+                if end <= len(raw):
+                    view = memoryview(raw)
+                    data, raw = view[place + 2 : end], view[end:]
+                break
+    message: Any = decode(kind, raw)
+    return message, message.data or data
+
+
+def _with_data(pieces: list[Bytes], nbytes: int, rest: bytes) -> bytes:
+    if not nbytes:
+        return rest
+    header = bytearray((_DATA_TAG,))
+    while nbytes > 0x7F:
+        header.append(nbytes & 0x7F | 0x80)
+        nbytes >>= 7
+    header.append(nbytes)
+    return b"".join((header, *pieces, rest))
+
+
+def stream(heads: Sequence[bytes], pieces: Iterable[Bytes], nbytes: int, tail: bytes = b"") -> Stream:
+    """The messages `heads`, then `nbytes` of data from `pieces`, in as few messages as will do.
+
+    The last head shares a message with the first chunk, and `tail` with the last: serialized messages
+    merge when joined.
+    """
+    yield from heads[:-1]
+    head = heads[-1]
+    chunk: list[Bytes] = []
+    room = CHUNK_BYTES
+    for piece in pieces:
+        while len(piece) >= room and nbytes > CHUNK_BYTES:
+            piece = memoryview(piece)
+            yield _with_data([*chunk, piece[:room]], CHUNK_BYTES, head)
+            piece, head, chunk, room, nbytes = piece[room:], b"", [], CHUNK_BYTES, nbytes - CHUNK_BYTES
+        chunk.append(piece)
+        room -= len(piece)
+    return _with_data(chunk, nbytes, head + tail)
+
+
+def each(messages: Stream) -> Iterator[bytes]:
+    """All of a stream's messages, for a sender that does not mark the last."""
+    yield (yield from messages)
+
+
+def pages(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Cut a list that would overflow one message. There is always a page, perhaps an empty one."""
+    page: list[Item] = []
+    room = CHUNK_BYTES
+    for item in items:
+        if room < 0:
+            yield page
+            page, room = [], CHUNK_BYTES
+        page.append(item)
+        room -= size_of(item)
+    yield page
+
+
+class Spread:
+    """Deals a stream's data out to its arrays, through `write(array, start, piece)`."""
+
+    def __init__(self, sizes: Sequence[int], write: Callable[[int, int, memoryview], None]) -> None:
+        self.expected, self.received = sum(sizes), 0
+        self._sizes, self._write = sizes, write
+        self._array = self._start = 0
+
+    def feed(self, data: Bytes) -> None:
+        self.received += len(data)
+        if self.received > self.expected:
+            raise InvalidArgumentError(f"more data came than the {self.expected} bytes that were declared")
+        view, array, start = memoryview(data), self._array, self._start
+        while view:
+            room = self._sizes[array] - start
+            piece, view = view[:room], view[room:]
+            if piece:
+                self._write(array, start, piece)
+            array, start = (array + 1, 0) if len(piece) == room else (array, start + len(piece))
+        self._array, self._start = array, start
+
+    def finish(self) -> None:
+        if self.received < self.expected:
+            raise InvalidArgumentError(f"only {self.received} of the {self.expected} bytes declared came")

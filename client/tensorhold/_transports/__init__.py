@@ -1,0 +1,49 @@
+"""The seam between the client and a door: serialized messages go in, and come out."""
+
+from abc import ABC, abstractmethod
+from typing import Self
+
+from tensorhold._shared.errors import UnavailableError
+from tensorhold._shared.wire import Bytes, Method, Stream
+
+
+class NotSentError(UnavailableError):
+    """The server never had the whole request, so even a write may be sent again."""
+
+
+class Exchange(ABC):
+    """One call under way. Leaving its `with` cancels what is left of it."""
+
+    __slots__ = ()
+
+    fds: list[int]  # that came with the responses so far; they are closed with the exchange
+
+    def __enter__(self) -> Self:
+        return self
+
+    @abstractmethod
+    def __exit__(self, *_: object) -> None: ...
+
+    @abstractmethod
+    def receive(self) -> Bytes | None:
+        """The next response, or None after the last. Raises only TensorholdError."""
+
+    @abstractmethod
+    def interrupt(self) -> None:
+        """Make `receive` fail, from any thread."""
+
+
+class Transport(ABC):
+    name: str
+    binds_owner = False  # whether the server can watch this process, and needs no renewals
+
+    @abstractmethod
+    def open(self, method: Method, requests: bytes | Stream, *, owned: bool = False, waits: bool = False) -> Exchange:
+        """Send a call's requests. `owned` says that it makes an owned value; `waits` lifts the timeout."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """In a forked child: let go without disturbing the parent."""

@@ -1,0 +1,162 @@
+"""CopyFromHost: one copy straight into store memory on the same host, and a stream of chunks otherwise."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from tensorhold import _gpu, _mappings, _ownership, _requests
+from tensorhold._connection import Connection
+from tensorhold._mappings import HostMapping
+from tensorhold._requests import Life, builder
+from tensorhold._shared import limits, parallel, wire
+from tensorhold._shared.dtypes import as_dtype, is_number, to_stored_only
+from tensorhold._shared.errors import InvalidArgumentError, attempt
+from tensorhold._shared.framing import LAST, close_all
+from tensorhold._shared.messages import spec_message
+from tensorhold._sources import GpuSource, HostSource, Source, as_numpy, as_source
+from tensorhold._transports import Transport
+from tensorhold._transports.local import LocalTransport
+from tensorhold.v1 import store_pb2 as pb
+from tensorhold.v1.tensor_pb2 import Index, Scalar, TensorRef
+
+Request: TypeAlias = pb.CopyFromHostRequest
+
+METHOD = wire.METHODS["CopyFromHost"]
+COMMIT = pb.CopyFromHostRequest(commit=True).SerializeToString()
+
+_LEND_ABOVE = 128 << 10  # bytes: less is sooner sent than mapped
+_STAGE_UP_TO = 64 << 20  # bytes for a GPU that may pass through the server's host memory at once
+_ARRAYS_A_MESSAGE = 2000
+
+
+class Upload:
+    """The arrays of one CopyFromHost. Declare them, then `send`."""
+
+    __slots__ = ("_device", "_owned", "_requests", "_sources")
+
+    def __init__(self, first: Request, device: str, owned: bool = False) -> None:
+        self._requests, self._device, self._owned = [first], device, owned
+        self._sources: list[Source] = []
+
+    def declare(self, name: str, source: Source | int, **fields: Any) -> None:
+        """An integer is the position of an earlier array, whose bytes this one shares."""
+        arrays = self._requests[-1].arrays
+        if len(arrays) == _ARRAYS_A_MESSAGE:
+            self._requests.append(pb.CopyFromHostRequest())
+            arrays = self._requests[-1].arrays
+        if isinstance(source, int):
+            arrays.add(name=name, same_as=source, **fields)
+        else:
+            arrays.add(name=name, spec=spec_message(source.spec), **fields)
+            self._sources.append(source)
+
+    def send(self, connection: Connection) -> pb.CopyFromHostResponse:
+        heads = [request.SerializeToString() for request in self._requests]
+        sources, owned = self._sources, self._owned
+        nbytes = sum([source.spec.nbytes for source in sources])
+
+        def transfer(transport: Transport) -> wire.Bytes | None:
+            if nbytes > _LEND_ABOVE and isinstance(transport, LocalTransport):
+                if device := self._lender(connection.server, nbytes):
+                    return self._copy_into_loan(transport, heads, device)
+            pieces = (piece for source in sources for piece in source.pieces())
+            with transport.open(METHOD, wire.stream(heads, pieces, nbytes, COMMIT), owned=owned) as exchange:
+                return exchange.receive()
+
+        response = wire.decode(pb.CopyFromHostResponse, connection.run(transfer, repeatable=False) or b"")
+        if owned:
+            _ownership.keep_alive(connection)
+        return response
+
+    def _lender(self, server: pb.InfoResponse, nbytes: int) -> str | None:
+        """The device whose memory to borrow."""
+        name = self._device.strip().lower() or server.devices[0].name
+        if any(isinstance(source, GpuSource) for source in self._sources):
+            for device in server.devices:
+                if device.name in (name, f"{name}:0") and device.gpu_uuid and _gpu.can_map(device.gpu_uuid):
+                    return device.name
+        return "cpu" if name == "cpu" or nbytes <= _STAGE_UP_TO else None
+
+    def _copy_into_loan(self, transport: LocalTransport, heads: list[bytes], device: str) -> wire.Bytes | None:
+        asking = wire.stream(heads, (), 0, pb.CopyFromHostRequest(lend_on=device).SerializeToString())
+        with transport.begin(METHOD, asking, owned=self._owned) as exchange:
+            loan = wire.decode(pb.CopyFromHostResponse, exchange.receive() or b"").loan
+            with _mappings.borrowed(loan, exchange.fds) as places:
+                _fill(self._sources, places)
+            close_all(exchange.fds)
+            exchange.send(LAST, COMMIT)
+            return exchange.receive()
+
+
+def _fill(sources: Sequence[Source], places: Sequence[tuple[_mappings.Mapping, int]]) -> None:
+    def fill(position: int) -> None:
+        source, (mapping, offset) = sources[position], places[position]
+        if isinstance(mapping, HostMapping):
+            source.fill(mapping.array(offset, source.spec.dtype, source.spec.shape, "numpy"))
+        elif isinstance(source, GpuSource):
+            mapping.copy_in(offset, source.array)
+        else:
+            for piece in source.pieces():
+                mapping.copy_in(offset, as_numpy(piece))
+                offset += len(piece)
+
+    parallel.run_by_size(fill, [source.spec.nbytes for source in sources])
+
+
+@builder
+def putting(life: Life, device: Any, live: bool, store_as: str | None, dtype: Any, **batch: Any) -> Upload:
+    """An upload of new values, with no arrays yet."""
+    device = _requests.device_name(device)
+    cast = None if dtype is None or not is_number(as_dtype(dtype)) else _requests.cast_code(dtype)
+    put = None
+    if device or live or store_as or cast or batch or life != (None, False, None):
+        put = pb.CopyFromHostRequest.Put(
+            device=device, live=live, attributes=life.message(), store_as=store_as, dtype=cast, **batch
+        )
+    return Upload(pb.CopyFromHostRequest(put=put), device or "", life.owned)
+
+
+@builder
+def declare_one(
+    upload: Upload, name: str, array: Any, dtype: Any, layout: str | None, shape: Any, if_version: int | None
+) -> None:
+    with attempt("put", _requests.text(name)):
+        shape = None if shape is None else _requests.parse_shape(shape)
+        upload.declare(name, _new_source(array, dtype), layout=layout, shape=shape, if_version=if_version)
+
+
+@builder
+def declare_many(upload: Upload, arrays: Mapping[str, Any], dtype: Any, layout: str | Mapping[str, str] | None) -> None:
+    if len(arrays) > limits.BATCH_TENSORS:
+        raise InvalidArgumentError(f"a batch has at most {limits.BATCH_TENSORS} tensors, not {len(arrays)}")
+    first_of: dict[object, int] = {}
+    for position, (name, array) in enumerate(arrays.items()):
+        with attempt("put", _requests.text(name)):
+            source = _new_source(array, dtype)
+        own_layout = layout if layout is None or isinstance(layout, str) else layout.get(name)
+        first = first_of.setdefault((source.identity(), own_layout), position)
+        upload.declare(name, source if first == position else first, layout=own_layout)
+
+
+def _new_source(array: Any, dtype: Any) -> Source:
+    source = as_source(memoryview(array) if type(array) is bytes else array)
+    if dtype is None or is_number(dtype := as_dtype(dtype)) or dtype == source.spec.dtype:
+        return source
+    return HostSource(to_stored_only(as_numpy(array), dtype))  # the server casts only what it computes on
+
+
+@builder
+def assigning(
+    tensor: TensorRef,
+    device: str,
+    array: Any,
+    *,
+    layout: str | None = None,
+    index: Index | None = None,
+    add: Scalar | None = None,
+) -> Upload:
+    """An upload into an existing tensor, which was last seen on `device`."""
+    upload = Upload(pb.CopyFromHostRequest(assign=pb.CopyFromHostRequest.Assign(index=index, add=add)), device)
+    guard = tensor.if_version if tensor.HasField("if_version") else None
+    with attempt("write to", tensor.name):
+        upload.declare(tensor.name, as_source(array), layout=layout, diff=tensor.diff, if_version=guard)
+    return upload

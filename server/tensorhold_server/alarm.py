@@ -1,0 +1,38 @@
+"""Work that is due at some time, done on a thread that otherwise sleeps."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+
+log = logging.getLogger(__name__)
+
+
+class Alarm:
+    def __init__(self, name: str, work: Callable[[], None]) -> None:
+        self._work = work
+        self._due = math.inf
+        self._changed = threading.Condition(threading.Lock())
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+
+    def by(self, deadline: float) -> None:
+        """Have the work start at this `time.monotonic()`, unless it is due sooner."""
+        if deadline < self._due:
+            with self._changed:
+                self._due = min(deadline, self._due)
+                self._changed.notify()
+
+    def within(self, seconds: float) -> None:
+        self.by(time.monotonic() + seconds)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                while (left := self._due - time.monotonic()) > 0:
+                    self._changed.wait(min(left, threading.TIMEOUT_MAX / 2))
+                self._due = math.inf
+            try:
+                self._work()
+            except Exception:
+                log.exception("%s failed", threading.current_thread().name)

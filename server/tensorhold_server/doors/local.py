@@ -1,0 +1,183 @@
+"""The local socket: the same messages as gRPC, plus file descriptors. Whoever can open it is trusted."""
+
+import fcntl
+import logging
+import os
+import select
+import socket
+import stat
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from tensorhold._shared import framing, wire
+from tensorhold._shared.errors import (
+    STATUS_OF,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    TensorholdError,
+    UnavailableError,
+)
+from tensorhold._shared.framing import ERROR, LAST, MORE, Line
+from tensorhold_server.service import Call, Store, serve
+
+log = logging.getLogger(__name__)
+
+_METHODS = {method.number: method for method in wire.METHODS.values()}
+
+
+class _LocalCall(Call):
+    __slots__ = ("_alarm", "_first", "_line", "_received", "finished")
+    lends = True
+
+    def __init__(self, line: Line, kind: int, first: wire.Bytes, fds: list[int]) -> None:
+        super().__init__()
+        self.finished = kind == LAST  # the client has sent all that it will
+        self._line, self._received = line, fds
+        self._first: wire.Bytes | None = first
+        self._alarm: int | None = None
+
+    def receive(self) -> wire.Bytes | None:
+        if self._first is not None or self.finished:
+            first, self._first = self._first, None
+            return first
+        try:
+            kind, _, message, fds = self._line.receive()
+        except OSError as error:
+            raise UnavailableError(f"the client went away: {error}") from None
+        framing.close_all(fds)
+        self.finished = kind == LAST
+        return message
+
+    def send(self, kind: int, message: bytes) -> None:
+        try:
+            self._line.send(kind, 0, message, self.fds)
+        except OSError as error:
+            raise UnavailableError(f"the client went away: {error}") from None
+        finally:
+            framing.close_all(self.fds)
+
+    def reply_early(self, response: bytes) -> None:
+        self.send(MORE, response)
+
+    def waker(self) -> Callable[[], None]:
+        alarm = self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        return lambda: os.eventfd_write(alarm, 1)
+
+    def sleep(self, timeout: float | None) -> None:
+        assert self._alarm is not None
+        poller = select.poll()
+        poller.register(self._alarm, select.POLLIN)
+        poller.register(self._line.socket, select.POLLIN)  # a waiting client has nothing to say but goodbye
+        for fd, _ in poller.poll(None if timeout is None else timeout * 1000):
+            if fd != self._alarm:
+                raise UnavailableError("the connection is closing")
+            os.eventfd_read(fd)
+
+    def pidfd(self) -> int | None:
+        return self._received[0] if self._received else None
+
+    def close(self) -> None:
+        framing.close_all(self._received)
+        framing.close_all(self.fds)
+        if self._alarm is not None:
+            os.close(self._alarm)
+
+
+class LocalDoor:
+    """Binds at once, and serves from `start`."""
+
+    def __init__(self, store: Store, path: Path, mode: int) -> None:
+        self._store, self._path = store, path
+        self._lock_path = path.with_name(path.name + ".lock")
+        self._threads: dict[socket.socket, threading.Thread] = {}
+        self._stopping = False
+        try:
+            self._lock = _take_lock(self._lock_path)
+            with suppress(FileNotFoundError):
+                if stat.S_ISSOCK(path.lstat().st_mode):  # left by a server that was killed
+                    path.unlink()
+            self._listener = socket.socket(socket.AF_UNIX)
+            self._listener.bind(str(path))
+            path.chmod(mode)  # nobody can connect before `listen`
+            self._listener.listen(socket.SOMAXCONN)
+        except BlockingIOError:
+            raise FailedPreconditionError(f"cannot listen on {path}: another server is using it") from None
+        except OSError as error:
+            raise FailedPreconditionError(f"cannot listen on {path}: {error.strerror or error}") from None
+
+    def start(self) -> None:
+        threading.Thread(target=self._accept, name="local door", daemon=True).start()
+
+    def stop(self, grace: float) -> None:
+        """Take no more requests, and give those under way some time to finish."""
+        self._stopping = True
+        self._path.unlink(missing_ok=True)
+        self._listener.shutdown(socket.SHUT_RDWR)
+        deadline = time.monotonic() + grace
+        for connection in list(self._threads):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RD)
+        for thread in list(self._threads.values()):
+            thread.join(max(deadline - time.monotonic(), 0))
+        self._lock_path.unlink(missing_ok=True)
+        os.close(self._lock)
+
+    def _accept(self) -> None:
+        while not self._stopping:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError as error:
+                if not self._stopping:
+                    log.warning("cannot accept a local connection: %s", error)
+                    time.sleep(0.1)
+                continue
+            thread = threading.Thread(target=self._converse, args=(connection,), name="local call", daemon=True)
+            self._threads[connection] = thread
+            thread.start()
+
+    def _converse(self, connection: socket.socket) -> None:
+        line = Line(connection, max_descriptors=4)
+        try:
+            while not self._stopping and self._answer(line):
+                pass
+        except OSError:
+            pass  # the client hung up
+        finally:
+            del self._threads[connection]
+            line.close()
+
+    def _answer(self, line: Line) -> bool:
+        """Serve one call. Returns whether the line is ready for another."""
+        call = None
+        try:
+            kind, number, first, fds = line.receive()
+            call = _LocalCall(line, kind, first, fds)
+            if number not in _METHODS or kind == ERROR:
+                raise InvalidArgumentError(f"this server has no method number {number}")
+            responses = serve(self._store, _METHODS[number], call)
+            try:
+                while True:
+                    call.send(MORE, next(responses))
+            except StopIteration as end:
+                call.send(LAST, end.value)
+            finally:
+                responses.close()
+        except TensorholdError as error:
+            line.send(ERROR, 0, f"{STATUS_OF[type(error)]} {error}".encode(errors="backslashreplace"))
+        finally:
+            if call is not None:
+                call.close()
+        return call is not None and call.finished
+
+
+def _take_lock(path: Path) -> int:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        fd = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.fstat(fd).st_nlink:  # or its last holder removed it just now
+            return fd
+        os.close(fd)

@@ -1,0 +1,149 @@
+"""Making a new buffer from an old one: copies, transfers, reorders, gathers and reductions."""
+
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorhold._shared.dtypes import Array, DType, raw_bytes
+from tensorhold._shared.index import Selection
+from tensorhold._shared.spec import Shape, Spec, make_spec
+from tensorhold_server.engine.reduction import run_reduce
+from tensorhold_server.memory import Buffer, Pins, Pool
+from tensorhold_server.plan.map import Affine, plan_bytes, plan_clear_padding, plan_gather, plan_reorder
+from tensorhold_server.plan.reduce import ReducePlan
+
+_BOUNCE_BYTES = 32 << 20
+_mirroring = threading.Lock()
+
+
+class Operand(NamedTuple):
+    spec: Spec
+    buffer: Buffer
+
+
+def host_bytes(buffer: Buffer) -> Array | None:
+    """Its memory, where the server can address that."""
+    host = buffer.slab.host
+    return None if host is None else host[buffer.offset : buffer.offset + buffer.nbytes]
+
+
+def constant(pins: Pins, pool: Pool, array: Array) -> Operand:
+    buffer = pins.allocate(pool, array.nbytes, passing=True)
+    pool.device.write(buffer, 0, raw_bytes(array))
+    return Operand(make_spec(array.dtype, array.shape), buffer)
+
+
+def fetch(operand: Operand) -> Array:
+    array = np.empty(operand.spec.storage_shape, operand.spec.dtype)
+    operand.buffer.device.read(operand.buffer, 0, raw_bytes(array))
+    return array
+
+
+def clear(pins: Pins, buffer: Buffer, start: int = 0) -> Buffer:
+    zero = constant(pins, buffer.pool, np.zeros(1, np.uint64)).buffer
+    buffer.device.map(plan_bytes(buffer.nbytes - start, start=start, repeat=True), zero, buffer)
+    return buffer
+
+
+def zeros(pins: Pins, pool: Pool, nbytes: int, *, passing: bool = False) -> Buffer:
+    return clear(pins, pins.allocate(pool, nbytes, passing=passing))
+
+
+def clear_padding(pins: Pins, operand: Operand) -> None:
+    spec, buffer = operand
+    if spec.nbytes > spec.size * spec.dtype.itemsize:
+        zero = constant(pins, buffer.pool, np.zeros(1, spec.dtype)).buffer
+        buffer.device.map(plan_clear_padding(spec), zero, buffer)
+
+
+def copy_bytes(src: Buffer, dst: Buffer) -> None:
+    """As many as both have, between any two devices."""
+    nbytes = min(src.nbytes, dst.nbytes)
+    if (source := host_bytes(src)) is not None:
+        dst.device.write(dst, 0, source[:nbytes])
+    elif (target := host_bytes(dst)) is not None:
+        src.device.read(src, 0, target[:nbytes])
+    elif src.pool is dst.pool:
+        src.device.map(plan_bytes(nbytes), src, dst)
+    else:
+        bounce = np.empty(min(nbytes, _BOUNCE_BYTES), np.uint8)
+        for start in range(0, nbytes, _BOUNCE_BYTES):
+            src.device.read(src, start, bounce[: nbytes - start])
+            dst.device.write(dst, start, bounce[: nbytes - start])
+
+
+def clone(pins: Pins, buffer: Buffer, pool: Pool | None = None, *, passing: bool = False) -> Buffer:
+    copy = pins.allocate(pool or buffer.pool, buffer.nbytes, passing=passing)
+    copy_bytes(buffer, copy)
+    return copy
+
+
+def moved(pins: Pins, operand: Operand, pool: Pool, *, passing: bool = False) -> Operand:
+    if operand.buffer.pool is pool:
+        return operand
+    return Operand(operand.spec, clone(pins, operand.buffer, pool, passing=passing))
+
+
+def mirror(pins: Pins, buffer: Buffer, pool: Pool) -> Buffer:
+    """Its contents on that device, copied once however many readers ask."""
+    if buffer.pool is pool:
+        return buffer
+    if found := pins.mirror_of(buffer, pool):
+        return found
+    with _mirroring:
+        if not (found := pins.mirror_of(buffer, pool)):
+            found = clone(pins, buffer, pool)
+            pins.memory.keep_mirror(buffer, found)
+    return found
+
+
+def resized(pins: Pins, src: Operand, spec: Spec) -> Buffer:
+    """The leading elements, in logical order, then zeros."""
+    flat = reorder(pins, src, src.spec.logical(), passing=True).buffer
+    buffer = pins.allocate(flat.pool, spec.logical().nbytes)
+    copy_bytes(flat, buffer)
+    if flat.nbytes < buffer.nbytes:
+        clear(pins, buffer, flat.nbytes)
+    return reorder(pins, Operand(spec.logical(), buffer), spec).buffer
+
+
+def reorder(
+    pins: Pins,
+    src: Operand,
+    spec: Spec,
+    pool: Pool | None = None,
+    *,
+    order: Shape | None = None,
+    affine: Affine | None = None,
+    channel: int | None = None,
+    passing: bool = False,
+) -> Operand:
+    """As `plan_reorder`, onto any device. Where nothing would change, it is the same buffer."""
+    pool = pool or src.buffer.pool
+    if spec == src.spec and affine is None and (order is None or list(order) == sorted(order)):
+        return moved(pins, src, pool, passing=passing)
+    # The smaller form crosses the bus. Of two the same size, a GPU does the work.
+    if (src.spec.nbytes, src.buffer.pool is not pins.memory.host) <= (spec.nbytes, False):
+        src = moved(pins, src, pool, passing=True)
+    here = src.buffer.pool
+    buffer = pins.allocate(here, spec.nbytes, passing=passing or here is not pool)
+    here.device.map(plan_reorder(src.spec, spec, order, affine, channel), src.buffer, buffer)
+    return moved(pins, Operand(spec, buffer), pool, passing=passing)
+
+
+def gather(pins: Pins, src: Operand, picked: Selection, dtype: DType) -> Operand:
+    spec = make_spec(dtype, picked.shape)
+    buffer = pins.allocate(src.buffer.pool, spec.nbytes, passing=True)
+    buffer.device.map(plan_gather(src.spec, picked, dtype), src.buffer, buffer)
+    return Operand(spec, buffer)
+
+
+def reduce(pins: Pins, src: Buffer, plan: ReducePlan, ddof: float = 0, into: Pool | None = None) -> list[Operand]:
+    """With no pool to keep them in, the results pass through the host."""
+    sizes = [spec.nbytes for spec in plan.results]
+    buffers = pins.allocate_many(into or pins.memory.host, sizes, passing=into is None)
+    for start, pieces in run_reduce(src.device, plan, src, ddof):
+        for buffer, piece in zip(buffers, pieces, strict=True):
+            buffer.device.write(buffer, start * piece.itemsize, raw_bytes(piece))
+    return list(map(Operand, plan.results, buffers))

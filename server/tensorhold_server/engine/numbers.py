@@ -1,0 +1,151 @@
+"""Which values may be written where, and in what type arithmetic is done."""
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from tensorhold._shared.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    UINT8,
+    UINT64,
+    Array,
+    DType,
+    cast,
+    dtype_name,
+    integer_range,
+    is_float,
+    is_number,
+)
+from tensorhold._shared.errors import InvalidArgumentError
+from tensorhold._shared.spec import Spec
+from tensorhold_server.engine import moves
+from tensorhold_server.engine.moves import Operand
+from tensorhold_server.memory import Pins
+from tensorhold_server.plan.map import Affine
+from tensorhold_server.plan.reduce import plan_reduce
+
+Number: TypeAlias = int | float
+
+
+def check_computable(*dtypes: DType) -> None:
+    for dtype in dtypes:
+        if not is_number(dtype):
+            raise InvalidArgumentError(f"{dtype_name(dtype)} is stored and moved, but not cast or computed on")
+
+
+def check_cast(src: DType, dst: DType) -> None:
+    if src != dst:
+        check_computable(src, dst)
+
+
+def check_writable(pins: Pins, src: Operand, dtype: DType) -> None:
+    """Any number goes into a float. An integer goes into an integer if every value fits."""
+    given = src.spec.dtype
+    check_cast(given, dtype)
+    if given == dtype or is_float(dtype) or not src.spec.size:
+        return
+    if is_float(given):
+        raise InvalidArgumentError(f"it holds {dtype}, and {given} values would lose their fractions: cast them")
+    if not _within(integer_range(given), dtype):
+        _check_fits(_extremes(pins, src), dtype)
+
+
+def scalar(number: Number, dtype: DType) -> Array:
+    """A number as a 0-d array that may be written into, or computed with, a tensor of that dtype."""
+    check_computable(dtype)
+    if is_float(dtype):
+        return cast(np.array(float(number)), dtype)
+    if isinstance(number, float):
+        raise InvalidArgumentError(f"it holds {dtype}, so it takes integers and not {number}")
+    _check_fits((number, number), dtype)
+    return np.array(number, dtype)
+
+
+def for_scaling(factor: Number, dtype: DType) -> Affine:
+    if dtype == FLOAT16:  # NumPy rounds a Python number to the array's type first; ml_dtypes does not
+        factor = float(scalar(factor, dtype))
+    scale = for_adding(factor, dtype, dtype).scale
+    return Affine(scale, -np.zeros_like(scale))  # adding -0.0 changes nothing, not even -0.0
+
+
+def for_adding(alpha: Number, src: DType, dst: DType) -> Affine:
+    check_computable(src, dst)
+    if is_float(dst):
+        return Affine(scalar(alpha, _float_for(src, dst)).reshape(1), None)
+    return Affine(scalar(alpha, dst).reshape(1).view(UINT8 if dst == BOOL else dst), None)
+
+
+def for_subtracting(rate: Number, dtype: DType) -> Affine:
+    if dtype == BOOL:
+        raise InvalidArgumentError("bool values cannot be subtracted")
+    return Affine(-for_adding(rate, dtype, dtype).scale, None)
+
+
+def for_reorder(
+    pins: Pins, src: Operand, dtype: DType, scale: Sequence[Number], bias: Sequence[Number]
+) -> tuple[Affine | None, int | None]:
+    """The affine for `x * scale + bias`, and the axis that its tables run along."""
+    given = src.spec.dtype
+    check_cast(given, dtype)
+    if not scale and not bias:
+        return None, None
+    check_computable(given)
+    count = max(len(scale), len(bias))
+    channel = _channel_axis(src.spec, len(scale), len(bias)) if count > 1 else None
+    whole = not is_float(given) and not is_float(dtype) and all(type(x) is int for x in (*scale, *bias))
+    tables = [list(table) * (count // len(table)) for table in (scale or [1], bias or [0 if whole else -0.0])]
+    if whole and 8 in (given.itemsize, dtype.itemsize):
+        # Wrapping arithmetic is exact whenever the result fits, whatever happens on the way.
+        compute = _integer_for(_extremes(pins, src) if src.spec.size else (0, 0), *tables)
+        return Affine(*(np.array([int(x) % 2**64 for x in table], UINT64).view(compute) for table in tables)), channel
+    return Affine(*(cast(np.array(table, FLOAT64), _float_for(given, dtype)) for table in tables)), channel
+
+
+def _channel_axis(spec: Spec, *counts: int) -> int:
+    axis = spec.axis("C") if spec.layout else 1
+    if axis >= len(spec.shape):
+        raise InvalidArgumentError(f"shape {spec.shape} has no channels, so scale and bias must be scalars")
+    for count in counts:
+        if count not in (0, 1, spec.shape[axis]):
+            raise InvalidArgumentError(
+                f"it has {spec.shape[axis]} channels, and scale or bias has {count} values: give one, or one each"
+            )
+    return axis
+
+
+def _float_for(*dtypes: DType) -> DType:
+    """The narrowest compute type that holds every value of these."""
+    return FLOAT32 if all(dtype == FLOAT32 or dtype.itemsize <= 2 for dtype in dtypes) else FLOAT64
+
+
+def _integer_for(extremes: tuple[int, int], scale: Sequence[Number], bias: Sequence[Number]) -> DType:
+    results = [x * int(a) + int(b) for x in extremes for a, b in zip(scale, bias, strict=True)]
+    for dtype in (INT64, UINT64):
+        if _within((min(results), max(results)), dtype):
+            return dtype
+    raise InvalidArgumentError(
+        f"x * scale + bias reaches {max(results, key=abs)}, past 64 bits. A float scale would compute it in "
+        "float64, inexactly, and saturate"
+    )
+
+
+def _extremes(pins: Pins, src: Operand) -> tuple[int, int]:
+    least, most = (moves.reduce(pins, src.buffer, plan_reduce(src.spec, op))[0] for op in ("min", "max"))
+    return int(moves.fetch(least)), int(moves.fetch(most))
+
+
+def _within(extremes: tuple[int, int], dtype: DType) -> bool:
+    least, most = integer_range(dtype)
+    return least <= extremes[0] and extremes[1] <= most
+
+
+def _check_fits(extremes: tuple[int, int], dtype: DType) -> None:
+    if not _within(extremes, dtype):
+        least, most = integer_range(dtype)
+        outlier = extremes[0] if extremes[0] < least else extremes[1]
+        raise InvalidArgumentError(f"{outlier} overflows {dtype}, which holds {least} to {most}")

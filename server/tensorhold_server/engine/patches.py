@@ -1,0 +1,65 @@
+"""Writes in place. Each is checked and staged here, so that running it can no longer fail."""
+
+from typing import NamedTuple
+
+from tensorhold._shared.dtypes import DType, is_number, to_stored_only
+from tensorhold._shared.errors import InvalidArgumentError
+from tensorhold._shared.index import Index, select
+from tensorhold._shared.spec import Spec
+from tensorhold_server.engine import moves, numbers
+from tensorhold_server.engine.moves import Operand
+from tensorhold_server.engine.numbers import Number
+from tensorhold_server.memory import Buffer, Pins, Pool
+from tensorhold_server.plan.map import Affine, MapPlan, plan_reorder, plan_scatter
+
+
+class Patch(NamedTuple):
+    plan: MapPlan
+    src: Buffer | None  # on the tensor's device; None is the buffer being written
+
+
+def fill(pins: Pins, spec: Spec, pool: Pool, number: Number) -> Patch:
+    return assign(pins, spec, pool, moves.constant(pins, pool, numbers.scalar(number, spec.dtype)), ())
+
+
+def scale(spec: Spec, factor: Number) -> Patch:
+    return Patch(plan_reorder(spec, spec, None, numbers.for_scaling(factor, spec.dtype)), None)
+
+
+def step(spec: Spec, diff: Buffer, rate: Number) -> Patch:
+    return Patch(plan_reorder(spec, spec, None, numbers.for_subtracting(rate, spec.dtype)), diff)
+
+
+def assign(pins: Pins, spec: Spec, pool: Pool, src: Operand, index: Index | None, alpha: Number | None = None) -> Patch:
+    """`tensor[index] = src`, or with `alpha`, `tensor[index] += alpha * src`.
+
+    With no index, axes of the same letters are matched up, whatever their order and blocks.
+    """
+    src = writable(pins, src, spec.dtype)
+    affine: Affine | None = None if alpha is None else numbers.for_adding(alpha, src.spec.dtype, spec.dtype)
+    if index is None and _same_letters(src.spec, spec):
+        src = moves.moved(pins, src, pool, passing=True)
+        return Patch(plan_reorder(src.spec, spec, None, affine), src.buffer)
+    plan = plan_scatter(src.spec.logical(), spec, select(spec.shape, index or ()), affine)
+    return Patch(plan, moves.reorder(pins, src, src.spec.logical(), pool, passing=True).buffer)
+
+
+def _same_letters(src: Spec, dst: Spec) -> bool:
+    if src.layout is None or dst.layout is None or sorted(src.layout.axes) != sorted(dst.layout.axes):
+        return False
+    if (found := src.with_layout(dst.layout.axes).shape) == dst.shape:
+        return True
+    if src.layout.axes == dst.layout.axes:
+        return False  # it may still broadcast
+    raise InvalidArgumentError(f"it has shape {dst.shape}, and in {dst.layout.axes} order the other has {found}")
+
+
+def writable(pins: Pins, src: Operand, dtype: DType) -> Operand:
+    """`src` in a form that a map can write into a tensor of that dtype, if the rules let it."""
+    given = src.spec.dtype
+    if given == dtype or is_number(dtype):
+        numbers.check_writable(pins, src, dtype)
+        return src
+    # Devices only move text and complex numbers, so these few conversions happen on the host.
+    converted = to_stored_only(moves.fetch(src), dtype)
+    return Operand(src.spec.with_dtype(dtype), moves.constant(pins, src.buffer.pool, converted).buffer)

@@ -1,0 +1,56 @@
+"""One handler for each RPC, shared by both doors."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from tensorhold._shared import wire
+from tensorhold._shared.errors import InvalidArgumentError, OutOfMemoryError, TensorholdError
+from tensorhold_server.memory import Pins
+from tensorhold_server.service import downloads, names, operations, upkeep, uploads
+from tensorhold_server.service.call import Call, Store
+
+__all__ = ["Call", "Store", "serve"]
+
+log = logging.getLogger(__name__)
+
+# A handler returns its response, or a wire.Stream of serialized ones.
+_HANDLERS: dict[str, Callable[[Store, Call, Any], Any]] = {
+    "Create": names.create,
+    "CopyFromHost": uploads.copy_from_host,
+    "CopyToHost": downloads.copy_to_host,
+    "Reshape": operations.reshape,
+    "Reorder": operations.reorder,
+    "Reduce": operations.reduce,
+    "Update": operations.update,
+    "Commit": names.commit,
+    "List": names.list_tensors,
+    "Watch": names.watch,
+    "Renew": upkeep.renew,
+    "Info": upkeep.info,
+    "Flush": upkeep.flush,
+}
+
+
+def serve(store: Store, method: wire.Method, call: Call) -> wire.Stream:
+    """Run one call. It raises only TensorholdError, and holds no memory by its last response."""
+    try:
+        with Pins(store.memory) as call.pins:
+            if (raw := call.receive()) is None:
+                raise InvalidArgumentError(f"the {method.name} call sent no request")
+            if method.uploads:
+                request, call.data = wire.decode_with_data(method.request, raw)
+            else:
+                request = wire.decode(method.request, raw)
+            response = _HANDLERS[method.name](store, call, request)
+            last: bytes = (yield from response) if method.streams else response.SerializeToString()
+        if call.owner and (pidfd := call.pidfd()) is not None:
+            store.lifetimes.bind(call.owner, pidfd)
+        return last
+    except TensorholdError:
+        raise
+    except MemoryError as error:
+        raise OutOfMemoryError(f"the server ran out of working memory in {method.name}: {error}") from error
+    except Exception as error:
+        log.exception("%s failed", method.name)
+        raise TensorholdError(f"{method.name} failed inside the server: {error!r}. Its log has more") from error

@@ -1,0 +1,64 @@
+"""What a handler is given: the store, and one call through either door."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tensorhold._shared.errors import FailedPreconditionError
+from tensorhold._shared.wire import Bytes
+from tensorhold_server.lifetimes import Lifetimes
+from tensorhold_server.memory import Memory, Pins
+from tensorhold_server.registry import Registry
+from tensorhold_server.settings import Settings
+from tensorhold_server.watches import Watches
+
+
+def _nothing_to_flush() -> int:
+    raise FailedPreconditionError("cannot flush: this server keeps no data directory (--no-persist)")
+
+
+@dataclass
+class Store:
+    settings: Settings
+    memory: Memory
+    registry: Registry
+    watches: Watches
+    lifetimes: Lifetimes
+    flush: Callable[[], int] = _nothing_to_flush  # returns the version saved
+    socket: str = ""
+    instance: str = field(default_factory=secrets.token_hex)
+
+
+class Call(ABC):
+    """A door's side of one call. Errors in its methods are UnavailableError: the client has gone."""
+
+    __slots__ = ("data", "fds", "owner", "pins")
+
+    lends: bool  # whether descriptors can travel
+    pins: Pins
+
+    def __init__(self) -> None:
+        self.data: Bytes = b""  # the `data` field of the latest request
+        self.fds: list[int] = []  # to go with the next response; the door closes them
+        self.owner = ""  # of a value that this call made
+
+    @abstractmethod
+    def receive(self) -> Bytes | None:
+        """The next request, or None after the last."""
+
+    @abstractmethod
+    def sleep(self, timeout: float | None) -> None:
+        """Block until `wake` is called, or has been since the last sleep, or the time is up."""
+
+    @abstractmethod
+    def waker(self) -> Callable[[], None]:
+        """The `wake` for `sleep`. It may be called from any thread, until the call ends."""
+
+    def pidfd(self) -> int | None:
+        """The caller's process, if it sent it."""
+        return None
+
+    def reply_early(self, response: bytes) -> None:
+        """Answer within an upload, and let the client take its time over the next request."""
+        raise NotImplementedError

@@ -1,0 +1,97 @@
+"""Reading and writing the fields that several RPCs share."""
+
+import math
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tensorhold._shared import limits
+from tensorhold._shared.errors import InvalidArgumentError, quote
+from tensorhold._shared.messages import UNNAMED, check_name, spec_message
+from tensorhold._shared.spec import Shape, Spec
+from tensorhold.v1 import store_pb2
+from tensorhold.v1 import tensor_pb2 as pb
+from tensorhold_server.service.call import Call
+from tensorhold_server.value import Attributes, Value
+
+_OWNER_BYTES = 64
+_PLAIN = Attributes()
+
+
+class Ref(NamedTuple):
+    name: str
+    diff: bool = False
+    if_version: int | None = None
+
+
+def if_version(message: Any) -> int | None:
+    version: int | None = message.if_version if message.HasField("if_version") else None
+    return version
+
+
+def parse_ref(message: Any) -> Ref:
+    return Ref(message.name, message.diff, if_version(message))
+
+
+def parse_attributes(call: Call, parent: Any) -> Attributes:
+    """From a message with an `attributes` field. Call it just before the commit: the ttl starts now."""
+    if not parent.HasField("attributes"):
+        return _PLAIN
+    message: pb.Attributes = parent.attributes
+    metadata = dict(message.metadata)
+    if (size := sum(len(f"{key}{text}".encode()) for key, text in metadata.items())) > limits.METADATA_BYTES:
+        raise InvalidArgumentError(f"the metadata has {size} bytes, and {limits.METADATA_BYTES} is the most")
+    expires = None
+    if message.HasField("ttl_seconds"):
+        if not 0 < message.ttl_seconds < math.inf:
+            raise InvalidArgumentError(f"ttl must be a positive number of seconds, not {message.ttl_seconds}")
+        expires = time.monotonic() + message.ttl_seconds
+    if len(message.owner.encode()) > _OWNER_BYTES:
+        raise InvalidArgumentError(f"an owner has at most {_OWNER_BYTES} bytes")
+    call.owner = message.owner or call.owner
+    return Attributes(metadata or _PLAIN.metadata, expires, message.owner)
+
+
+def result_name(target: pb.Target) -> str:
+    """The name asked for, or a new one for a result that will go by itself."""
+    if target.name or not (target.attributes.owner or target.attributes.HasField("ttl_seconds")):
+        return check_name(target.name)
+    return UNNAMED + secrets.token_hex(12)
+
+
+def parse_axes(spec: Spec, message: store_pb2.Axes) -> Shape:
+    if len(message.numbers) + len(message.letters) > limits.RANK:
+        raise InvalidArgumentError(f"more axes are named than any tensor has ({limits.RANK})")
+    return (*map(spec.axis, message.numbers), *map(spec.axis, message.letters))
+
+
+def check_deleting_prefix(prefix: str) -> None:
+    if not prefix.endswith("/"):
+        raise InvalidArgumentError(
+            f"a prefix that deletes must end in '/', and {quote(prefix)} does not: it could match more than you mean"
+        )
+
+
+def check_batch(items: Sequence[object]) -> None:
+    if len(items) > limits.BATCH_TENSORS:
+        raise InvalidArgumentError(f"a batch has at most {limits.BATCH_TENSORS} tensors")
+
+
+def describe(name: str, value: Value) -> pb.TensorInfo:
+    info = pb.TensorInfo(
+        name=name, spec=spec_message(value.spec), device=value.data.pool.device.name, version=value.version
+    )
+    if value.attributes.metadata or value.live or value.diff:
+        info.metadata.update(value.attributes.metadata)
+        info.live, info.has_diff = value.live, value.diff is not None
+    return info
+
+
+def described_size(item: tuple[str, Value]) -> int:
+    """A bound on the bytes that a tensor's description takes in a response."""
+    name, value = item
+    size = 4 * len(name) + 20 * len(value.spec.shape) + 120
+    if metadata := value.attributes.metadata:
+        size += sum(4 * (len(key) + len(text)) + 12 for key, text in metadata.items())
+    return size

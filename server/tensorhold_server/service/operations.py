@@ -1,0 +1,167 @@
+"""Reshape, Reorder, Reduce and Update."""
+
+import math
+
+from tensorhold._shared import wire
+from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
+from tensorhold._shared.layout import Layout
+from tensorhold._shared.messages import parse_dtype, parse_index_message, parse_scalar
+from tensorhold._shared.spec import Shape, Spec, make_spec
+from tensorhold.v1 import store_pb2 as pb
+from tensorhold.v1.tensor_pb2 import TensorInfo
+from tensorhold_server.engine import moves, numbers, patches
+from tensorhold_server.engine.moves import Operand
+from tensorhold_server.plan.reduce import ReducePlan, plan_reduce
+from tensorhold_server.registry import Claim
+from tensorhold_server.service import reads, writes
+from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.fields import parse_axes, parse_ref
+from tensorhold_server.value import Value
+
+_OPS = {number: name.removeprefix("REDUCE_OP_").lower() for name, number in pb.ReduceOp.items() if number}
+
+
+def reshape(store: Store, call: Call, request: pb.ReshapeRequest) -> pb.ReshapeResponse:
+    def make(src: Operand, _: bool) -> Operand:
+        spec = _reshaped(src.spec, tuple(request.shape), request.layout, request.resize)
+        in_order = spec.size == src.spec.size and src.spec.split_axis is None
+        return Operand(spec, src.buffer if in_order or spec == src.spec else moves.resized(call.pins, src, spec))
+
+    with attempt("resize" if request.resize else "reshape", request.tensor.name):
+        return pb.ReshapeResponse(tensor=_transform(store, call, request, make))
+
+
+def _reshaped(spec: Spec, shape: Shape, layout: str, resize: bool) -> Spec:
+    if resize and not layout and len(shape) == len(spec.shape):
+        return make_spec(spec.dtype, shape, spec.layout)
+    if spec.layout and spec.layout.split:
+        raise InvalidArgumentError(f"it has the blocked layout {spec.layout}: reorder it to {spec.layout.axes} first")
+    if not resize and shape.count(-1) == 1:
+        known = make_spec(spec.dtype, tuple(1 if extent == -1 else extent for extent in shape)).size
+        if not known or spec.size % known:
+            raise InvalidArgumentError(f"no extent for the -1 in {shape} gives its {spec.size} elements")
+        shape = tuple(spec.size // known if extent == -1 else extent for extent in shape)
+    result = make_spec(spec.dtype, shape, layout)
+    if result.split_axis is not None:
+        raise InvalidArgumentError(f"it moves no data, so it cannot give the blocked {result.layout}: use reorder")
+    if not resize and result.size != spec.size:
+        raise InvalidArgumentError(
+            f"shape {spec.shape} has {spec.size} elements, and {shape} has {result.size}. resize_ changes the count"
+        )
+    return result
+
+
+def reorder(store: Store, call: Call, request: pb.ReorderRequest) -> pb.ReorderResponse:
+    def make(src: Operand, is_diff: bool) -> Operand:
+        spec, order = src.spec, None
+        if request.HasField("axes"):
+            order = parse_axes(spec, request.axes)
+            spec = _permuted(spec, order)
+        elif request.layout:
+            spec = spec.with_layout(request.layout)
+        if request.dtype:
+            spec = spec.with_dtype(parse_dtype(request.dtype, 1))
+        elif (request.scale or request.bias) and spec.dtype.kind in "iub":
+            raise InvalidArgumentError(f"it holds {spec.dtype}, so scale and bias need a dtype, such as 'float32'")
+        scale, bias = ([] if is_diff else list(map(parse_scalar, each)) for each in (request.scale, request.bias))
+        affine, channel = numbers.for_reorder(call.pins, src, spec.dtype, scale, bias)
+        pool = store.memory.pool(request.device, src.buffer.pool)
+        return moves.reorder(call.pins, src, spec, pool, order=order, affine=affine, channel=channel)
+
+    with attempt("reorder", request.tensor.name):
+        return pb.ReorderResponse(tensor=_transform(store, call, request, make))
+
+
+def _permuted(spec: Spec, order: Shape) -> Spec:
+    if sorted(order) != list(range(len(spec.shape))):
+        raise InvalidArgumentError(f"axes {order} do not name each of its {len(spec.shape)} axes once")
+    layout = spec.layout and Layout("".join(spec.layout.axes[axis] for axis in order), *spec.layout[1:])
+    return make_spec(spec.dtype, tuple(spec.shape[axis] for axis in order), layout)
+
+
+def _transform(
+    store: Store, call: Call, request: pb.ReshapeRequest | pb.ReorderRequest, make: writes.Make
+) -> TensorInfo:
+    ref = parse_ref(request.tensor)
+    if request.HasField("into"):
+        return writes.derive(store, call, ref, request.into, lambda src: make(src, False))
+    if not request.in_place:
+        raise InvalidArgumentError("the request sets neither `into` nor `in_place`")
+    if ref.diff:
+        raise InvalidArgumentError("a diff follows its tensor's spec: change the tensor instead")
+
+    def change(_: Claim, value: Value) -> Value:
+        successor = writes.following(call, value, make)
+        if value.live and successor.data is not value.data:
+            raise FailedPreconditionError("it is live, so its storage never moves. Ask for a new tensor instead")
+        return successor
+
+    return writes.rewrite(store, ref, change)
+
+
+def reduce(store: Store, call: Call, request: pb.ReduceRequest) -> wire.Stream:
+    ref = parse_ref(request.tensor)
+
+    def planned(spec: Spec) -> ReducePlan:
+        if request.op not in _OPS:
+            raise InvalidArgumentError(f"op {request.op} is not one of the ReduceOp values")
+        if not math.isfinite(request.ddof) or (request.ddof and _OPS[request.op] not in ("var", "std")):
+            raise InvalidArgumentError(f"ddof is a finite number for var and std, not {request.ddof} for this op")
+        axes = parse_axes(spec, request.axes) if request.HasField("axes") else None
+        return plan_reduce(spec, _OPS[request.op], axes, request.keepdims)
+
+    def make(src: Operand) -> Operand:
+        if request.op == pb.REDUCE_OP_STATS:
+            raise InvalidArgumentError("stats gives six arrays, which one name cannot hold")
+        return moves.reduce(call.pins, src.buffer, planned(src.spec), request.ddof, src.buffer.pool)[0]
+
+    with attempt("reduce", ref.name):
+        if request.HasField("into"):
+            tensor = writes.derive(store, call, ref, request.into, make)
+            return wire.stream([pb.ReduceResponse(tensors=[tensor]).SerializeToString()], (), 0)
+        value, src = reads.read(store, call, ref)
+        results = moves.reduce(call.pins, src.buffer, planned(src.spec), request.ddof)
+        return reads.deliver(call, pb.ReduceResponse, [(ref.name, value)], results)
+
+
+def update(store: Store, call: Call, request: pb.UpdateRequest) -> pb.UpdateResponse:
+    ref, op, pins = parse_ref(request.tensor), request.WhichOneof("op"), call.pins
+
+    def change(claim: Claim, value: Value) -> Value:
+        spec, pool = value.spec, value.data.pool
+        match op:
+            case "fill":
+                patch = patches.fill(pins, spec, pool, parse_scalar(request.fill))
+            case "scale":
+                patch = patches.scale(spec, parse_scalar(request.scale))
+            case "add":
+                index = parse_index_message(request.add.index, spec) if request.add.HasField("index") else None
+                alpha = parse_scalar(request.add.alpha, 1)
+                patch = patches.assign(pins, spec, pool, addend(value), index, alpha)
+            case "step":
+                return stepped(claim, value)
+            case _:
+                raise InvalidArgumentError("the request sets no op")
+        return writes.patched(call, claim, ref, value, patch)
+
+    def addend(value: Value) -> Operand:
+        if not request.add.HasField("tensor"):
+            number = numbers.scalar(parse_scalar(request.add.scalar), value.spec.dtype)
+            return moves.constant(pins, value.data.pool, number)
+        spec, buffer = reads.read(store, call, parse_ref(request.add.tensor))[1]
+        # A pin keeps an ordinary buffer from being written while it is read, but not a live one.
+        return Operand(spec, moves.clone(pins, buffer) if value.live and buffer in value.buffers else buffer)
+
+    def stepped(claim: Claim, value: Value) -> Value:
+        if ref.diff:
+            raise InvalidArgumentError("a diff has no diff of its own")
+        patch = patches.step(value.spec, value.diff or value.data, parse_scalar(request.step.rate, 1))
+        if value.diff is None:
+            return value.successor(value.spec, value.data, None)
+        value = writes.patched(call, claim, ref, value, patch)
+        if request.step.zero_diff:
+            value.diff = moves.clear(pins, value.diff) if value.live and value.diff else None
+        return value
+
+    with attempt({"add": "add to", "fill": "fill", "scale": "scale"}.get(op or "", "update"), ref.name):
+        return pb.UpdateResponse(tensor=writes.rewrite(store, ref, change))

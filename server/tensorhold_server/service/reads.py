@@ -1,0 +1,125 @@
+"""The one read path: wait if asked, take a snapshot, check its version, then send or lend it."""
+
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorhold._shared import wire
+from tensorhold._shared.errors import (
+    DeadlineError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    UnavailableError,
+)
+from tensorhold._shared.messages import spec_message
+from tensorhold._shared.spec import make_spec
+from tensorhold.v1 import store_pb2 as pb
+from tensorhold_server.engine import moves
+from tensorhold_server.engine.moves import Operand
+from tensorhold_server.memory import Buffer, Memory, Pins, Pool, loans
+from tensorhold_server.registry import require
+from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.fields import Ref, describe, described_size
+from tensorhold_server.value import Value
+
+Found = TypeVar("Found")
+
+_LEND_ABOVE = 128 << 10  # bytes: less is sooner sent than mapped
+_STAGE_UP_TO = 64 << 20  # bytes: a GPU's are sooner copied to the host and lent than sent
+_READ_BYTES = 8 << 20
+
+
+def read(store: Store, call: Call, ref: Ref) -> tuple[Value, Operand]:
+    """A tensor's current value, pinned, and the part of it that `ref` means."""
+    value = require(store.registry.snapshot(call.pins, (ref.name,)).values.get(ref.name), ref.name, ref.if_version)
+    return value, operand_of(call.pins, value, ref.diff)
+
+
+def operand_of(pins: Pins, value: Value, diff: bool) -> Operand:
+    buffer = value.buffer(diff) or moves.zeros(pins, value.data.pool, value.spec.nbytes, passing=True)
+    return Operand(value.spec, buffer)
+
+
+def wait_for(
+    store: Store, call: Call, prefixes: Collection[str], wait: pb.Wait, look: Callable[[], Found | None]
+) -> Found:
+    """Look after each commit under the prefixes, until something is found."""
+    if (found := look()) is not None:
+        return found
+    timeout = wait.timeout_seconds if wait.HasField("timeout_seconds") else None
+    if timeout is not None and not timeout >= 0:
+        raise InvalidArgumentError(f"a timeout is a number of seconds from 0, not {timeout}")
+    started = time.monotonic()
+    with store.watches.subscribe(prefixes, call.waker()):
+        while (found := look()) is None:
+            left = None if timeout is None else started + timeout - time.monotonic()
+            if left is not None and left <= 0:
+                raise DeadlineError(f"no version after {wait.newer_than} came in time")
+            sleep(store, call, left)
+    return found
+
+
+def sleep(store: Store, call: Call, timeout: float | None = None) -> None:
+    if store.watches.closed:
+        raise UnavailableError("the server is stopping")
+    call.sleep(None if timeout is None else min(timeout, 86400))
+
+
+def deliver(
+    call: Call, response: type[Any], items: Sequence[tuple[str, Value]], operands: Sequence[Operand]
+) -> wire.Stream:
+    """Send operands for the client to keep. On the same host it copies large ones out of a loan."""
+    buffers = [operand.buffer for operand in operands]
+    nbytes = sum([buffer.nbytes for buffer in buffers])
+    if call.lends and nbytes > _LEND_ABOVE:
+        host = call.pins.memory.host
+        if sum(buffer.nbytes for buffer in buffers if buffer.pool is not host) <= _STAGE_UP_TO:
+            return lend(call, response, items, [moves.moved(call.pins, each, host, passing=True) for each in operands])
+    return wire.stream(_heads(response, items, operands), _pieces(buffers), nbytes)
+
+
+def lend(
+    call: Call,
+    response: type[Any],
+    items: Sequence[tuple[str, Value]],
+    operands: Sequence[Operand],
+    shared: Collection[Buffer] = (),
+) -> wire.Stream:
+    *heads, last = _heads(response, items, operands)
+    yield from heads
+    loan = loans.lend([operand.buffer for operand in operands], call.fds, shared)
+    return last + bytes(response(loan=loan).SerializeToString())
+
+
+def _heads(response: type[Any], items: Sequence[tuple[str, Value]], operands: Sequence[Operand]) -> list[bytes]:
+    arrays = [
+        spec_message(spec if spec.layout is None else make_spec(spec.dtype, spec.storage_shape)) for spec, _ in operands
+    ]
+    if len(items) == 1:
+        return [response(tensors=(describe(*items[0]),), arrays=arrays).SerializeToString()]
+    heads, start = [], 0
+    for page in wire.pages(items, described_size):
+        tensors = [describe(name, value) for name, value in page]
+        heads.append(response(tensors=tensors, arrays=arrays[start : start + len(page)]).SerializeToString())
+        start += len(page)
+    return heads
+
+
+def _pieces(buffers: Sequence[Buffer]) -> Iterator[memoryview]:
+    for buffer in buffers:
+        if (host := moves.host_bytes(buffer)) is not None:
+            yield host.data
+            continue
+        for start in range(0, buffer.nbytes, _READ_BYTES):
+            piece = np.empty(min(_READ_BYTES, buffer.nbytes - start), np.uint8)
+            buffer.device.read(buffer, start, piece)
+            yield piece.data
+
+
+def lending_pool(memory: Memory, name: str) -> Pool:
+    pool = memory.pool(name)
+    if not pool.lends:
+        raise FailedPreconditionError(f"the memory of {pool.device.name} cannot be lent. Ask for it on cpu")
+    return pool

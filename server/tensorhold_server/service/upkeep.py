@@ -1,0 +1,42 @@
+"""Renew, Info and Flush."""
+
+from tensorhold._shared import limits
+from tensorhold.v1 import store_pb2 as pb
+from tensorhold_server.registry import MAX_TENSORS
+from tensorhold_server.service.call import Call, Store
+from tensorhold_server.watches import LOG_COMMITS
+
+_SWEPT_FOR_INFO = 256  # loans
+
+
+def renew(store: Store, call: Call, request: pb.RenewRequest) -> pb.RenewResponse:
+    if request.release:
+        store.lifetimes.release(request.owner)
+    return pb.RenewResponse(held=store.lifetimes.renew(request.owner), lease_seconds=store.lifetimes.lease_seconds)
+
+
+def info(store: Store, call: Call, request: pb.InfoRequest) -> pb.InfoResponse:
+    store.memory.sweep(_SWEPT_FOR_INFO)
+    stated = {name.lower(): value for name, value in vars(limits).items() if name.isupper()}
+    return pb.InfoResponse(
+        instance=store.instance,
+        version=store.registry.version,
+        tensors=len(store.registry),
+        devices=[
+            pb.DeviceInfo(
+                name=name,
+                description=pool.device.description,
+                gpu_uuid=pool.device.uuid if pool.lends else b"",
+                **store.memory.usage(pool)._asdict(),
+            )
+            for name, pool in store.memory.pools.items()
+        ],
+        limits={**stated, "tensors": MAX_TENSORS, "watch_backlog": LOG_COMMITS},
+        socket=store.socket,
+        data_dir=str(store.settings.data_dir or ""),
+        allow_kernels=store.settings.allow_kernels,
+    )
+
+
+def flush(store: Store, call: Call, request: pb.FlushRequest) -> pb.FlushResponse:
+    return pb.FlushResponse(version=store.flush())
