@@ -2,7 +2,9 @@
 
 import typer
 
-app = typer.Typer(no_args_is_help=True)
+from tensorhold._cli.failures import Commands
+
+app = typer.Typer(cls=Commands, no_args_is_help=True)
 
 
 @app.callback()
