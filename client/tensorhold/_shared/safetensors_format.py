@@ -1,0 +1,92 @@
+"""The header of a safetensors file, so that its arrays can stream to and from any memory.
+
+A file is the header's length in 8 bytes, the header in JSON, and then the arrays' bytes with no gaps.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+from tensorhold._shared.dtypes import DType, as_dtype
+from tensorhold._shared.errors import InvalidArgumentError, quote
+from tensorhold._shared.spec import Shape, Spec, make_spec
+
+_NAMES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
+}
+DTYPES: dict[str, DType] = {code: as_dtype(name) for code, name in _NAMES.items()}
+CODES: dict[DType, str] = {dtype: code for code, dtype in DTYPES.items()}  # text and complex128 have none
+
+METADATA_KEY = "__metadata__"
+_LENGTH_BYTES = 8
+_MOST_HEADER_BYTES = 100_000_000  # the safetensors library refuses more
+
+
+class Header(NamedTuple):
+    arrays: dict[str, Spec]  # in the order of their bytes
+    metadata: dict[str, str]
+    nbytes: int  # where the first array starts
+
+
+def encode_header(arrays: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
+    """For arrays whose storage follows in this order. With the widest dtypes first, each is aligned."""
+    fields: dict[str, object] = {METADATA_KEY: dict(metadata)} if metadata else {}
+    end = 0
+    for key, spec in arrays.items():
+        if key == METADATA_KEY:
+            raise InvalidArgumentError(f"safetensors reserves the name {METADATA_KEY!r}")
+        if spec.dtype not in CODES:
+            raise InvalidArgumentError(f"safetensors has no type for {quote(key)}, which is {spec}")
+        start, end = end, end + spec.nbytes
+        fields[key] = {"dtype": CODES[spec.dtype], "shape": spec.storage_shape, "data_offsets": (start, end)}
+    text = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MOST_HEADER_BYTES:
+        raise InvalidArgumentError(f"the header would be over safetensors' limit of {_MOST_HEADER_BYTES} bytes")
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+def read_header(file: BinaryIO) -> Header:
+    """Check the header against the file's size, and leave the file at its first array."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    start = _LENGTH_BYTES + length
+    if length > _MOST_HEADER_BYTES or start > size:
+        raise InvalidArgumentError("it is cut short or is no safetensors file: its header's length does not fit it")
+    try:
+        fields = json.loads(file.read(length))
+        metadata = fields.pop(METADATA_KEY, None) or {}
+        if not all(isinstance(text, str) for text in metadata.values()):
+            raise TypeError("its metadata is not all text")
+        arrays, end = _arrays(fields)
+    except InvalidArgumentError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise InvalidArgumentError(f"its safetensors header is malformed: {quote(str(error))}") from None
+    if start + end != size:
+        raise InvalidArgumentError(f"it has {size} bytes, and its header describes {start + end}")
+    return Header(arrays, metadata, start)
+
+
+def _arrays(fields: dict[str, Any]) -> tuple[dict[str, Spec], int]:
+    arrays, end = {}, 0
+    for key, field in sorted(fields.items(), key=lambda item: item[1]["data_offsets"]):
+        if field["dtype"] not in DTYPES:
+            raise InvalidArgumentError(f"{quote(key)} has the unsupported dtype {quote(str(field['dtype']))}")
+        shape: Shape = tuple(field["shape"])
+        if not all(type(extent) is int for extent in shape):
+            raise TypeError(f"the shape of {key} is not all integers")
+        arrays[key] = spec = make_spec(DTYPES[field["dtype"]], shape)
+        if field["data_offsets"] != [end, end + spec.nbytes]:
+            raise InvalidArgumentError(f"the bytes of {quote(key)} do not follow the last array's, or fit {spec}")
+        end += spec.nbytes
+    return arrays, end
