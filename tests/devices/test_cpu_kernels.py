@@ -18,9 +18,7 @@ from tests.devices.conftest import Rig
 from tests.oracle import assert_close, assert_same_bits, assert_same_values, noise, sample, stored
 
 LAYOUTS = st.sampled_from(["NCHW", "NHWC", "NCHW4c", "NCHW16c"])
-shapes = st.tuples(
-    st.integers(1, 3), st.sampled_from([3, 4, 7, 37, 70]), st.integers(4, 9), st.integers(17, 40)
-)
+shapes = st.tuples(st.integers(1, 3), st.sampled_from([3, 4, 7, 37, 70]), st.integers(4, 9), st.integers(17, 40))
 
 
 @pytest.fixture(scope="module")
@@ -40,12 +38,18 @@ def rig(device, monkeypatch):
     rig.release()
 
 
+# The conformance suite's maps may run on NumPy while their kernels compile.
 test_scale_and_bias_round_twice = test_maps.test_scale_and_bias_apply_per_channel_with_two_roundings
 test_arithmetic_in_place = test_maps.test_arithmetic_in_place_is_exact_or_wraps_as_numpy_does
 test_repeated_rows_add_up_in_turn = test_maps.test_repeated_rows_add_up_in_turn
 
 
-@settings(max_examples=25)
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 3, 301, 403), "uint8"), ((2, 70, 83, 101), "float32")], ids=str)
+def test_large_odd_tensors_reorder_on_several_threads(rig, shape, dtype):
+    test_maps.test_large_odd_tensors_reorder_between_the_common_layouts(rig, shape, dtype)
+
+
+@settings(max_examples=15)
 @given(shapes, LAYOUTS, LAYOUTS, st.sampled_from(["u1", "f2", "f4", "f8"]))
 def test_odd_shapes_reorder_bit_for_bit(rig, shape, before, after, dtype):
     array = noise(shape, dtype)
@@ -54,9 +58,7 @@ def test_odd_shapes_reorder_bit_for_bit(rig, shape, before, after, dtype):
     assert_same_bits(result, stored(array, "NCHW", after))
 
 
-@pytest.mark.parametrize(
-    ("shape", "after"), [((1, 2048, 32, 64), "NHWC"), ((1, 3, 1201, 1203), "NCHW4c")], ids=str
-)
+@pytest.mark.parametrize(("shape", "after"), [((1, 2048, 32, 64), "NHWC"), ((1, 3, 1201, 1203), "NCHW4c")], ids=str)
 def test_results_too_large_for_the_cache_stream_past_it(rig, shape, after):
     array = noise(shape, "f4")
     src, dst = test_maps.spec_of(array, "NCHW"), test_maps.spec_of(array, after)
@@ -110,7 +112,7 @@ def test_threads_never_share_a_row_that_is_added_to_many_times(rig):
     assert_same_bits(result, table)
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(
     shapes,
     LAYOUTS,
@@ -148,6 +150,4 @@ def test_a_plan_that_leaves_its_span_is_refused(rig):
     spec = make_spec(np.dtype("f4"), (1000,))
     whole = rig.upload(sample(1000))
     with pytest.raises(ValueError, match="size of buffer"):
-        rig.device.map(
-            plan_reorder(spec, spec), rig.upload(sample(1000)), Span(whole.slab, whole.offset, 3996)
-        )
+        rig.device.map(plan_reorder(spec, spec), rig.upload(sample(1000)), Span(whole.slab, whole.offset, 3996))

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import tensorhold_server
+from tensorhold_server.devices.cpu.kernels import stored
 
 PRELUDE = """
 import os, sys, numpy as np, psutil
@@ -50,18 +51,24 @@ def test_small_tensors_need_no_compiler(start):
     assert start(script + "print(len(compilers()), 'llvmlite' in sys.modules)") == ["0", "False"]
 
 
-def test_a_second_start_compiles_only_what_is_damaged_or_stale(start, tmp_path):
+def test_a_second_start_compiles_nothing(start):
     assert start(LARGE_SUM) == ["1", "False"]
     assert start(LARGE_SUM) == ["0", "False"]
 
-    (kernel,) = (tmp_path / "cache").rglob("kernel_*")
-    kernel.write_bytes(kernel.read_bytes()[:-100])
-    assert start(LARGE_SUM) == ["1", "False"]
 
-    edited = shutil.copytree(Path(tensorhold_server.__file__).parent, tmp_path / "tensorhold_server")
-    with (edited / "devices/cpu/kernels/casts.py").open("a") as file:
+def test_a_damaged_or_stale_kernel_is_never_loaded(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    load = "from tensorhold_server.devices.cpu.kernels import stored; print(stored.load('recipe'))"
+    stored.save("recipe", b"code")
+    copy = shutil.copytree(Path(tensorhold_server.__file__).parent, tmp_path / "tensorhold_server")
+    assert start(load, PYTHONPATH=str(tmp_path)) == ["b'code'"]
+    with (copy / "devices/cpu/kernels/casts.py").open("a") as file:
         file.write("# edited\n")
-    assert start(LARGE_SUM, PYTHONPATH=str(tmp_path)) == ["1", "False"]
+    assert start(load, PYTHONPATH=str(tmp_path)) == ["None"]
+
+    (kernel,) = (tmp_path / "cache").rglob("kernel_*")
+    kernel.write_bytes(kernel.read_bytes()[:-1])
+    assert stored.load("recipe") is None
 
 
 def test_a_plain_cpu_with_no_cache_maps_on_numpy_and_then_on_the_kernel(start):

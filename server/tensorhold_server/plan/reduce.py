@@ -15,9 +15,7 @@ from tensorhold._shared.spec import Shape, Spec, dense_steps, make_spec
 from tensorhold._shared.tiles import tiles
 from tensorhold_server.plan.boxes import STILL, Axis, Box, Track, Walk, cover, tracks
 
-Kind: TypeAlias = Literal[
-    "sum", "prod", "asum", "sumsq", "min", "max", "argmin", "argmax", "moments", "stats"
-]
+Kind: TypeAlias = Literal["sum", "prod", "asum", "sumsq", "min", "max", "argmin", "argmax", "moments", "stats"]
 
 _FEW_STEPS = 4
 _KIND_OF: dict[str, Kind] = {
@@ -120,9 +118,7 @@ class ReducePlan:
             )
             shape = tuple(extent for _, extent in long)
             first = box.tag.offset == 0 and not any(cut.start for loop, cut in cuts if loop in reducing)
-            sweep = Sweep(
-                self.kind, self.src.dtype, self.wide, src.offset, shape, src.strides, length, stride
-            )
+            sweep = Sweep(self.kind, self.src.dtype, self.wide, src.offset, shape, src.strides, length, stride)
             yield Step(sweep, out, tag, tag_stride, first)
 
 

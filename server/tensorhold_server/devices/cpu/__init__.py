@@ -9,9 +9,11 @@ from tensorhold._shared.dtypes import Array, DType
 from tensorhold._shared.parallel import CORES, copy
 from tensorhold_server.devices.base import Device, Slab, Span
 from tensorhold_server.devices.cpu import general
+from tensorhold_server.devices.cpu.kernels.calls import run_together
 from tensorhold_server.devices.cpu.kernels.library import Library
 from tensorhold_server.devices.cpu.shared_memory import SharedMemory, usable_memory
-from tensorhold_server.devices.cpu.tuned_map import fit_map, trimmed
+from tensorhold_server.devices.cpu.tiling import trimmed
+from tensorhold_server.devices.cpu.tuned_map import fit_map
 from tensorhold_server.devices.cpu.tuned_reduce import fit_reduce
 from tensorhold_server.devices.cpu.warming import common_recipes
 from tensorhold_server.plan.map import MapPlan
@@ -49,15 +51,18 @@ class CpuDevice(Device):
     def map(self, plan: MapPlan, src: Span, dst: Span) -> None:
         source, target = _elements(src, plan.src_dtype), _elements(dst, plan.dst_dtype)
         rows = 1 if plan.rows is None else len(plan.rows.src)
+        calls = []
         for box in (part for whole in plan.boxes for part in trimmed(whole)):
             if (
                 rows * math.prod(box.shape) >= self.tuned_from
                 and (launch := fit_map(plan, box, in_place=np.may_share_memory(source, target)))
                 and (kernel := self.kernels.get_if_ready(launch.recipe))
             ):
-                launch.run(kernel, plan, box, source, target)
+                calls.append(launch.call(kernel, plan, box, source, target))
             else:
                 general.map_box(plan, box, source, target)
+        if calls:
+            run_together(calls)
 
     def reduce(self, sweep: Sweep, src: Span) -> State:
         source = _elements(src, sweep.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorhold._shared.dtypes import FLOAT64, INT64, Array
 from tensorhold._shared.sizes import round_up
-from tensorhold_server.devices.cpu.kernels.library import Kernel
+from tensorhold_server.devices.cpu.kernels.calls import Call, Kernel, run_together
 from tensorhold_server.devices.cpu.kernels.recipes import (
     MAX_CHUNK,
     MAX_STRIP,
@@ -23,9 +23,9 @@ from tensorhold_server.plan.reduce import Sweep
 from tensorhold_server.plan.states import State
 
 _FIELD_BYTES = 8
-_ITEM_ELEMENTS = 1 << 16
-_ENOUGH_ITEMS = 16
-_MIN_CHUNK = 1024  # shorter chunks cost more to merge than they gain from more cores
+_LANES = 16  # of float32 or int32, in a vector
+_ENOUGH_ITEMS = 32
+_LEAST_CHUNK_BYTES = 1024  # of one column; shorter chunks cost more to merge than they gain from more cores
 
 
 class ReduceLaunch(NamedTuple):
@@ -43,7 +43,7 @@ class ReduceLaunch(NamedTuple):
         }.get(sweep.kind, (wide,))
         fields = np.empty((len(dtypes), -(-sweep.length // self.nest[-2].block), *sweep.shape), INT64)
         nbytes = values.nbytes + fields.nbytes
-        kernel.run(self.nest, nbytes, values.ctypes.data, fields.ctypes.data, fields[0].nbytes)
+        run_together([Call(kernel, self.nest, nbytes, values, fields, fields.strides[0])])
         return tuple(field.view(dtype) for field, dtype in zip(fields, dtypes, strict=True))
 
 
@@ -53,34 +53,44 @@ def fit_reduce(sweep: Sweep) -> ReduceLaunch | None:
 
 @lru_cache(maxsize=1024)
 def _fit(sweep: Sweep) -> ReduceLaunch | None:
-    size, length = sweep.dtype.itemsize, sweep.length
-    loops = _kept_loops(sweep)
+    size, loops = sweep.dtype.itemsize, _kept_loops(sweep)
     # Runs that interleave, such as the channels of pixels, share their vectors.
     interleaved = bool(loops) and loops[-1].src == size and loops[-1].extent <= sweep.stride
     width = loops[-1].extent if interleaved else 1
-    lanes = max(VECTOR_BYTES // size, 16)
-    if sweep.stride <= NEAR and length * width >= NEAR // (2 if interleaved else 1):
-        if interleaved:
-            loops.pop()
-        # Several vectors at a step hide latency, but a short run cannot pay for combining them.
-        most = 64 if size == 1 or (size == 2 and sweep.kind not in ("moments", "stats")) else 32
-        depth = floor_power(min(length, min(max(length * width // 4, 16), most) // width))
-        recipe = Fold(sweep.kind, sweep.dtype, sweep.wide, True, depth, sweep.stride, width, 1)
-        runs = loops.pop() if loops else Loop(1, 1, 1, 0, 0)
-        chunk = MAX_CHUNK
-        runs = runs._replace(block=max(_ITEM_ELEMENTS // (length * width), 1))
-    elif loops and loops[-1].src <= NEAR * size:
-        runs = loops.pop()
-        depth, width = 1, floor_power(min(runs.extent, lanes))
-        recipe = Fold(sweep.kind, sweep.dtype, sweep.wide, False, 1, 0, width, runs.src // size)
-        strips = -(-runs.extent // MAX_STRIP)
-        runs = runs._replace(step=width, block=round_up(-(-runs.extent // strips), width))
-        chunks = -(-_ENOUGH_ITEMS // (strips * math.prod(loop.extent for loop in loops)))
-        chunk = min(max(-(-length // chunks), _MIN_CHUNK), MAX_CHUNK)
-    else:
-        return None
-    swept = Loop(length, depth, chunk, sweep.stride * size, math.prod(sweep.shape) * _FIELD_BYTES)
-    return ReduceLaunch(recipe, (*loops, swept, runs))
+    if sweep.stride <= NEAR and sweep.length * width >= (_LANES // 2 if size >= 4 else _LANES):
+        return _along(sweep, loops[:-1] if interleaved else loops, width)
+    if loops and loops[-1].src <= NEAR * size:
+        return _across(sweep, loops)
+    return None
+
+
+def _along(sweep: Sweep, loops: list[Loop], width: int) -> ReduceLaunch:
+    size, elements = sweep.dtype.itemsize, sweep.length * width
+    # Several vectors at a step hide latency, if their states fit in registers and the run is long enough
+    # to pay for combining them.
+    most = 4 * _LANES if size == 1 or (size == 2 and sweep.kind not in ("moments", "stats")) else 2 * _LANES
+    depth = floor_power(min(sweep.length, min(max(elements // 4, _LANES), most) // width))
+    *outer, runs = loops or [Loop(1, 1, 1, 0, 0)]
+    nest = *outer, _swept(sweep, depth, MAX_CHUNK), runs._replace(block=max(MAX_CHUNK // elements, 1))
+    return ReduceLaunch(Fold(sweep.kind, sweep.dtype, sweep.wide, True, depth, sweep.stride, width, 1), nest)
+
+
+def _across(sweep: Sweep, loops: list[Loop]) -> ReduceLaunch:
+    size, (*outer, columns) = sweep.dtype.itemsize, loops
+    width = floor_power(min(columns.extent, max(VECTOR_BYTES // size, _LANES)))
+    strips = -(-columns.extent // MAX_STRIP)
+    strip = columns._replace(step=width, block=round_up(-(-columns.extent // strips), width))
+    wanted = _ENOUGH_ITEMS // (strips * math.prod(loop.extent for loop in outer))
+    chunks = max(min(wanted, sweep.length * size // _LEAST_CHUNK_BYTES), 1)
+    nest = *outer, _swept(sweep, 1, min(-(-sweep.length // chunks), MAX_CHUNK)), strip
+    recipe = Fold(sweep.kind, sweep.dtype, sweep.wide, False, 1, 0, width, columns.src // size)
+    return ReduceLaunch(recipe, nest)
+
+
+def _swept(sweep: Sweep, step: int, chunk: int) -> Loop:
+    """Its stride in the states is that between chunks."""
+    states = math.prod(sweep.shape) * _FIELD_BYTES
+    return Loop(sweep.length, step, chunk, sweep.stride * sweep.dtype.itemsize, states)
 
 
 def _kept_loops(sweep: Sweep) -> list[Loop]:

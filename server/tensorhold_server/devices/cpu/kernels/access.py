@@ -20,6 +20,14 @@ class Place(NamedTuple):
     offset: int
 
 
+class Pattern(NamedTuple):
+    """Where the lanes of some vectors lie in memory."""
+
+    builder: Any
+    rows: Sequence[Value]
+    places: Sequence[Sequence[Place]]
+
+
 _Lane: TypeAlias = tuple[int, int]  # which of several vectors, and where in it
 
 
@@ -33,10 +41,9 @@ def _pointer(builder: Any, address: Value, offset: int, dtype: DType, lanes: int
     return builder.inttoptr(address, vector_type(dtype, lanes).as_pointer())
 
 
-def read(
-    builder: Any, rows: Sequence[Value], dtype: DType, wanted: Sequence[Sequence[Place]]
-) -> list[Vector]:
-    """A vector for each list of places. No load strays outside the places that are wanted of its row."""
+def read(pattern: Pattern, dtype: DType) -> list[Vector]:
+    """No load strays before the first place of its row, or past the last."""
+    builder, rows, wanted = pattern
     dtype, lanes = held_as(dtype), max(map(len, wanted))
     loaded: list[Vector] = []
     found: dict[Place, _Lane] = {}
@@ -90,26 +97,26 @@ def _shuffle(sources: Sequence[tuple[Vector, list[_Lane]]], picks: Sequence[_Lan
     return first.take([lane_of[pick] for pick in picks], *second)
 
 
-def write(rows: Sequence[Value], places: Sequence[Place], vector: Vector, *, stream: bool = False) -> None:
+def write(pattern: Pattern, vectors: Sequence[Vector], *, stream: bool = False) -> None:
     """One store for each run of neighbouring places.
 
     Streamed stores are weakly ordered. The kernel's thread flushes them when it locks the GIL again.
     """
-    builder = vector.builder
-    for _, run in itertools.groupby(range(len(places)), lambda i: (places[i].row, places[i].offset - i)):
-        lanes = list(run)
-        row, offset = places[lanes[0]]
-        pointer = _pointer(builder, rows[row], offset, vector.dtype, len(lanes))
-        store = builder.store(vector.take(lanes).value, pointer, align=1)
-        if stream:
-            store.align = math.gcd(offset * vector.dtype.itemsize, VECTOR_BYTES)
-            store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+    builder, rows, wanted = pattern
+    for vector, places in zip(vectors, wanted, strict=True):
+        for _, run in itertools.groupby(enumerate(places), lambda at: (at[1].row, at[1].offset - at[0])):
+            lanes = [lane for lane, _ in run]
+            row, offset = places[lanes[0]]
+            pointer = _pointer(builder, rows[row], offset, vector.dtype, len(lanes))
+            store = builder.store(vector.take(lanes).value, pointer, align=1)
+            if stream:
+                store.align = math.gcd(offset * vector.dtype.itemsize, VECTOR_BYTES)
+                store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
 
 
-def prefetch(
-    builder: Any, rows: Sequence[Value], dtype: DType, wanted: Sequence[Sequence[Place]], ahead: Value
-) -> None:
+def prefetch(pattern: Pattern, dtype: DType, ahead: Value) -> None:
     """Ask for the cache lines that lie `ahead` bytes after these places. No address can fault."""
+    builder, rows, wanted = pattern
     byte, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
     signature = ir.FunctionType(ir.VoidType(), [byte, flag, flag, flag])
     function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)

@@ -43,6 +43,7 @@ def build(recipe: Recipe) -> bytes:
 
 
 def main() -> None:
+    os.nice(int(sys.argv[1]))
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever numba prints must not pass for a reply
     with suppress(EOFError, BrokenPipeError), replies:

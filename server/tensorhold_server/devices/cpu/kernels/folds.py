@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorhold._shared.dtypes import FLOAT64, INT64, DType, is_float
-from tensorhold_server.devices.cpu.kernels.access import Place, prefetch, read, write
+from tensorhold_server.devices.cpu.kernels.access import Pattern, Place, prefetch, read, write
 from tensorhold_server.devices.cpu.kernels.casts import decode
 from tensorhold_server.devices.cpu.kernels.recipes import VECTOR_BYTES, Fold
 from tensorhold_server.devices.cpu.kernels.vectors import INT, Value, Vector, step
@@ -32,7 +32,7 @@ def define(module: Any, fold: Fold) -> None:
 
     for name, arguments in (("fold", 4), ("fold_rest", 5)):
         with step(module, name, arguments) as (builder, states, slot, address, position, ahead, *done):
-            prefetch(builder, [address], fold.dtype, [_places(fold)], ahead)
+            prefetch(_pattern(fold, builder, address), fold.dtype, ahead)
             old, x = _load(builder, states, slot, empty), _elements(fold, builder, address)
             depths = x.full([lane // fold.slots for lane in range(len(x))], _INT32)
             positions = x.splat(position).astype(_INT32) + depths
@@ -49,19 +49,20 @@ def define(module: Any, fold: Fold) -> None:
             low, high = ({f: v.take(range(at, at + size)) for f, v in lanes.items()} for at in (0, size))
             lanes = _combine(low, high, ordered=False)
         for field in _state(fold, lanes, start, count):
-            write([address], [Place(0, lane) for lane in range(fold.width)], field)
+            write(Pattern(builder, [address], [[Place(0, lane) for lane in range(fold.width)]]), [field])
             address = builder.add(address, field_bytes)
 
 
-def _places(fold: Fold, *, first_only: bool = False) -> list[Place]:
+def _pattern(fold: Fold, builder: Any, address: Value, *, first_only: bool = False) -> Pattern:
     """Spare slots repeat the last state's elements."""
     across = [min(slot, fold.width - 1) * fold.width_stride for slot in range(fold.slots)]
     stride = 0 if first_only else fold.depth_stride
-    return [Place(0, position * stride + offset) for position in range(fold.depth) for offset in across]
+    places = [Place(0, position * stride + offset) for position in range(fold.depth) for offset in across]
+    return Pattern(builder, [address], [places])
 
 
 def _elements(fold: Fold, builder: Any, address: Value, *, first_only: bool = False) -> Vector:
-    (held,) = read(builder, [address], fold.dtype, [_places(fold, first_only=first_only)])
+    (held,) = read(_pattern(fold, builder, address, first_only=first_only), fold.dtype)
     return decode(held, fold.dtype)
 
 

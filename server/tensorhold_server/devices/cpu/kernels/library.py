@@ -1,8 +1,6 @@
 """Kernels by recipe: from memory, from the disk cache, or from a compiler in a child process."""
 
-import ctypes
 import logging
-import math
 import os
 import pickle
 import subprocess
@@ -11,36 +9,19 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 
-import numpy as np
-
-from tensorhold._shared import parallel
-from tensorhold_server.devices.cpu.kernels.recipes import Loop, Recipe
+from tensorhold_server.devices.cpu.kernels.calls import Kernel, kernel_at
+from tensorhold_server.devices.cpu.kernels.recipes import Recipe
 
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 5  # after which a compiler gives its memory back
-_SHARE_BYTES = 1 << 20  # less than this is done before another thread wakes
-_SHARES_PER_CORE = 4
-
-
-class Kernel:
-    def __init__(self, address: int) -> None:
-        self._function = ctypes.CFUNCTYPE(None)(address)  # ctypes releases the GIL
-
-    def run(self, nest: Sequence[Loop], nbytes: int, *arguments: int) -> None:
-        """Share the nest's work items, which touch about `nbytes` in all, among the cores."""
-        table = np.array(nest, np.int64)
-        common = [ctypes.c_int64(number) for number in (table.ctypes.data, len(nest), *arguments)]
-        items = math.prod(-(-loop.extent // loop.block) for loop in nest)
-        shares = max(min(items, nbytes // _SHARE_BYTES, parallel.CORES * _SHARES_PER_CORE), 1)
-        bounds = [ctypes.c_int64(items * share // shares) for share in range(shares + 1)]
-        parallel.run(lambda share: self._function(*bounds[share : share + 2], *common), range(shares))
 
 
 class _Compiler:
     """A child process that starts when it is needed, and ends when it is not."""
 
-    def __init__(self) -> None:
+    def __init__(self, niceness: int) -> None:
+        self._niceness = niceness
         self._lock = threading.RLock()
         self._child: subprocess.Popen[bytes] | None = None
         self._idle = threading.Timer(_IDLE_SECONDS, self._stop)
@@ -49,7 +30,7 @@ class _Compiler:
         with self._lock:
             self._idle.cancel()
             self._child = child = self._child or subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.compiler"],
+                [sys.executable, "-P", "-m", f"{__package__}.compiler", str(self._niceness)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -63,9 +44,7 @@ class _Compiler:
                 code: bytes = pickle.load(child.stdout)
             except (OSError, EOFError, pickle.UnpicklingError) as error:
                 self._stop()
-                raise RuntimeError(
-                    f"the compiler ended with status {child.returncode} on {recipe}"
-                ) from error
+                raise RuntimeError(f"the compiler ended with status {child.returncode} on {recipe}") from error
             self._idle = threading.Timer(_IDLE_SECONDS, self._stop)
             self._idle.daemon = True
             self._idle.start()
@@ -86,7 +65,7 @@ class Library:
         self._queue: list[Recipe] = []
         self._working = False
         # Two, so that a caller who must wait never queues behind the background's work.
-        self._urgent, self._background = _Compiler(), _Compiler()
+        self._urgent, self._background = _Compiler(niceness=0), _Compiler(niceness=10)
 
     def get(self, recipe: Recipe) -> Kernel:
         """Wait for the kernel."""
@@ -138,4 +117,4 @@ class Library:
     def _link(self, recipe: Recipe, code: bytes) -> Kernel:
         from tensorhold_server.devices.cpu.kernels import stored
 
-        return self._kernels.setdefault(recipe, Kernel(stored.link(recipe, code)))
+        return self._kernels.setdefault(recipe, kernel_at(stored.link(recipe, code)))

@@ -26,8 +26,8 @@ def _step(name: str, *arguments: object) -> Any:
     return numba.types.ExternalFunction(name, _INT(*arguments))
 
 
-move_tile = _step("move_tile", _TABLE, _INT, _INT, _INT, _INT, _INT)
-move_one = _step("move_one", _TABLE, _INT, _INT, _INT, _INT, _INT)
+move_tile = _step("move_tile", _TABLE, _INT, _INT, _INT, _INT, _INT, _INT)
+move_one = _step("move_one", _TABLE, _INT, _INT, _INT, _INT, _INT, _INT)
 begin = _step("begin", _TABLE, _INT, _INT)
 seek = _step("seek", _TABLE, _INT, _INT)
 fold = _step("fold", _TABLE, _INT, _INT, _INT, _INT)
@@ -86,8 +86,8 @@ for _helper in (_loop, _block, _locate, _begin):
 
 
 def move_tiles(
-    first: int, last: int, nest: Table, rank: int, src: int, dst: int, operands: Table, tiled: int,
-    src_ahead: int, dst_ahead: int, indexed: int, src_rows: Table, dst_rows: Table,
+    first: int, last: int, nest: Table, rank: int, src: int, dst: int, scale: int, bias: int, strides: Table,
+    tiled: int, src_ahead: int, dst_ahead: int, indexed: int, src_rows: Table, dst_rows: Table,
 ) -> None:  # fmt: skip
     """Tiles cover the inner loop up to `tiled`, and prefetch so many bytes ahead.
 
@@ -111,17 +111,12 @@ def move_tiles(
             tag, j = tag_at + row * rows.tag, j_start
             while j < min(j_stop, tiled):
                 at = min(j, tiled - run.step)
-                move_tile(
-                    operands,
-                    source + at * run.src,
-                    target + at * run.dst,
-                    tag + at * run.tag,
-                    src_ahead,
-                    dst_ahead,
-                )
+                here, there, entry = source + at * run.src, target + at * run.dst, tag + at * run.tag
+                move_tile(strides, here, there, scale + entry, bias + entry, src_ahead, dst_ahead)
                 j += run.step
             for at in range(j, j_stop):
-                move_one(operands, source + at * run.src, target + at * run.dst, tag + at * run.tag, 0, 0)
+                here, there, entry = source + at * run.src, target + at * run.dst, tag + at * run.tag
+                move_one(strides, here, there, scale + entry, bias + entry, 0, 0)
             i += rows.step
 
 

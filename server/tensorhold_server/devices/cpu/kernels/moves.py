@@ -4,33 +4,28 @@ import itertools
 from typing import Any
 
 from tensorhold._shared.spec import Shape
-from tensorhold_server.devices.cpu.kernels.access import Place, prefetch, read, write
+from tensorhold_server.devices.cpu.kernels.access import Pattern, Place, prefetch, read, write
 from tensorhold_server.devices.cpu.kernels.casts import decode, encode
 from tensorhold_server.devices.cpu.kernels.recipes import VECTOR_BYTES, Move, Strides
 from tensorhold_server.devices.cpu.kernels.vectors import INT, Value, step
 
+_SRC, _DST, _TAG = range(3)
+
 
 def define(module: Any, move: Move) -> None:
-    """Their table of operands holds the addresses of scale and bias, then the byte strides of the tile's
-    axes in `src`, `dst` and the tables."""
-    with step(module, "move_tile", 5) as arguments:
+    with step(module, "move_tile", 6) as arguments:
         _move(move, *arguments)
-    with step(module, "move_one", 5) as arguments:
+    with step(module, "move_one", 6) as arguments:
         if move.stepped is not None:
             shape = tuple(1 if axis == move.stepped else extent for axis, extent in enumerate(move.shape))
             _move(move._replace(shape=shape), *arguments)
 
 
 def _move(
-    move: Move,
-    builder: Any,
-    operands: Value,
-    src: Value,
-    dst: Value,
-    tag: Value,
-    src_ahead: Value,
-    dst_ahead: Value,
-) -> None:
+    move: Move, builder: Any, table: Value, src: Value, dst: Value, scale: Value, bias: Value,
+    src_ahead: Value, dst_ahead: Value,
+) -> None:  # fmt: skip
+    """`table` holds the byte strides of the tile's axes, in `src`, `dst` and the affine's tables."""
     *outer, run = move.shape
     indices = list(itertools.product(*map(range, (*outer, run + move.pad))))
     lanes = VECTOR_BYTES // move.src_dtype.itemsize
@@ -38,46 +33,41 @@ def _move(
     # Padding is computed from its neighbour, and then cleared.
     fetched = [[(*index[:-1], min(index[-1], run - 1)) for index in group] for group in written]
 
-    def operand(number: int) -> Value:
-        value = builder.load(builder.gep(operands, [INT(number)]))
-        value.set_metadata("invariant.load", builder.module.add_metadata([]))
-        return value
+    def pattern(walk: int, address: Value, groups: list[list[Shape]]) -> Pattern:
+        """Each combination of the axes with run-time strides is a row."""
+        strides = (move.src, move.dst, move.tag)[walk]
+        rows, row_steps = [address], [0] * len(strides)
+        for axis in reversed(range(len(strides))):
+            if strides[axis] is None:
+                stride = builder.load(builder.gep(table, [INT(walk * len(strides) + axis)]))
+                stride.set_metadata("invariant.load", builder.module.add_metadata([]))
+                distances = [builder.mul(stride, INT(i)) for i in range(move.shape[axis])]
+                row_steps[axis] = len(rows)
+                rows = [builder.add(row, distance) for distance in distances for row in rows]
+        places = [[Place(_dot(at, tuple(row_steps)), _dot(at, strides)) for at in group] for group in groups]
+        return Pattern(builder, rows, places)
 
-    def walk(
-        number: int, address: Value, strides: Strides, groups: list[list[Shape]]
-    ) -> tuple[list[Value], list[list[Place]]]:
-        far = [axis for axis, stride in enumerate(strides) if stride is None]
-        rows, row_of = [address], [0] * len(strides)
-        for axis in reversed(far):
-            stride, row_of[axis] = operand(2 + number * len(strides) + axis), len(rows)
-            steps = [builder.mul(stride, INT(i)) for i in range(move.shape[axis])]
-            rows = [builder.add(row, distance) for distance in steps for row in rows]
-        return rows, [[Place(_dot(at, tuple(row_of)), _dot(at, strides)) for at in group] for group in groups]
-
-    def fetch(number: int, address: Value, strides: Strides, dtype: Any) -> list[Any]:
-        rows, places = walk(number, address, strides, fetched)
-        return read(builder, rows, dtype, places)
-
-    rows, places = walk(0, src, move.src, fetched)
-    prefetch(builder, rows, move.src_dtype, places, src_ahead)
-    vectors = [decode(held, move.src_dtype) for held in read(builder, rows, move.src_dtype, places)]
+    source, target = pattern(_SRC, src, fetched), pattern(_DST, dst, written)
+    prefetch(source, move.src_dtype, src_ahead)
+    vectors = [decode(held, move.src_dtype) for held in read(source, move.src_dtype)]
     if move.compute is not None:
-        scales = fetch(2, builder.add(operand(0), tag), move.tag, move.compute)
+        factors = read(pattern(_TAG, scale, fetched), move.compute)
         if move.adds:
-            addends = [decode(held, move.dst_dtype) for held in fetch(1, dst, move.dst, move.dst_dtype)]
+            addends = [decode(held, move.dst_dtype) for held in read(pattern(_DST, dst, fetched), move.dst_dtype)]
         else:
-            addends = fetch(2, builder.add(operand(1), tag), move.tag, move.compute)
+            addends = read(pattern(_TAG, bias, fetched), move.compute)
         vectors = [
-            x.astype(move.compute) * scale + addend.astype(move.compute)
-            for x, scale, addend in zip(vectors, scales, addends, strict=True)
+            x.astype(move.compute) * factor + addend.astype(move.compute)
+            for x, factor, addend in zip(vectors, factors, addends, strict=True)
         ]
-    rows, places = walk(1, dst, move.dst, written)
-    if not move.streams:
-        prefetch(builder, rows, move.dst_dtype, places, dst_ahead)
-    for vector, group, targets in zip(vectors, written, places, strict=True):
+    results = []
+    for vector, group in zip(vectors, written, strict=True):
         held = encode(vector, move.dst_dtype)
         kept = [lane if index[-1] < run else len(held) + lane for lane, index in enumerate(group)]
-        write(rows, targets, held.take(kept, held.full(0)), stream=move.streams)
+        results.append(held.take(kept, held.full(0)))
+    if not move.streams:
+        prefetch(target, move.dst_dtype, dst_ahead)
+    write(target, results, stream=move.streams)
 
 
 def _dot(index: Shape, strides: Strides) -> int:

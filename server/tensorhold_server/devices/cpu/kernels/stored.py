@@ -11,13 +11,15 @@ from pathlib import Path
 import llvmlite
 from llvmlite import binding
 
+from tensorhold._shared import dtypes
 from tensorhold_server.devices.cpu.kernels.recipes import Recipe
 from tensorhold_server.devices.cpu.kernels.target import new_machine, processor
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # Everything but the recipe that the code depends on, so that no stale kernel is ever found.
-_SOURCES = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-_EDITION = hashlib.sha256(repr((_SOURCES, llvmlite.__version__, processor())).encode()).hexdigest()[:32]
+_FILES = (*sorted(Path(__file__).parent.glob("*.py")), Path(dtypes.__file__))
+_INPUTS = [path.read_bytes() for path in _FILES], llvmlite.__version__, processor()
+_EDITION = hashlib.sha256(repr(_INPUTS).encode()).hexdigest()[:32]
 _linking = threading.Lock()
 
 

@@ -1,0 +1,84 @@
+"""How a box is cut into tiles that read and write whole cache lines, and in what order they are visited."""
+
+import math
+from collections.abc import Sequence
+
+from tensorhold_server.devices.cpu.kernels.recipes import NEAR, VECTOR_BYTES, Loop, floor_power
+from tensorhold_server.plan.boxes import Box, Walk
+
+_MAX_TILE_BYTES = 4096
+_ITEM_BYTES = 128 << 10
+_CROSSED_ROWS = 64  # of `src`, in a work item of a transpose
+_STREAM_BYTES = 16 << 20  # a result this large would only push everything else out of the cache
+
+
+def trimmed(box: Box) -> tuple[Box, ...]:
+    """A long, thin box as a body of whole tiles, which can stream, and a small rest."""
+    length, *inner = box.shape
+    rest = length % VECTOR_BYTES
+    if not rest or length < _STREAM_BYTES // VECTOR_BYTES or math.prod(inner) > NEAR:
+        return (box,)
+    src, dst, tag = (Walk(w.offset + (length - rest) * w.strides[0], w.strides) for w in (box.src, box.dst, box.tag))
+    return box._replace(shape=(length - rest, *inner)), Box((rest, *inner), src, dst, tag, box.pad)
+
+
+def choose_tile(box: Box, src_size: int, dst_size: int, *, both_sides: bool) -> list[int]:
+    """An extent for each axis: short axes whole, and of the next as much as fills a vector."""
+    tile = [1] * len(box.shape)
+    last, limit = len(tile) - 1, _MAX_TILE_BYTES // max(src_size, dst_size)
+    if box.pad:
+        tile[last] = box.shape[last]
+
+    def grow(order: Sequence[int], lanes: int) -> None:
+        for axis in order:
+            most = min(lanes, limit * tile[axis] // math.prod(tile))
+            whole = box.shape[axis] < NEAR and box.shape[axis] <= most
+            tile[axis] = max(tile[axis], box.shape[axis] if whole else _step(box.shape[axis], most))
+            # A short axis of odd length takes as many vectors as it has elements, so that all are full.
+            extent = tile[axis] + box.pad * (axis == last)
+            lanes //= math.gcd(extent, lanes) if axis == order[0] else min(floor_power(extent), lanes)
+            if lanes == 1 or tile[axis] < box.shape[axis]:
+                return
+
+    grow(range(last, -1, -1), VECTOR_BYTES // min(src_size, dst_size))
+    if both_sides:
+        moving = [axis for axis, stride in enumerate(box.src.strides) if stride]
+        order = sorted(moving, key=lambda axis: abs(box.src.strides[axis]))
+        if order and abs(box.src.strides[order[0]]) <= NEAR:
+            grow(order, VECTOR_BYTES // src_size)
+    return tile
+
+
+def _step(extent: int, most: int) -> int:
+    """A power of two whose last, overlapping step repeats little work."""
+    step = floor_power(min(extent, most))
+    return NEAR if step > NEAR and -extent % step > extent // 2 else step
+
+
+def nest_loops(loops: list[Loop], rows: Loop | None, tile_bytes: int) -> tuple[Loop, ...]:
+    """The two inner loops follow `dst` and `src`, in blocks that stay in the cache. `rows` is indexed."""
+    single = Loop(1, 1, 1, 0, 0)
+    run = loops.pop() if loops else single
+    crossing = False
+    if rows is None:
+        rows = min(reversed(loops), key=lambda loop: abs(loop.src) or math.inf, default=single)
+        loops = [loop for loop in loops if loop is not rows]
+        crossing = 0 < abs(rows.src) < abs(run.src)
+    tiles = max(_ITEM_BYTES // tile_bytes, 1)
+    across = min(max(_CROSSED_ROWS // run.step, 1) if crossing else tiles, -(-run.extent // run.step))
+    down = max(tiles // across, 1)
+    return *loops, rows._replace(block=down * rows.step), run._replace(block=across * run.step)
+
+
+def can_stream(box: Box, tile: Sequence[int], size: int) -> bool:
+    """Whether a large box's tiles, the overlapping ones too, start and end all their rows at cache lines."""
+    row, edges = 1, [box.dst.offset]
+    for axis in reversed(range(len(tile))):
+        stride = box.dst.strides[axis]
+        if stride == row and (stride <= NEAR or tile[axis] == 1):
+            row *= tile[axis] + box.pad * (axis == len(tile) - 1)
+            last_start = (box.shape[axis] - tile[axis]) * stride
+            edges.append(stride if tile[axis] == 1 < box.shape[axis] else last_start)
+        else:
+            edges.append(stride)
+    return math.prod(box.shape) * size >= _STREAM_BYTES and math.gcd(row, *edges) * size % VECTOR_BYTES == 0
