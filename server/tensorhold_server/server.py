@@ -15,6 +15,7 @@ from tensorhold_server.doors.grpc import GrpcDoor
 from tensorhold_server.doors.local import LocalDoor
 from tensorhold_server.lifetimes import Lifetimes
 from tensorhold_server.memory import Memory
+from tensorhold_server.persistence import persisted
 from tensorhold_server.registry import Registry
 from tensorhold_server.service import Store
 from tensorhold_server.settings import Settings
@@ -35,8 +36,9 @@ def running(settings: Settings) -> Iterator[Running]:
     ip = _resolve(host)
     memory = Memory(open_devices(settings.devices), settings.memory)
     registry = Registry(memory)
-    store = Store(settings, memory, registry, Watches(registry), Lifetimes(registry, settings.lease))
     with ExitStack() as stack:
+        saver = stack.enter_context(persisted(settings.data_dir, registry)) if settings.data_dir else None
+        store = Store(settings, memory, registry, Watches(registry), Lifetimes(registry, settings.lease), saver)
         remote = GrpcDoor(store, ip, port)
         stack.callback(remote.stop, _GRACE_SECONDS)
         own_ip = "127.0.0.1" if ipaddress.ip_address(ip).is_unspecified else ip

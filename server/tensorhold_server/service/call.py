@@ -5,17 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tensorhold._shared.errors import FailedPreconditionError
 from tensorhold._shared.wire import Bytes
 from tensorhold_server.lifetimes import Lifetimes
 from tensorhold_server.memory import Memory, Pins
+from tensorhold_server.persistence import Saver
 from tensorhold_server.registry import Registry
 from tensorhold_server.settings import Settings
 from tensorhold_server.watches import Watches
-
-
-def _nothing_to_flush() -> int:
-    raise FailedPreconditionError("cannot flush: this server keeps no data directory (--no-persist)")
 
 
 @dataclass
@@ -25,7 +21,7 @@ class Store:
     registry: Registry
     watches: Watches
     lifetimes: Lifetimes
-    flush: Callable[[], int] = _nothing_to_flush  # returns the version saved
+    saver: Saver | None = None  # None saves nothing
     socket: str = ""
     instance: str = field(default_factory=secrets.token_hex)
 

@@ -1,6 +1,7 @@
 """Renew, Info and Flush."""
 
 from tensorhold._shared import limits
+from tensorhold._shared.errors import FailedPreconditionError
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.registry import MAX_TENSORS
 from tensorhold_server.service.call import Call, Store
@@ -39,4 +40,6 @@ def info(store: Store, call: Call, request: pb.InfoRequest) -> pb.InfoResponse:
 
 
 def flush(store: Store, call: Call, request: pb.FlushRequest) -> pb.FlushResponse:
-    return pb.FlushResponse(version=store.flush())
+    if store.saver is None:
+        raise FailedPreconditionError("cannot flush: this server keeps no data directory (--no-persist)")
+    return pb.FlushResponse(version=store.saver.flush())

@@ -1,0 +1,52 @@
+"""A number on disk that stays above every version given out, so that none repeats if the clock is set back."""
+
+import os
+import threading
+from collections.abc import Mapping
+
+from tensorhold_server.alarm import Alarm
+from tensorhold_server.persistence.directory import CEILING, Directory
+from tensorhold_server.registry import Changes, Registry
+from tensorhold_server.value import Value
+
+# Versions count microseconds, so a restart takes about this long, and they do not run ahead of the clock.
+_HEADROOM = 500_000
+_DIGITS = 18
+
+
+def read_ceiling(directory: Directory) -> int:
+    """0 if there is none, as in a backup that left it out. It holds no tensor, so that is no reason to refuse."""
+    try:
+        with directory.open(CEILING) as file:
+            return int(file.read(_DIGITS))
+    except (FileNotFoundError, ValueError):
+        return 0
+
+
+class Ceiling:
+    """It is overwritten in place, which needs no free space, and does not wait for a save."""
+
+    def __init__(self, directory: Directory, registry: Registry) -> None:
+        self._registry = registry
+        self._lock = threading.Lock()
+        self._file = open(directory.descriptor(CEILING, os.O_WRONLY | os.O_CREAT), "wb", 0)  # noqa: SIM115
+        self._raise()
+        directory.sync()
+        self._alarm = Alarm("version ceiling", self._raise)
+        registry.observers.append(self._committed)
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+    def _committed(self, version: int, changes: Changes, replaced: Mapping[str, Value]) -> None:
+        if version >= self._due:
+            self._alarm.by(0)
+
+    def _raise(self) -> None:
+        with self._lock:
+            version = self._registry.version
+            self._due = version + _HEADROOM // 4
+            if not self._file.closed:
+                os.pwrite(self._file.fileno(), b"%0*d\n" % (_DIGITS, version + _HEADROOM), 0)
+                os.fdatasync(self._file.fileno())
