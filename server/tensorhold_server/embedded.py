@@ -5,40 +5,41 @@ which happens when the parent asks or dies.
 """
 
 import json
+import os
 import sys
-from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
+import threading
 
-from tensorhold._shared.errors import STATUS_OF, InvalidArgumentError, TensorholdError
-from tensorhold._shared.sizes import parse_size
-from tensorhold_server.server import running
-from tensorhold_server.settings import Settings
+from tensorhold._shared.errors import STATUS_OF, TensorholdError
+from tensorhold_server import logs, stopping
+from tensorhold_server.settings import parse_settings
 
-
-def _settings(options: dict[str, Any]) -> Settings:
-    options = {name: value for name, value in options.items() if value is not None}
-    devices = options.pop("device", ["auto"])
-    for name, parse in (("memory", lambda size: parse_size(str(size))), ("socket", Path), ("data_dir", Path)):
-        if name in options:
-            options[name] = parse(options[name])
-    try:
-        return Settings(
-            devices=[devices] if isinstance(devices, str) else devices, **{"listen": "127.0.0.1:0", **options}
-        )
-    except TypeError as error:
-        raise InvalidArgumentError(f"embedded() takes the options of `tensorhold serve`: {error}") from None
+_DEFAULTS = {"listen": "127.0.0.1:0", "log_level": "warning"}
 
 
 def main() -> None:
-    with ExitStack() as stack:
-        try:
-            server = stack.enter_context(running(_settings(json.loads(sys.stdin.readline()))))
-        except TensorholdError as error:
-            print(json.dumps({"status": STATUS_OF[type(error)], "error": str(error)}), flush=True)
-            return
-        print(json.dumps({"address": server.address}), flush=True)
-        sys.stdin.read()
+    given = {name: value for name, value in json.loads(sys.stdin.readline()).items() if value is not None}
+    started = False
+    try:
+        settings = parse_settings(_DEFAULTS | given, "{}=".format, saves=False)
+        logs.configure(settings.log_level, settings.log_format)
+        stopping.on_signals()
+
+        from tensorhold_server.server import running
+
+        with running(settings) as server:
+            print(json.dumps({"address": server.address}), flush=True)
+            started = True
+            threading.Thread(target=_follow_parent, name="parent watch", daemon=True).start()
+            stopping.wait()
+    except TensorholdError as error:
+        if started:
+            sys.exit(f"tensorhold: {logs.printable(str(error))}")
+        print(json.dumps({"status": STATUS_OF[type(error)], "error": str(error)}), flush=True)
+
+
+def _follow_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    stopping.ask("the parent has finished")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,20 @@
 """Puts the parts together, and takes them down in order."""
 
 import ctypes
-import ipaddress
+import logging
+import os
 import resource
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from tensorhold._shared import cards
-from tensorhold._shared.errors import InvalidArgumentError, quote
+from tensorhold._shared.errors import FailedPreconditionError, UnavailableError
+from tensorhold._shared.sizes import format_size
+from tensorhold_server import stopping
 from tensorhold_server.devices import open_devices
+from tensorhold_server.devices.base import DeviceLostError
+from tensorhold_server.doors.access import Port, permitted_port, tls_credentials
 from tensorhold_server.doors.card import kept_token, published
 from tensorhold_server.doors.grpc import GrpcDoor
 from tensorhold_server.doors.local import LocalDoor
@@ -17,9 +22,11 @@ from tensorhold_server.lifetimes import Lifetimes
 from tensorhold_server.memory import Memory
 from tensorhold_server.persistence import persisted
 from tensorhold_server.registry import Registry
-from tensorhold_server.service import Store
-from tensorhold_server.settings import Settings
+from tensorhold_server.service import Serve, Store, serve
+from tensorhold_server.settings import TOKEN_VARIABLE, Settings
 from tensorhold_server.watches import Watches
+
+log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 5.0
 
@@ -31,48 +38,101 @@ class Running(NamedTuple):
 
 @contextmanager
 def running(settings: Settings) -> Iterator[Running]:
+    """Serve for as long as the block lasts. A start or a stop that fails raises TensorholdError."""
+    try:
+        with ExitStack() as stack:
+            yield _start(settings, stack)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise FailedPreconditionError(f"cannot use {error.filename}: {error.strerror}") from error
+    except DeviceLostError as error:
+        stopping.fail(str(error))
+    if stopping.failure:
+        kept = ". The data directory is as the last save left it" if settings.data_dir else ""
+        raise UnavailableError(f"stopped, since {stopping.failure}{kept}")
+
+
+def _start(settings: Settings, stack: ExitStack) -> Running:
+    """Each step leaves its undoing on the stack, so a stop reads from the bottom up."""
     _tune_process()
-    host, port = cards.split_address(settings.listen)
-    ip = _resolve(host)
+    asked = permitted_port(settings.listen, settings)
+    metrics_port = permitted_port(settings.metrics, settings) if settings.metrics else None
+    credentials = tls_credentials(settings)
+    folder = cards.runtime_dir(create=True)
+
     memory = Memory(open_devices(settings.devices), settings.memory)
     registry = Registry(memory)
-    with ExitStack() as stack:
-        saver = stack.enter_context(persisted(settings.data_dir, registry)) if settings.data_dir else None
-        store = Store(settings, memory, registry, Watches(registry), Lifetimes(registry, settings.lease), saver)
-        remote = GrpcDoor(store, ip, port)
-        stack.callback(remote.stop, _GRACE_SECONDS)
-        own_ip = "127.0.0.1" if ipaddress.ip_address(ip).is_unspecified else ip
-        address = cards.join_address(own_ip, remote.port)
-        folder, stem = cards.runtime_dir(create=True), cards.stem(own_ip, remote.port)
+    saver = stack.enter_context(persisted(settings.data_dir, registry)) if settings.data_dir else None
+    store = Store(settings, memory, registry, Watches(registry), Lifetimes(registry, settings.lease), saver)
+    stack.callback(_abandon_saving_if_failed, store)
+    serve_call = _measured(store, metrics_port, stack) if metrics_port else serve
 
-        socket = (settings.socket or folder / f"{stem}.sock").absolute()
-        store.socket = str(socket)
-        local = LocalDoor(store, socket, settings.socket_mode)
-        stack.callback(local.stop, _GRACE_SECONDS)
-        stack.callback(store.watches.close)
+    remote = GrpcDoor(store, asked, credentials)
+    stack.callback(remote.stop, _GRACE_SECONDS)
+    own = remote.port.from_this_host()
+    stem = cards.stem(*own)
+    socket = settings.socket or folder / f"{stem}.sock"
+    store.socket = str(socket)
+    local = LocalDoor(store, socket, settings.socket_mode)
+    stack.callback(local.stop, _GRACE_SECONDS)
+    stack.callback(store.watches.close)
 
-        made_token = None
-        if settings.token is None and not settings.no_auth:
-            token_file = settings.data_dir / "token" if settings.data_dir else folder / f"{stem}.token"
-            made_token = kept_token(token_file)
-            if not port and not settings.data_dir:  # no later server will be asked for at this address
-                token_file.unlink()
-        stack.enter_context(published(folder / f"{stem}.card", cards.Card(address, store.socket, made_token)))
+    token_file = settings.data_dir / "token" if settings.data_dir else folder / f"{stem}.token"
+    made_token = None if settings.token or settings.no_auth else kept_token(token_file)
+    lasting = bool(asked.number or settings.data_dir)  # or no later server will be asked for at this address
+    if made_token and not lasting:
+        token_file.unlink()
+    card = folder / f"{stem}.card"
+    stack.enter_context(published(card, cards.Card(str(own), store.socket, made_token)))
 
-        local.start()
-        remote.start(None if settings.no_auth else settings.token or made_token)
-        yield Running(store, address)
+    local.start(serve_call)
+    remote.start(serve_call, settings.token or made_token)
+    stack.callback(_abandon_saving_if_failed, store)
+    stack.callback(remote.health.stop_serving)
+    _announce(store, remote.port, str(token_file if lasting else card))
+    return Running(store, str(own))
 
 
-def _resolve(host: str) -> str:
-    """One numeric address, by preference IPv4."""
-    try:
-        return min(cards.resolve(host), key=lambda ip: ":" in ip)
-    except (OSError, UnicodeError) as error:
-        raise InvalidArgumentError(f"cannot listen on {quote(host)}: {error}") from None
+def _measured(store: Store, port: Port, stack: ExitStack) -> Serve:
+    from tensorhold_server.metrics import Metrics
+
+    metrics = Metrics(store)
+    log.info("metrics", extra={"url": stack.enter_context(metrics.exported(port))})
+    return metrics.serve
+
+
+def _abandon_saving_if_failed(store: Store) -> None:
+    """Asked as a stop begins, and again after the last call, which may be the one to lose a device."""
+    if stopping.failure and store.saver:
+        store.saver.abandon()
+
+
+def _announce(store: Store, port: Port, made_token_file: str) -> None:
+    settings = store.settings
+    for place, (name, pool) in enumerate(store.memory.pools.items()):
+        quota = format_size(store.memory.usage(pool).limit)
+        fields = {"device": name, "hardware": pool.device.description, "quota": quota, "default": place == 0}
+        log.info("using a device", extra=fields)
+    if settings.no_auth and not (port.is_loopback or settings.tls_client_ca):
+        log.warning("anyone who can reach %s can read and change every tensor (--no-auth)", port)
+    if settings.socket_mode & 0o077 and not settings.socket:
+        log.warning("--socket-mode lets nobody else in while the socket is in a private folder: give --socket too")
+    log.info(
+        "serving",
+        extra={
+            "address": str(port),
+            "tls": "mutual" if settings.tls_client_ca else "on" if settings.tls_cert else "off",
+            "socket": store.socket,
+            "data_dir": settings.data_dir or "none",
+            "token_in": "none" if settings.no_auth else f"${TOKEN_VARIABLE}" if settings.token else made_token_file,
+            "tensors": len(store.registry),
+        },
+    )
 
 
 def _tune_process() -> None:
+    os.environ.pop(TOKEN_VARIABLE, None)  # no child process inherits it
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # By default glibc maps and unmaps every chunk-sized block, which halves the speed of a transfer.

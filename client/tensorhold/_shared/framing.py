@@ -60,6 +60,11 @@ class Line:
                     fds, self._descriptors = self._descriptors[:count], self._descriptors[count:]
                 return kind, method, message, fds
 
+    @property
+    def within_frame(self) -> bool:
+        """After a `receive` that timed out: whether part of a frame had come. If none had, it may be tried again."""
+        return bool(self._unread or self._descriptors)
+
     def close(self) -> None:
         self.socket.close()
         close_all(self._descriptors)
@@ -76,8 +81,8 @@ class Line:
 
     def _message(self, length: int) -> Bytes:
         unread, end = self._unread, _HEADER.size + length
-        self._unread = unread[end:]
         if len(unread) >= end:
+            self._unread = unread[end:]
             return unread[_HEADER.size : end]
         message = memoryview(bytearray(length))
         filled = len(unread) - _HEADER.size
@@ -86,6 +91,7 @@ class Line:
             if not (count := self.socket.recv_into(message[filled:], 0, socket.MSG_WAITALL)):
                 raise ConnectionResetError("the other side closed the connection within a frame")
             filled += count
+        self._unread = b""
         return message
 
 

@@ -8,4 +8,6 @@ METADATA_BYTES = 16 << 10
 BATCH_TENSORS = 200_000
 INDEX_ROWS = 4 << 20
 MESSAGE_BYTES = 32 << 20
+GRPC_CALLS = 4096  # open at once
+LOCAL_CONNECTIONS = 4096  # each carries one call at a time
 KERNEL_SOURCE_BYTES = 1 << 20

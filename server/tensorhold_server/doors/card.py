@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tensorhold._shared import locks
 from tensorhold._shared.cards import Card
+from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError
+from tensorhold_server.settings import parse_token
 
 
 def _private(path: str, flags: int) -> int:
@@ -17,13 +19,19 @@ def _private(path: str, flags: int) -> int:
 
 def kept_token(path: Path) -> str:
     """The token in that file, made at the first start."""
-    with open(path, "a+", opener=_private) as file:
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with open(path, "a+", errors="replace", opener=_private) as file:
+        if os.fstat(file.fileno()).st_mode & 0o077:
+            os.fchmod(file.fileno(), 0o600)
         file.seek(0)
         if not (token := file.read().strip()):
             token = secrets.token_urlsafe(32)
             print(token, file=file, flush=True)
             os.fsync(file.fileno())
-        return token
+    try:
+        return parse_token(token)
+    except InvalidArgumentError as error:
+        raise FailedPreconditionError(f"cannot use {path}: {error}. Remove it to have a new one made") from None
 
 
 @contextmanager

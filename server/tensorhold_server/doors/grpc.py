@@ -1,7 +1,10 @@
 """The gRPC door: complete, and open to any language."""
 
 import hmac
+import logging
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
@@ -9,17 +12,23 @@ from typing import Any, NoReturn
 import grpc
 
 from tensorhold._shared import limits, wire
-from tensorhold._shared.cards import join_address
 from tensorhold._shared.errors import (
     STATUS_OF,
     AuthError,
     FailedPreconditionError,
+    OutOfMemoryError,
     TensorholdError,
     UnavailableError,
 )
 from tensorhold._shared.grpc_options import GRPC_OPTIONS, KEEPALIVE_MS
+from tensorhold_server.alarm import Alarm
+from tensorhold_server.doors import reflection
+from tensorhold_server.doors.access import Port
+from tensorhold_server.doors.health import Health
 from tensorhold_server.doors.workers import Workers
-from tensorhold_server.service import Call, Store, serve
+from tensorhold_server.service import Call, Serve, Store
+
+log = logging.getLogger(__name__)
 
 _DETAIL_BYTES = 2000  # escaped, they must stay under gRPC's 8 KB for metadata
 
@@ -29,54 +38,74 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
     ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.server_handshake_timeout_ms", KEEPALIVE_MS),
 ]
 
 
 class _GrpcCall(Call):
-    __slots__ = ("_context", "_requests", "_woken")
+    __slots__ = ("_lease", "_requests", "_stalls", "_woken", "context", "due")
     lends = False
 
-    def __init__(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> None:
+    def __init__(self, requests: Iterator[bytes], context: grpc.ServicerContext, stalls: Alarm, lease: float) -> None:
         super().__init__()
-        self._requests, self._context = requests, context
+        self._requests, self.context, self._stalls, self._lease = requests, context, stalls, lease
+        self.due = math.inf  # when the client must have sent or taken the message that the server waits on
 
     def receive(self) -> bytes | None:
+        self._await_client()
         try:
             return next(self._requests, None)
         except grpc.RpcError:
             raise UnavailableError("the client went away") from None
+        finally:
+            self.due = math.inf
+
+    def paced(self, responses: Iterator[bytes]) -> Iterator[bytes]:
+        for response in responses:
+            self._await_client()
+            yield response
+            self.due = math.inf
+
+    def _await_client(self) -> None:
+        self.due = time.monotonic() + self._lease
+        self._stalls.by(self.due)
 
     def waker(self) -> Callable[[], None]:
         self._woken = threading.Event()
-        self._context.add_callback(self._woken.set)
+        self.context.add_callback(self._woken.set)
         return self._woken.set
 
     def sleep(self, timeout: float | None) -> None:
-        if self._context.is_active():
+        if self.context.is_active():
             self._woken.wait(timeout)
             self._woken.clear()
-        if not self._context.is_active():
+        if not self.context.is_active():
             raise UnavailableError("the client went away")
 
 
 class GrpcDoor:
     """Binds at once, and serves from `start`."""
 
-    def __init__(self, store: Store, host: str, port: int) -> None:
+    def __init__(self, store: Store, port: Port, credentials: grpc.ServerCredentials | None) -> None:
         self._store = store
         self._authorization: bytes | None = None
-        self._server = grpc.server(Workers(), options=_OPTIONS)  # type: ignore[arg-type]  # it only submits
+        self._calls: set[_GrpcCall] = set()
+        self._stalls = Alarm("stalls", self._cancel_stalled)
+        self.health = Health()
+        self._server = server = grpc.server(Workers(), options=_OPTIONS)  # type: ignore[arg-type]  # it only submits
         handlers = {name: self._handler(method) for name, method in wire.METHODS.items()}
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE.full_name, handlers)])
-        address = join_address(host, port)
+        ours = grpc.method_handlers_generic_handler(wire.SERVICE.full_name, handlers)
+        server.add_generic_rpc_handlers([ours, self.health.handler(), *reflection.handlers(self._reflect)])
         try:
-            self.port = self._server.add_insecure_port(address)
+            number = (
+                server.add_secure_port(str(port), credentials) if credentials else server.add_insecure_port(str(port))
+            )
         except RuntimeError:
-            raise FailedPreconditionError(
-                f"cannot listen on {address}: another program is using it, or it is not this host's address"
-            ) from None
+            raise FailedPreconditionError(f"cannot listen on {port}: {port.obstacle()}") from None
+        self.port = port._replace(number=number)
 
-    def start(self, token: str | None) -> None:
+    def start(self, serve: Serve, token: str | None) -> None:
+        self._serve = serve
         self._authorization = None if token is None else token.encode()
         self._server.start()
 
@@ -84,19 +113,53 @@ class GrpcDoor:
         self._server.stop(grace).wait()
 
     def _handler(self, method: wire.Method) -> "grpc.RpcMethodHandler[Any, Any]":
+        """Every request is taken as a stream, or gRPC would read all of it before its token is checked."""
         if method.streams:
-            return grpc.unary_stream_rpc_method_handler(partial(self._responses, method))
-        kind = grpc.stream_unary_rpc_method_handler if method.uploads else grpc.unary_unary_rpc_method_handler
-        return kind(lambda request, context: next(self._responses(method, request, context)))
+            return grpc.stream_stream_rpc_method_handler(partial(self._responses, method))
+        return grpc.stream_unary_rpc_method_handler(
+            lambda requests, context: next(self._responses(method, requests, context))
+        )
 
-    def _responses(self, method: wire.Method, request: Any, context: grpc.ServicerContext) -> Iterator[bytes]:
+    def _responses(
+        self, method: wire.Method, requests: Iterator[bytes], context: grpc.ServicerContext
+    ) -> Iterator[bytes]:
+        call = _GrpcCall(requests, context, self._stalls, self._store.settings.lease)
         try:
-            self._authenticate(context)
-            call = _GrpcCall(request if method.uploads else iter((request,)), context)
-            last = yield from serve(self._store, method, call)
+            self._admit(call, method.name)
+            responses = wire.each(self._serve(self._store, method, call))
+            # A watcher that does not read holds no memory, and is told what it has lost.
+            yield from call.paced(responses) if method.streams and method.name != "Watch" else responses
         except TensorholdError as error:
             _abort(context, error)
-        yield last
+        finally:
+            self._calls.discard(call)
+
+    def _reflect(self, requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
+        call = _GrpcCall(requests, context, self._stalls, self._store.settings.lease)
+        try:
+            self._admit(call, "ServerReflectionInfo")
+            yield from reflection.answer(requests, context)
+        except TensorholdError as error:
+            _abort(context, error)
+        finally:
+            self._calls.discard(call)
+
+    def _admit(self, call: _GrpcCall, method: str) -> None:
+        self._authenticate(call.context)
+        # Owned values must not lapse, nor an operator be shut out, because others are waiting.
+        if len(self._calls) >= limits.GRPC_CALLS and method not in ("Renew", "Info"):
+            raise OutOfMemoryError(f"the server has {limits.GRPC_CALLS} gRPC calls open, which is its limit")
+        self._calls.add(call)
+
+    def _cancel_stalled(self) -> None:
+        now = time.monotonic()
+        for call in list(self._calls):
+            if call.due > now:
+                self._stalls.by(call.due)
+            else:
+                log.warning("dropped a stalled transfer", extra={"door": "grpc", "peer": call.context.peer()})
+                call.due = math.inf
+                call.context.cancel()
 
     def _authenticate(self, context: grpc.ServicerContext) -> None:
         if self._authorization is None:

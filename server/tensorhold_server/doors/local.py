@@ -1,5 +1,6 @@
 """The local socket: the same messages as gRPC, plus file descriptors. Whoever can open it is trusted."""
 
+import errno
 import fcntl
 import logging
 import os
@@ -9,27 +10,29 @@ import stat
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from tensorhold._shared import framing, wire
+from tensorhold._shared import framing, limits, wire
 from tensorhold._shared.errors import (
     STATUS_OF,
     FailedPreconditionError,
     InvalidArgumentError,
+    OutOfMemoryError,
     TensorholdError,
     UnavailableError,
 )
 from tensorhold._shared.framing import ERROR, LAST, MORE, Line
-from tensorhold_server.service import Call, Store, serve
+from tensorhold_server.service import Call, Serve, Store
 
 log = logging.getLogger(__name__)
 
 _METHODS = {method.number: method for method in wire.METHODS.values()}
+_WATCH = wire.METHODS["Watch"].number
 
 
 class _LocalCall(Call):
-    __slots__ = ("_alarm", "_first", "_line", "_received", "finished")
+    __slots__ = ("_alarm", "_first", "_line", "_patient", "_received", "finished")
     lends = True
 
     def __init__(self, line: Line, kind: int, first: wire.Bytes, fds: list[int]) -> None:
@@ -38,15 +41,16 @@ class _LocalCall(Call):
         self._line, self._received = line, fds
         self._first: wire.Bytes | None = first
         self._alarm: int | None = None
+        self._patient = False  # the client has a loan to fill, and may take its time
 
     def receive(self) -> wire.Bytes | None:
         if self._first is not None or self.finished:
             first, self._first = self._first, None
             return first
         try:
-            kind, _, message, fds = self._line.receive()
+            kind, _, message, fds = _next_frame(self._line) if self._patient else self._line.receive()
         except OSError as error:
-            raise UnavailableError(f"the client went away: {error}") from None
+            raise _lost(error) from None
         framing.close_all(fds)
         self.finished = kind == LAST
         return message
@@ -55,12 +59,15 @@ class _LocalCall(Call):
         try:
             self._line.send(kind, 0, message, self.fds)
         except OSError as error:
-            raise UnavailableError(f"the client went away: {error}") from None
+            with suppress(OSError):  # nothing may follow half a frame
+                self._line.socket.shutdown(socket.SHUT_RDWR)
+            raise _lost(error) from None
         finally:
             framing.close_all(self.fds)
 
     def reply_early(self, response: bytes) -> None:
         self.send(MORE, response)
+        self._patient = True
 
     def waker(self) -> Callable[[], None]:
         alarm = self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -91,24 +98,28 @@ class LocalDoor:
 
     def __init__(self, store: Store, path: Path, mode: int) -> None:
         self._store, self._path = store, path
-        self._lock_path = path.with_name(path.name + ".lock")
+        self._lock_path = Path(f"{path}.lock")
         self._threads: dict[socket.socket, threading.Thread] = {}
         self._stopping = False
         try:
-            self._lock = _take_lock(self._lock_path)
-            with suppress(FileNotFoundError):
-                if stat.S_ISSOCK(path.lstat().st_mode):  # left by a server that was killed
-                    path.unlink()
-            self._listener = socket.socket(socket.AF_UNIX)
-            self._listener.bind(str(path))
-            path.chmod(mode)  # nobody can connect before `listen`
-            self._listener.listen(socket.SOMAXCONN)
+            with ExitStack() as held:
+                held.callback(os.close, _take_lock(self._lock_path))
+                held.callback(self._lock_path.unlink, missing_ok=True)
+                _remove_if_stale(path)
+                self._listener = socket.socket(socket.AF_UNIX)
+                self._listener.bind(str(path))
+                path.chmod(mode)  # nobody can connect before `listen`
+                self._listener.listen(socket.SOMAXCONN)
+                self._held = held.pop_all()
         except BlockingIOError:
-            raise FailedPreconditionError(f"cannot listen on {path}: another server is using it") from None
+            raise FailedPreconditionError(
+                f"cannot listen on {path}: another server is using it. Stop that one, or choose another --socket"
+            ) from None
         except OSError as error:
             raise FailedPreconditionError(f"cannot listen on {path}: {error.strerror or error}") from None
 
-    def start(self) -> None:
+    def start(self, serve: Serve) -> None:
+        self._serve = serve
         threading.Thread(target=self._accept, name="local door", daemon=True).start()
 
     def stop(self, grace: float) -> None:
@@ -121,9 +132,9 @@ class LocalDoor:
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RD)
         for thread in list(self._threads.values()):
-            thread.join(max(deadline - time.monotonic(), 0))
-        self._lock_path.unlink(missing_ok=True)
-        os.close(self._lock)
+            with suppress(RuntimeError):  # accepted just now, and not yet started
+                thread.join(max(deadline - time.monotonic(), 0))
+        self._held.close()
 
     def _accept(self) -> None:
         while not self._stopping:
@@ -134,9 +145,19 @@ class LocalDoor:
                     log.warning("cannot accept a local connection: %s", error)
                     time.sleep(0.1)
                 continue
+            framing.limit_silence(connection, self._store.settings.lease)
+            if len(self._threads) >= limits.LOCAL_CONNECTIONS:
+                _turn_away(
+                    connection, f"the server has {limits.LOCAL_CONNECTIONS} local connections, which is its limit"
+                )
+                continue
             thread = threading.Thread(target=self._converse, args=(connection,), name="local call", daemon=True)
             self._threads[connection] = thread
-            thread.start()
+            try:
+                thread.start()
+            except RuntimeError:
+                del self._threads[connection]
+                _turn_away(connection, "the server may start no more threads")
 
     def _converse(self, connection: socket.socket) -> None:
         line = Line(connection, max_descriptors=4)
@@ -153,11 +174,13 @@ class LocalDoor:
         """Serve one call. Returns whether the line is ready for another."""
         call = None
         try:
-            kind, number, first, fds = line.receive()
+            kind, number, first, fds = _next_frame(line)
             call = _LocalCall(line, kind, first, fds)
             if number not in _METHODS or kind == ERROR:
                 raise InvalidArgumentError(f"this server has no method number {number}")
-            responses = serve(self._store, _METHODS[number], call)
+            if number == _WATCH:  # one that does not read holds no memory, and is told what it has lost
+                framing.limit_silence(line.socket, None)
+            responses = self._serve(self._store, _METHODS[number], call)
             try:
                 while True:
                     call.send(MORE, next(responses))
@@ -166,11 +189,50 @@ class LocalDoor:
             finally:
                 responses.close()
         except TensorholdError as error:
-            line.send(ERROR, 0, f"{STATUS_OF[type(error)]} {error}".encode(errors="backslashreplace"))
+            framing.limit_silence(line.socket, self._store.settings.lease)  # a watch ends here
+            _send_error(line, error)
         finally:
             if call is not None:
                 call.close()
         return call is not None and call.finished
+
+
+def _next_frame(line: Line) -> tuple[int, int, wire.Bytes, list[int]]:
+    """Wait for as long as it takes the client to begin one."""
+    while True:
+        try:
+            return line.receive()
+        except BlockingIOError:
+            if line.within_frame:
+                raise
+
+
+def _lost(error: OSError) -> UnavailableError:
+    if not isinstance(error, BlockingIOError):
+        return UnavailableError(f"the client went away: {error}")
+    log.warning("dropped a stalled transfer", extra={"door": "local"})
+    return UnavailableError("the transfer made no progress for the server's --lease, and was dropped")
+
+
+def _send_error(line: Line, error: TensorholdError) -> None:
+    line.send(ERROR, 0, f"{STATUS_OF[type(error)]} {error}".encode(errors="backslashreplace"))
+
+
+def _turn_away(connection: socket.socket, cause: str) -> None:
+    with connection, suppress(OSError):
+        _send_error(Line(connection, max_descriptors=0), OutOfMemoryError(cause))
+
+
+def _remove_if_stale(path: Path) -> None:
+    """A server that was killed leaves its socket. Anything else there is somebody's, and stays."""
+    if not os.path.lexists(path):
+        return
+    if not stat.S_ISSOCK(path.lstat().st_mode):
+        raise FailedPreconditionError(f"cannot listen on {path}: it exists, and is not a socket")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+        if probe.connect_ex(str(path)) != errno.ECONNREFUSED:
+            raise FailedPreconditionError(f"cannot listen on {path}: another program is using it")
+    path.unlink()
 
 
 def _take_lock(path: Path) -> int:

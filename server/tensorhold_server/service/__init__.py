@@ -2,15 +2,19 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorhold._shared import wire
-from tensorhold._shared.errors import InvalidArgumentError, OutOfMemoryError, TensorholdError
+from tensorhold._shared.errors import InvalidArgumentError, OutOfMemoryError, TensorholdError, UnavailableError
+from tensorhold_server import stopping
+from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.memory import Pins
 from tensorhold_server.service import downloads, names, operations, upkeep, uploads
 from tensorhold_server.service.call import Call, Store
 
-__all__ = ["Call", "Store", "serve"]
+__all__ = ["Call", "Serve", "Store", "serve"]
+
+Serve: TypeAlias = Callable[[Store, wire.Method, Call], wire.Stream]
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +53,9 @@ def serve(store: Store, method: wire.Method, call: Call) -> wire.Stream:
         return last
     except TensorholdError:
         raise
+    except DeviceLostError as error:
+        stopping.fail(str(error))
+        raise UnavailableError(f"the server is stopping, since {error}") from error
     except MemoryError as error:
         raise OutOfMemoryError(f"the server ran out of working memory in {method.name}: {error}") from error
     except Exception as error:

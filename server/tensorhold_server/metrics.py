@@ -1,0 +1,120 @@
+"""Prometheus metrics. Labels are methods, doors, status codes and devices, and never a client's text."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tensorhold._shared import wire
+from tensorhold._shared.errors import STATUS_OF, FailedPreconditionError, TensorholdError
+from tensorhold_server.doors.access import Port
+from tensorhold_server.service import Call, Store, serve
+
+_SECONDS = (2.5e-5, 1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60)
+_MEMORY = {
+    "limit": "The device's quota.",
+    "used": "What counts against the quota.",
+    "held": "Held by names.",
+    "mirrored": "Copies of other devices' tensors, made for views.",
+    "pinned": "Transfers under way, and old values that are still viewed or being saved.",
+    "reserved": "Taken from the system, gaps and freed memory included.",
+}
+
+
+class _Counted(Call):
+    """Stands between a handler and a door's call, to count the bytes of its requests."""
+
+    def __init__(self, call: Call, received: prometheus.Counter) -> None:
+        super().__init__()
+        self._call, self._received = call, received
+        self.lends, self.fds = call.lends, call.fds
+
+    def receive(self) -> wire.Bytes | None:
+        if request := self._call.receive():
+            self._received.inc(len(request))
+        return request
+
+    def sleep(self, timeout: float | None) -> None:
+        self._call.sleep(timeout)
+
+    def waker(self) -> Callable[[], None]:
+        return self._call.waker()
+
+    def pidfd(self) -> int | None:
+        return self._call.pidfd()
+
+    def reply_early(self, response: bytes) -> None:
+        self._call.reply_early(response)
+
+
+class Metrics(Collector):
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._registry = registry = prometheus.CollectorRegistry()
+        by_call = ("method", "door")
+        self._calls = prometheus.Counter("tensorhold_calls", "Finished calls.", (*by_call, "code"), registry=registry)
+        self._open = prometheus.Gauge("tensorhold_open_calls", "Calls under way.", by_call, registry=registry)
+        self._seconds = prometheus.Histogram(
+            "tensorhold_call_seconds", "From a call's start to its last response.", by_call, registry=registry,
+            buckets=_SECONDS,
+        )  # fmt: skip
+        self._bytes = prometheus.Counter(
+            "tensorhold_message_bytes", "Lent memory is not counted.", ("door", "direction"), registry=registry
+        )
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        prometheus.ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def serve(self, store: Store, method: wire.Method, call: Call) -> wire.Stream:
+        """`service.serve`, measured. Only a server with metrics pays for it."""
+        door = "local" if call.lends else "grpc"
+        call, sent = _Counted(call, self._bytes.labels(door, "in")), self._bytes.labels(door, "out")
+        code, start = "CANCELLED", time.perf_counter()
+        try:
+            with self._open.labels(method.name, door).track_inprogress(), closing(serve(store, method, call)) as each:
+                while True:
+                    sent.inc(len(response := next(each)))
+                    yield response
+        except StopIteration as end:
+            code = "OK"
+            sent.inc(len(end.value))
+            last: bytes = end.value
+            return last
+        except TensorholdError as error:
+            code = STATUS_OF[type(error)]
+            raise
+        finally:
+            self._calls.labels(method.name, door, code).inc()
+            self._seconds.labels(method.name, door).observe(time.perf_counter() - start)
+
+    def collect(self) -> Iterator[Metric]:
+        store = self._store
+        usages = {name: store.memory.usage(pool) for name, pool in store.memory.pools.items()}
+        for kind, meaning in _MEMORY.items():
+            family = GaugeMetricFamily(f"tensorhold_memory_{kind}_bytes", meaning, labels=["device"])
+            for device, usage in usages.items():
+                family.add_metric([device], getattr(usage, kind))
+            yield family
+        yield GaugeMetricFamily("tensorhold_tensors", "Names in the store.", len(store.registry))
+        if saver := store.saver:
+            yield GaugeMetricFamily("tensorhold_save_lag_seconds", "Oldest unsaved change's age.", saver.lag_seconds)
+            yield CounterMetricFamily("tensorhold_save_failures", "Saves that failed.", saver.failures)
+
+    @contextmanager
+    def exported(self, port: Port) -> Iterator[str]:
+        """Serve them, and give their URL. Beyond loopback they take the gRPC port's TLS."""
+        settings = self._store.settings
+        files = (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+        cert, key, authority = (str(path) if path and not port.is_loopback else None for path in files)
+        try:
+            server, _ = prometheus.start_http_server(
+                port.number, port.ip, self._registry, cert, key, authority, client_auth_required=bool(authority)
+            )
+        except OSError as error:
+            raise FailedPreconditionError(f"cannot serve metrics on {port}: {error.strerror}") from None
+        with server:
+            yield f"{'https' if cert else 'http'}://{port._replace(number=server.server_port)}/metrics"
+            server.shutdown()
