@@ -46,6 +46,11 @@ class Handle:
         live = ", live" if self.live else ""
         return f"Tensor({name}{'.diff' * self._is_diff}, {self._spec} on {self.device}{live}, version {self.version})"
 
+    def _repr_html_(self) -> str:
+        from tensorhold._notebook import tensor_html
+
+        return tensor_html(self)
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a scalar tensor has no len()")

@@ -276,6 +276,41 @@ class Store:
         """Iterate over the commits under a prefix, from now or from after version `since`."""
         return Watch(self._connection, _requests.watch(prefix, since))
 
+    # Files
+
+    def load(
+        self,
+        path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        *,
+        prefix: str = "",
+        name: str | None = None,
+        **options: Any,
+    ) -> builtins.list[str]:
+        """Stream a file, a folder or a list of them into the store in one commit. Returns the tensors' names.
+
+        It reads .safetensors (or a sharded one's index), .npy, .npz, .binaryproto and images; a folder is its
+        checkpoint, or its images as one NHWC batch. A lone tensor is named `name`, or else after its file.
+        The options are those of `put_many`, and `progress`, which is called with the bytes done and in all.
+        """
+        from tensorhold._files.loading import load
+
+        return load(self._connection, path, prefix=prefix, name=name, **options).names
+
+    def save(self, path: str | os.PathLike[str], *, prefix: str = "", name: str | None = None, **options: Any) -> int:
+        """Write the tensors under a prefix, or the one `name`, as they were at one moment. Returns that version.
+
+        The suffix is .safetensors, .safetensors.index.json (in shards of `max_shard_size`), .npy, .npz or
+        .binaryproto. The file appears whole or not at all. It also takes `dtype`, `if_version` and `progress`.
+        """
+        from tensorhold._files.saving import save
+
+        return save(self._connection, path, prefix=prefix, name=name, **options).version
+
+    def _repr_html_(self) -> str:
+        from tensorhold._notebook import store_html
+
+        return store_html(self._connection)
+
     # The server
 
     def info(self) -> ServerInfo:

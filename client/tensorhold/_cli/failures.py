@@ -9,7 +9,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from tensorhold._cli.text import visible
+from tensorhold._cli.words import visible
 from tensorhold._shared import errors
 
 FAILED, BAD_INPUT, NOT_FOUND, UNAVAILABLE, DENIED, CONFLICT, NO_ROOM = range(1, 8)

@@ -1,0 +1,99 @@
+"""`demo`: the main job, on a private server, with every result checked against NumPy."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import numpy as np
+import typer
+
+from tensorhold._cli import output, words
+from tensorhold._embedded import embedded
+from tensorhold._shared.dtypes import Array
+from tensorhold._shared.errors import TensorholdError
+from tensorhold._shared.sizes import format_size
+from tensorhold._store import connect
+from tensorhold._tensor import Tensor
+
+Result = TypeVar("Result")
+
+_SIDE = 224
+_MEAN, _STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])  # of ImageNet's channels
+_TOLERANCE = 1e-5
+
+
+def demo(
+    images: Annotated[
+        list[str] | None, typer.Argument(metavar="[IMAGE]...", help="Of any sizes. Without any, it makes frames.")
+    ] = None,
+) -> None:
+    """Run a vision pipeline on a private server, and check it against NumPy."""
+    batch = _photographs(images) if images else _made_frames()
+    expected = (batch.transpose(0, 3, 1, 2) / 255 - _MEAN[:, None, None]) / _STD[:, None, None]
+    with embedded(device="cpu") as nearby, connect(nearby.address, transport="grpc") as store:
+        source = f"{words.counted(len(batch), 'image' if images else 'generated frame')}, {format_size(batch.nbytes)}"
+        output.lines([[("tensorhold", "bold"), f" is serving at {store.address}"], [(source, "dim")], []])
+
+        frames = _step("Upload over gRPC", lambda: store.put("frames", batch, layout="NHWC"))
+        normalised = _step(
+            "Normalise in one pass",
+            lambda: frames.reorder("NCHW", dtype="float32", scale=1 / (255 * _STD), bias=-_MEAN / _STD, into="input"),
+        )
+        packed = _step("Pack as NC4HW4", lambda: normalised.reorder("NC4HW4", into="packed"))
+        stats = _step("Reduce each channel", lambda: packed.stats("NHW"))
+        view = _step("View without a copy", lambda: nearby.view("input", copy=False))
+
+        output.say()
+        columns = stats.mean, expected.mean((0, 2, 3)), stats.std, expected.std((0, 2, 3))
+        rows = [[name, *(f"{column[c]:.5f}" for column in columns)] for c, name in enumerate(("red", "green", "blue"))]
+        heading = ["channel", "mean", "NumPy's", "std", "NumPy's"]
+        output.table(heading, rows, right=heading[1:])
+
+        output.say()
+        _check("The statistics equal NumPy's", columns[::2], columns[1::2])
+        _check("So does every value, in both layouts", [view, packed.copy_to_host()], [expected, expected])
+        nearby.put("input", np.zeros_like(view))
+        _check("The view outlives an overwrite", view, expected)
+    output.lines([[], ["Next: ", ("tensorhold serve", "bold"), ", then ", ("tensorhold put FILE", "bold")]])
+
+
+def _step(title: str, action: Callable[[], Result]) -> Result:
+    started = time.perf_counter()
+    result = action()
+    line: list[output.Span] = [title.ljust(22), (f"{(time.perf_counter() - started) * 1e3:6.1f} ms", "dim")]
+    if isinstance(result, Tensor) and output.width() >= 64:
+        line += ["  ", (words.spec_text(result), "cyan")]
+    output.say(*line)
+    return result
+
+
+def _check(claim: str, found: Sequence[Array] | Array, expected: Sequence[Array] | Array) -> None:
+    if not (error := np.abs(np.subtract(found, expected)).max()) <= _TOLERANCE:
+        raise TensorholdError(f"the check '{claim}' failed, by {error:.3g}")
+    output.say(("ok", "bold green"), f"  {claim}")
+
+
+def _made_frames(count: int = 8) -> Array:
+    """Ripples that drift from frame to frame, at another pitch and brightness in each channel."""
+    frame, y, x, channel = np.ogrid[:count, :_SIDE, :_SIDE, :3]
+    ripple = np.sin(np.hypot(x - 20 * frame, y - _SIDE / 2) / (5 + 4 * channel))
+    frames: Array = (150 - 30 * channel + (100 - 15 * channel) * ripple).astype(np.uint8)
+    return frames
+
+
+def _photographs(paths: Sequence[str]) -> Array:
+    """Each as RGB, scaled and cropped to the square that a classifier takes."""
+    from PIL import Image, ImageOps
+
+    from tensorhold._files import pictures
+
+    squares = []
+    for path in paths:
+        pixels = next(pictures.decode(pictures.describe(Path(path).expanduser())))
+        colour = pictures.with_channels(pixels, 3)
+        if colour.dtype != np.uint8:
+            colour = np.nan_to_num(colour.astype(np.float64), posinf=0, neginf=0).clip(0)
+            colour = np.rint(colour / (colour.max() or 1) * 255).astype(np.uint8)
+        squares.append(np.asarray(ImageOps.fit(Image.fromarray(colour), (_SIDE, _SIDE))))
+    return np.stack(squares)

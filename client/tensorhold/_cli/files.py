@@ -1,0 +1,112 @@
+"""`put` and `get`."""
+
+import math
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorhold._cli import output, spellings, words
+from tensorhold._cli.options import Device, Dtype, IfVersion, Json, Server, name_argument, option
+from tensorhold._shared.errors import InvalidArgumentError, quote
+from tensorhold._shared.index import parse_index, select
+from tensorhold._shared.sizes import format_size
+from tensorhold._store import Store
+
+if TYPE_CHECKING:
+    from tensorhold._files.entries import Transfer
+
+_MOST_PRINTED = 1 << 20  # values
+
+
+def put(
+    server: Server,
+    paths: Annotated[
+        list[str],
+        typer.Argument(metavar="PATH...", help=".safetensors, its index, .npy, .npz, .binaryproto, image or folder."),
+    ],
+    name: Annotated[str | None, option("--name", "NAME", "For one tensor. By default it is the file's.")] = None,
+    prefix: Annotated[str, option("--prefix", "PREFIX", "Goes before every name, as in model/.")] = "",
+    replace: Annotated[bool, option("--replace", None, "Also delete the prefix's other tensors.")] = False,
+    layout: Annotated[str | None, option("--layout", "LAYOUT", "What the file's axes are, such as NHWC.")] = None,
+    store_as: Annotated[str | None, option("--store-as", "LAYOUT", "Convert to this layout.")] = None,
+    dtype: Dtype = None,
+    device: Device = None,
+    live: Annotated[bool, option("--live", None, "Make it writable in place by every process.")] = False,
+    ttl: Annotated[float | None, option("--ttl", "SECONDS", "Delete it after this long.")] = None,
+    metadata: Annotated[list[str] | None, option("--metadata", "KEY=TEXT", "Repeat it for more.")] = None,
+    if_version: IfVersion = None,
+    as_json: Json = False,
+) -> None:
+    """Load files into the store, in one commit."""
+    from tensorhold._files.loading import load
+
+    with server.connect() as store, output.progress_bar() as progress:
+        done = load(
+            store._connection,
+            paths,
+            prefix=prefix,
+            name=name,
+            replace=replace,
+            layout=layout,
+            store_as=store_as,
+            dtype=dtype,
+            if_version=if_version,
+            device=device,
+            live=live,
+            ttl=ttl,
+            metadata=spellings.parse_metadata(metadata or ()),
+            progress=progress,
+        )
+    _report("Stored", done, f"at version {done.version}", as_json)
+
+
+def get(
+    server: Server,
+    name: Annotated[str, name_argument("A tensor; or a prefix that ends in /, or '' for all.")],
+    path: Annotated[
+        str | None,
+        typer.Argument(metavar="FILE", help=".safetensors, its index, .npy, .npz or .binaryproto. Without it, print."),
+    ] = None,
+    index: Annotated[str | None, option("--index", "INDEX", "Print only these elements, as in 0,:,2:5.")] = None,
+    dtype: Dtype = None,
+    max_shard_size: Annotated[str | None, option("--max-shard-size", "SIZE", "With an index. By default 5GiB.")] = None,
+    if_version: IfVersion = None,
+    as_json: Json = False,
+) -> None:
+    """Save tensors to a file, as they all were at one moment, or print one."""
+    from tensorhold._files.saving import save
+
+    if path is not None and index is not None:
+        raise InvalidArgumentError("--index is for printing, and a file gets the whole tensor")
+    with server.connect() as store:
+        if path is None:
+            (output.print_json if as_json else output.print_values)(_read(store, name, index, dtype, if_version))
+            return
+        is_prefix = not name or name.endswith("/")
+        with output.progress_bar() as progress:
+            done = save(
+                store._connection,
+                path,
+                prefix=name if is_prefix else "",
+                name=None if is_prefix else name,
+                dtype=dtype,
+                max_shard_size=max_shard_size,
+                if_version=if_version,
+                progress=progress,
+            )
+    _report("Saved", done, f"to {path}", as_json)
+
+
+def _read(store: Store, name: str, index: str | None, dtype: str | None, if_version: int | None) -> object:
+    tensor, key = store[name], spellings.parse_index(index or "...")
+    if (count := math.prod(select(tensor.shape, parse_index(key)).shape)) > _MOST_PRINTED:
+        raise InvalidArgumentError(f"{count:,} values of {quote(name)} are too many to print: give a FILE, or --index")
+    return tensor.read(key, dtype=dtype, if_version=if_version)
+
+
+def _report(verb: str, done: "Transfer", where: str, as_json: bool) -> None:
+    if as_json:
+        output.print_json(done)
+    else:
+        what = done.names[0] if len(done.names) == 1 else words.counted(len(done.names), "tensor")
+        output.say(f"{verb} ", (what, "cyan"), f" ({format_size(done.nbytes)}) {where}")

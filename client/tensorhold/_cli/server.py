@@ -1,0 +1,89 @@
+"""`info`, `flush`, `health` and `token`."""
+
+from contextlib import closing
+
+from tensorhold._cli import output
+from tensorhold._cli.options import Address, Json, Server
+from tensorhold._dial import Endpoint, make_endpoint
+from tensorhold._shared import cards
+from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
+from tensorhold._shared.sizes import format_size
+
+_HEALTH_SECONDS = 5.0
+_AMOUNTS = ("used", "limit", "held", "mirrored", "pinned")
+
+
+def info(server: Server, as_json: Json = False) -> None:
+    """Describe the server and its devices' memory."""
+    with server.connect() as store:
+        state, address, transport = store.info(), store.address, store.transport
+    if as_json:
+        output.print_json(state)
+        return
+    output.facts(
+        [
+            ("server", f"{address}, through {'gRPC' if transport == 'grpc' else 'the local socket'}"),
+            ("socket", state.socket),
+            ("tensors", f"{state.tensors:,}"),
+            ("version", str(state.version)),
+            ("saved in", state.data_dir or "nothing is saved"),
+            ("kernels", "allowed" if state.allow_kernels else "not allowed"),
+        ]
+    )
+    output.say()
+    rows = [
+        [device.name, *(format_size(getattr(device, amount)) for amount in _AMOUNTS), device.description]
+        for device in state.devices.values()
+    ]
+    output.table(["device", *_AMOUNTS, "description"], rows, _AMOUNTS, ["description", "mirrored", "pinned", "held"])
+
+
+def flush(server: Server, as_json: Json = False) -> None:
+    """Wait until every commit so far is on disk."""
+    with server.connect() as store:
+        version = store.flush()
+    if as_json:
+        output.print_json({"version": version})
+    else:
+        output.say(f"Saved up to version {version}.")
+
+
+def health(server: Server, as_json: Json = False) -> None:
+    """Exit with 0 if the server is serving. It needs no token."""
+    timeout = server.timeout or _HEALTH_SECONDS
+    endpoint = make_endpoint(server.address, None, server.credentials(), timeout, server.transport)
+    if endpoint.is_path or endpoint.transport == "local":
+        server.connect().close()  # the local socket has no health service: to answer is to be serving
+    elif (status := _grpc_health(endpoint, patient=server.timeout is not None)) != "SERVING":
+        raise UnavailableError(f"the server at {endpoint.address} is {status}")
+    if as_json:
+        output.print_json({"status": "SERVING"})
+    else:
+        output.say(("SERVING", "green"))
+
+
+def _grpc_health(endpoint: Endpoint, *, patient: bool) -> str:
+    import grpc
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+    from tensorhold._transports.grpc import GrpcTransport
+
+    with closing(GrpcTransport(endpoint.address, None, endpoint.tls, endpoint.timeout)) as transport:
+        check = health_pb2_grpc.HealthStub(transport._channel).Check
+        try:
+            response = check(health_pb2.HealthCheckRequest(), endpoint.timeout, wait_for_ready=patient)
+        except grpc.RpcError as error:
+            raise UnavailableError(f"no healthy server answers at {endpoint.address}: {error.details()}") from None
+    return health_pb2.HealthCheckResponse.ServingStatus.Name(response.status)
+
+
+def token(address: Address = None) -> None:
+    """Print the token that your running server made, to give to clients elsewhere."""
+    endpoint = make_endpoint(address, None, None, None, "auto")
+    if endpoint.is_path:
+        raise InvalidArgumentError("a local socket needs no token: give the server's HOST:PORT")
+    if (card := cards.find_card(endpoint.address)) is None:
+        raise UnavailableError(f"no server of this user, on this machine, is running at {endpoint.address}")
+    if card.token is None:
+        raise FailedPreconditionError("that server made no token: it has $TENSORHOLD_TOKEN, or asks for none")
+    print(card.token)

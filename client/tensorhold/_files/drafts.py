@@ -1,0 +1,33 @@
+"""Files that appear whole, or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from tensorhold._shared.errors import InvalidArgumentError
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[IO[bytes]]:
+    """A hidden file beside `path`, which takes its place on a clean exit."""
+    if path.exists() and not path.is_file():
+        raise InvalidArgumentError("something other than a file has that name")
+    draft = path.with_name(f".tensorhold-{secrets.token_hex(8)}.partial")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        if error.strerror and error.filename in (None, str(draft)):
+            error.filename = str(path)  # the user knows nothing of the draft
+        raise
+    finally:
+        draft.unlink(missing_ok=True)

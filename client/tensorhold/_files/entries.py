@@ -1,0 +1,70 @@
+"""What the formats share: a tensor in a file, and what is noted beside it."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorhold._files.sources import FileSource
+from tensorhold._shared.errors import InvalidArgumentError
+from tensorhold._shared.spec import Spec
+
+Progress: TypeAlias = Callable[[int, int], None]
+"""Told the bytes done and the bytes in all, from any thread."""
+
+
+@dataclass(frozen=True, slots=True)
+class Incoming:
+    key: str | None  # None where the format has no names
+    source: FileSource
+    layout: str | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    diff: FileSource | None = None
+
+
+class Outgoing(NamedTuple):
+    key: str
+    spec: Spec  # logical: its layout has no blocks
+    metadata: Mapping[str, str]
+    pieces: Iterator[memoryview]  # to be read to the end before the next tensor's
+
+
+class Transfer(NamedTuple):
+    """A finished load or save."""
+
+    names: list[str]
+    nbytes: int
+    version: int
+
+
+def note(tensor: Outgoing, known: Iterable[str] = ()) -> dict[str, Any]:
+    """What a format has no field for: the layout, and the metadata apart from the `known` keys."""
+    metadata = {key: tensor.metadata[key] for key in sorted(tensor.metadata.keys() - known)}
+    fields = {"layout": str(tensor.spec.layout or ""), "metadata": metadata}
+    return {name: value for name, value in fields.items() if value}
+
+
+def parse_note(note: Any) -> tuple[str | None, dict[str, str]]:
+    match {"layout": None, "metadata": {}, **note} if isinstance(note, dict) else None:
+        case {"layout": str() | None as layout, "metadata": dict() as metadata} if all_text(metadata):
+            return layout, metadata
+    raise InvalidArgumentError("its note of a layout and metadata is damaged")
+
+
+def parse_json(text: str | bytes, role: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"{role} is not valid JSON: {error}") from None
+
+
+def all_text(mapping: Mapping[str, Any]) -> bool:
+    return all(isinstance(value, str) for value in mapping.values())
+
+
+def common(metadata: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """The entries that all of them have."""
+    shared: dict[str, str] | None = None
+    for own in metadata:
+        shared = dict(own) if shared is None else {key: text for key, text in shared.items() if own.get(key) == text}
+    return shared or {}

@@ -1,0 +1,63 @@
+"""Images on the way in: one as HWC, and a folder of them or a file's frames as NHWC."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from tensorhold._files.entries import Incoming
+from tensorhold._files.pictures import Picture, decode, describe, with_channels
+from tensorhold._files.sources import FileSource
+from tensorhold._shared import parallel
+from tensorhold._shared.dtypes import Array
+from tensorhold._shared.errors import InvalidArgumentError, quote
+from tensorhold._shared.spec import make_spec
+from tensorhold._sources import HostSource
+
+
+class _Frames(FileSource):
+    """Of one picture, or of several that have one frame each."""
+
+    def __init__(self, path: Path, pictures: Sequence[Picture], *, batch: bool) -> None:
+        first, counts = pictures[0], {picture.channels for picture in pictures}
+        self._pictures, self._channels = pictures, (3 if max(counts) > 2 else 1) + bool(counts & {2, 4})
+        shape = (len(pictures) * first.frames, first.height, first.width, self._channels)
+        super().__init__(path, make_spec(first.dtype, shape if batch else shape[1:]))
+
+    def fill(self, out: Array) -> None:
+        def place(position: int) -> None:
+            for row, frame in enumerate(self._frames(self._pictures[position]), position):
+                rows[row] = frame
+                self.advance(frame.nbytes)
+
+        rows = out if out.ndim == 4 else out[None]
+        parallel.run(place, range(len(self._pictures)))
+
+    def _read(self) -> Iterator[memoryview]:
+        for picture in self._pictures:
+            for frame in self._frames(picture):
+                yield from HostSource(frame).pieces()
+
+    def _frames(self, picture: Picture) -> Iterator[Array]:
+        return (with_channels(frame, self._channels) for frame in decode(picture))
+
+
+def read(path: Path, stack: ExitStack) -> list[Incoming]:
+    picture = describe(path)
+    batch = picture.frames > 1
+    return [Incoming(None, _Frames(path, [picture], batch=batch), "NHWC" if batch else "HWC")]
+
+
+def read_batch(folder: Path, paths: Sequence[Path]) -> list[Incoming]:
+    described: dict[Path, Picture] = {}
+    parallel.run(lambda path: described.setdefault(path, describe(path)), paths)
+    first, *_ = pictures = [described[path] for path in paths]
+    for picture in pictures:
+        name = quote(picture.path.name)
+        if picture.frames > 1:
+            raise InvalidArgumentError(f"{name} has {picture.frames} frames, and is a batch by itself. Load it alone")
+        if (picture.height, picture.width, picture.dtype) != (first.height, first.width, first.dtype):
+            raise InvalidArgumentError(
+                f"a batch needs images of one size and depth, but {quote(first.path.name)} is {first} and "
+                f"{name} is {picture}. Name the files instead of the folder, to make a tensor of each"
+            )
+    return [Incoming(None, _Frames(folder, pictures, batch=True), "NHWC")]

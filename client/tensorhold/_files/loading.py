@@ -1,0 +1,152 @@
+"""Files into the store, in one commit."""
+
+import os
+import re
+import threading
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from tensorhold import _requests, _uploads
+from tensorhold._connection import Connection
+from tensorhold._files import formats
+from tensorhold._files.entries import Incoming, Progress, Transfer, common
+from tensorhold._files.sources import FileSource
+from tensorhold._requests import Life, builder
+from tensorhold._shared import limits
+from tensorhold._shared.dtypes import as_dtype, is_number
+from tensorhold._shared.errors import InvalidArgumentError, attempt, quote
+
+
+def load(
+    connection: Connection,
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    prefix: str = "",
+    name: str | None = None,
+    replace: bool = False,
+    layout: str | Mapping[str, str] | None = None,
+    store_as: str | None = None,
+    dtype: Any = None,
+    if_version: int | None = None,
+    device: Any = None,
+    live: bool = False,
+    ttl: float | None = None,
+    owned: bool = False,
+    metadata: Mapping[str, str] | None = None,
+    progress: Progress | None = None,
+) -> Transfer:
+    if dtype is not None and not is_number(dtype := as_dtype(dtype)):
+        raise InvalidArgumentError(f"a load casts only to the types that the server computes on, and not {dtype}")
+    with ExitStack() as stack:
+        tensors = _named(_paths(paths), name, stack)
+        life = Life(ttl, owned, _metadata(tensors.values(), metadata or {}))
+        upload = _uploads.putting(
+            life, device, live, store_as, dtype, prefix=prefix, replace=replace, if_version=if_version
+        )
+        sources = _declare(upload, tensors, layout)
+        nbytes = sum(source.spec.nbytes for source in sources)
+        if progress:
+            _report(sources, nbytes, progress)
+        return Transfer([prefix + key for key in tensors], nbytes, upload.send(connection).version)
+
+
+@builder
+def _paths(paths: Any) -> list[Path]:
+    return [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def _named(paths: Sequence[Path], name: str | None, stack: ExitStack) -> dict[str, Incoming]:
+    if not paths:
+        raise InvalidArgumentError("there is nothing to load: the list of paths is empty")
+    tensors: dict[str, Incoming] = {}
+    for path in paths:
+        with attempt("load", str(path)):
+            if not (found := _read_folder(path, stack) if path.is_dir() else _read_file(path, stack)):
+                raise InvalidArgumentError("it holds no tensors")
+            own_name = Path(os.path.abspath(path)).name if path.is_dir() else path.stem
+            for tensor in found:
+                if (key := own_name if tensor.key is None else tensor.key) in tensors:
+                    raise InvalidArgumentError(f"a second tensor would be named {quote(key)}")
+                tensors[key] = tensor
+    if name is None:
+        return tensors
+    if len(tensors) > 1:
+        raise InvalidArgumentError(f"a name is for one tensor, and there are {len(tensors)}. Give a prefix instead")
+    return {_requests.text(name): tensors.popitem()[1]}
+
+
+def _read_file(path: Path, stack: ExitStack) -> list[Incoming]:
+    path.stat()  # a missing file is a better answer than an unknown suffix
+    tensors: list[Incoming] = formats.reader(path).read(path, stack)
+    return tensors
+
+
+def _read_folder(folder: Path, stack: ExitStack) -> list[Incoming]:
+    """A model's checkpoint if it has one, and else its images."""
+    paths = sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=_natural_order)
+    for suffix in (formats.INDEX_SUFFIX, ".safetensors"):
+        if found := [path for path in paths if formats.has_suffix(path, suffix)]:
+            if len(found) > 1:
+                raise InvalidArgumentError(f"it has both {quote(found[0].name)} and {quote(found[1].name)}. Name one")
+            with attempt("load", str(found[0])):
+                return _read_file(found[0], stack)
+    if not (found := [path for path in paths if formats.has_suffix(path, formats.IMAGE_SUFFIXES)]):
+        raise InvalidArgumentError("the folder itself has no images and no .safetensors file. Name the files to load")
+    from tensorhold._files import images
+
+    return images.read_batch(folder, found)
+
+
+def _natural_order(path: Path) -> tuple[list[str | int], str]:
+    """frame2 comes before frame10."""
+    parts = re.split(r"([0-9]+)", path.name.casefold())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], path.name
+
+
+def _metadata(tensors: Iterable[Incoming], given: Mapping[str, str]) -> dict[str, str]:
+    """A commit's tensors all get the same: the caller's, then as much of the files' as they share and as fits."""
+
+    def size(entry: tuple[str, str]) -> int:
+        return len("{}{}".format(*entry).encode(errors="replace"))
+
+    noted = [tensor.metadata for tensor in tensors]
+    kept, room = dict(given), limits.METADATA_BYTES - sum(map(size, given.items()))
+    for entry in sorted(common(noted).items(), key=size):
+        if entry[0] not in given and (room := room - size(entry)) >= 0:
+            kept.update([entry])
+    if left_out := sorted({key for metadata in noted for key in metadata} - kept.keys()):
+        warnings.warn(
+            f"metadata that is too large, or that differs between tensors, is not loaded: {quote(', '.join(left_out))}",
+            stacklevel=4,
+        )
+    return kept
+
+
+@builder
+def _declare(
+    upload: _uploads.Upload, tensors: Mapping[str, Incoming], layout: str | Mapping[str, str] | None
+) -> list[FileSource]:
+    sources = []
+    for key, tensor in tensors.items():
+        own_layout = (layout if layout is None or isinstance(layout, str) else layout.get(key)) or tensor.layout
+        for source, diff in ((tensor.source, False), (tensor.diff, True)):
+            if source is not None:
+                upload.declare(key, source, layout=own_layout, diff=diff)
+                sources.append(source)
+    return sources
+
+
+def _report(sources: Sequence[FileSource], total: int, progress: Progress) -> None:
+    done, lock = 0, threading.Lock()
+
+    def advance(nbytes: int) -> None:
+        nonlocal done
+        with lock:
+            done = min(done + nbytes, total)  # an upload that never reached the server starts again
+            progress(done, total)
+
+    for source in sources:
+        source.advance = advance

@@ -1,0 +1,51 @@
+"""A .safetensors file. Its library checks it, and the bytes then go straight between the file and the store."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import accumulate
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from tensorhold._files.drafts import drafting
+from tensorhold._files.entries import Incoming, Outgoing, common, note, parse_json, parse_note
+from tensorhold._files.sources import Stretch, open_input
+from tensorhold._shared.errors import InvalidArgumentError
+from tensorhold._shared.safetensors_format import encode_header, read_header
+
+_NOTES = "tensorhold"  # the entry of the file's metadata that has each tensor's own
+
+
+def read(path: Path, stack: ExitStack) -> list[Incoming]:
+    file = open_input(path, stack)
+    arrays, metadata, offset = read_header(file)
+    try:
+        safe_open(path, "numpy")
+    except SafetensorError as error:
+        raise InvalidArgumentError(f"safetensors refuses it: {error}") from None
+    if not isinstance(notes := parse_json(metadata.pop(_NOTES, "{}"), f"its {_NOTES!r} metadata"), dict):
+        raise InvalidArgumentError(f"its {_NOTES!r} metadata is damaged")
+    tensors = []
+    for key, spec in arrays.items():
+        layout, own = parse_note(notes[key]) if key in notes else (None, {})
+        tensors.append(Incoming(key, Stretch(path, spec, file, offset), layout, metadata | own if own else metadata))
+        offset += spec.nbytes
+    return tensors
+
+
+def write(path: Path, tensors: Sequence[Outgoing]) -> None:
+    metadata = common(tensor.metadata for tensor in tensors)
+    metadata.pop(_NOTES, None)
+    if notes := {tensor.key: noted for tensor in tensors if (noted := note(tensor, metadata))}:
+        metadata[_NOTES] = json.dumps(notes, ensure_ascii=False)
+    widest_first = sorted(tensors, key=lambda tensor: -tensor.spec.dtype.itemsize)  # which aligns every one
+    arrays = {tensor.key: tensor.spec for tensor in widest_first}
+    header = encode_header(arrays, dict(sorted(metadata.items())))
+    ends = accumulate((spec.nbytes for spec in arrays.values()), initial=len(header))
+    offsets = dict(zip(arrays, ends, strict=False))
+    with drafting(path) as file:
+        file.write(header)
+        for tensor in tensors:
+            file.seek(offsets[tensor.key])
+            file.writelines(tensor.pieces)

@@ -1,0 +1,85 @@
+"""A sharded checkpoint: .safetensors files, and an index that says which one holds each tensor."""
+
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path, PureWindowsPath
+
+from tensorhold._files import safetensors
+from tensorhold._files.drafts import drafting
+from tensorhold._files.entries import Incoming, Outgoing, all_text, parse_json
+from tensorhold._files.formats import INDEX_SUFFIX
+from tensorhold._files.sources import open_input
+from tensorhold._shared.errors import InvalidArgumentError, attempt, quote
+
+
+def read(path: Path, stack: ExitStack) -> list[Incoming]:
+    shard_of = _weight_map(path)
+    tensors = []
+    for shard in sorted(set(shard_of.values())):
+        with attempt("load", str(path.with_name(shard))):
+            found = safetensors.read(path.with_name(shard), stack)
+        tensors += [tensor for tensor in found if shard_of.get(str(tensor.key), shard) == shard]
+    if missing := sorted(shard_of.keys() - {tensor.key for tensor in tensors}):
+        raise InvalidArgumentError(f"it puts {quote(missing[0])} in {quote(shard_of[missing[0]])}, which lacks it")
+    return tensors
+
+
+def _weight_map(path: Path) -> dict[str, str]:
+    with ExitStack() as stack:
+        index = parse_json(open_input(path, stack).read(), "the index")
+    shard_of = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(shard_of, dict) or not all_text(shard_of):
+        raise InvalidArgumentError("it has no weight_map from tensors' names to files' names")
+    for shard in set(shard_of.values()):
+        if shard in ("", "..") or PureWindowsPath(shard).name != shard or not shard.isprintable():
+            raise InvalidArgumentError(f"shard {quote(shard)} is not the name of a file beside the index")
+    return shard_of
+
+
+def write(path: Path, tensors: Sequence[Outgoing], shard_bytes: int = 5 << 30) -> None:
+    """Writing the index is the commit: until then an older one, and all of its shards, stay as they were."""
+    groups = _groups(tensors, shard_bytes)
+    stem = path.name[: -len(INDEX_SUFFIX)]
+    shards = _shard_paths(path, stem, len(groups))
+    if any(shard.exists() for shard in shards):
+        shards = _shard_paths(path, f"{stem}-{secrets.token_hex(4)}", len(groups))
+    index = {
+        "metadata": {"total_size": sum(tensor.spec.nbytes for tensor in tensors)},
+        "weight_map": {each.key: shard.name for shard, group in zip(shards, groups, strict=True) for each in group},
+    }
+    outdated = _own_shards(path, stem)
+    try:
+        with drafting(path) as file:
+            for shard, group in zip(shards, groups, strict=True):
+                safetensors.write(shard, group)
+            file.write(json.dumps(index, indent=2).encode() + b"\n")
+    finally:
+        for shard in {*shards, *outdated} - _own_shards(path, stem):  # whichever set lost, even to Ctrl-C
+            shard.unlink(missing_ok=True)
+
+
+def _groups(tensors: Sequence[Outgoing], shard_bytes: int) -> list[list[Outgoing]]:
+    groups: list[list[Outgoing]] = []
+    room = 0
+    for tensor in tensors:
+        if not groups or tensor.spec.nbytes > room:
+            groups.append([])
+            room = shard_bytes
+        groups[-1].append(tensor)
+        room -= tensor.spec.nbytes
+    return groups
+
+
+def _shard_paths(index: Path, stem: str, count: int) -> list[Path]:
+    return [index.with_name(f"{stem}-{number:05}-of-{count:05}.safetensors") for number in range(1, count + 1)]
+
+
+def _own_shards(index: Path, stem: str) -> set[Path]:
+    """Those that the index lists now, and that are named after it."""
+    pattern = re.compile(re.escape(stem) + r"(-[0-9a-f]{8})?-[0-9]+-of-[0-9]+\.safetensors")
+    with suppress(FileNotFoundError, NotADirectoryError, InvalidArgumentError):
+        return {index.with_name(shard) for shard in _weight_map(index).values() if pattern.fullmatch(shard)}
+    return set()
