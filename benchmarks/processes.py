@@ -1,0 +1,75 @@
+"""The processes that a run starts, and what they are doing."""
+
+import multiprocessing
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+
+# A plain fork would inherit gRPC's and OpenMP's threads, and a spawn would import everything again.
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["benchmarks.peers.ours"])
+
+
+def workers(count: int = 1) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(count, CONTEXT)
+
+
+@contextmanager
+def serving(serve: Callable[..., None], *arguments: Any) -> Iterator[Any]:
+    """Run `serve(announce, *arguments)` in another process, and give what it announces."""
+    ours, theirs = CONTEXT.Pipe()
+    process = CONTEXT.Process(target=serve, args=(theirs.send, *arguments), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        yield ours.recv()
+    finally:
+        process.kill()
+        process.join()
+
+
+def servers() -> list[psutil.Process]:
+    """This run's tensorhold servers, with their compilers and kernel workers."""
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if any(word.startswith("tensorhold_server") for word in child.cmdline()):
+                found.append(child)
+    return found
+
+
+def server_cpu_over(seconds: float) -> float:
+    """The share of one core that the servers use in the next so many seconds."""
+    processes = servers()
+
+    def spent() -> float:
+        total = 0.0
+        for process in processes:
+            with suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])
+        return total
+
+    before = spent()
+    time.sleep(seconds)
+    return (spent() - before) / seconds
+
+
+def wait_for_servers() -> bool:
+    """Wait until no server works in the background. Returns whether one did."""
+    deadline, worked = time.monotonic() + 60, False
+    while server_cpu_over(0.05) > 0.3 and time.monotonic() < deadline:
+        worked = True
+    return worked
+
+
+def wait_for_own_threads() -> None:
+    """OpenMP's threads spin on after their work, on the cores that the next side needs."""
+    for _ in range(200):
+        before = time.process_time()
+        time.sleep(0.001)
+        if time.process_time() - before < 0.0003:
+            return
