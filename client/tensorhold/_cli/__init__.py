@@ -1,5 +1,8 @@
 """The command line's client commands. Each imports what only it needs when it runs, to keep start-up short."""
 
+from collections.abc import Callable
+from typing import Any
+
 import typer
 
 from tensorhold._cli import demo, files, operations, server, show, tensors
@@ -14,15 +17,15 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+
+def _add(panel: str, *commands: Callable[..., None], **settings: Any) -> None:
+    for command in commands:
+        app.command(rich_help_panel=panel, context_settings=settings)(connected(command))
+
+
 app.command()(demo.demo)
-for command in (tensors.ls, show.show, files.put, files.get, tensors.rm, tensors.watch):
-    app.command(rich_help_panel="Tensors")(connected(command))
-# A shape may start with -1, which is no option.
-app.command(rich_help_panel="Operations", context_settings={"ignore_unknown_options": True})(
-    connected(operations.reshape)
-)
-for command in (operations.reorder, operations.reduce):
-    app.command(rich_help_panel="Operations")(connected(command))
-for command in (server.info, server.flush, server.health):
-    app.command(rich_help_panel="The server")(connected(command))
+_add("Tensors", tensors.ls, show.show, files.put, files.get, tensors.rm, tensors.watch)
+_add("Operations", operations.reshape, ignore_unknown_options=True)  # a shape may start with -1
+_add("Operations", operations.reorder, operations.reduce)
+_add("The server", server.info, server.flush, server.health)
 app.command(rich_help_panel="The server")(server.token)

@@ -1,9 +1,8 @@
 """`demo`: the main job, on a private server, with every result checked against NumPy."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import numpy as np
 import typer
@@ -14,9 +13,6 @@ from tensorhold._shared.dtypes import Array
 from tensorhold._shared.errors import TensorholdError
 from tensorhold._shared.sizes import format_size
 from tensorhold._store import connect
-from tensorhold._tensor import Tensor
-
-Result = TypeVar("Result")
 
 _SIDE = 224
 _MEAN, _STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])  # of ImageNet's channels
@@ -35,14 +31,16 @@ def demo(
         source = f"{words.counted(len(batch), 'image' if images else 'generated frame')}, {format_size(batch.nbytes)}"
         output.lines([[("tensorhold", "bold"), f" is serving at {store.address}"], [(source, "dim")], []])
 
-        frames = _step("Upload over gRPC", lambda: store.put("frames", batch, layout="NHWC"))
-        normalised = _step(
-            "Normalise in one pass",
-            lambda: frames.reorder("NCHW", dtype="float32", scale=1 / (255 * _STD), bias=-_MEAN / _STD, into="input"),
-        )
-        packed = _step("Pack as NC4HW4", lambda: normalised.reorder("NC4HW4", into="packed"))
-        stats = _step("Reduce each channel", lambda: packed.stats("NHW"))
-        view = _step("View without a copy", lambda: nearby.view("input", copy=False))
+        frames = store.put("frames", batch, layout="NHWC")
+        _tell("Uploaded over gRPC", words.spec_text(frames))
+        normalised = frames.reorder("NCHW", dtype="float32", scale=1 / (255 * _STD), bias=-_MEAN / _STD, into="input")
+        _tell("Normalised in one pass", words.spec_text(normalised))
+        packed = normalised.reorder("NC4HW4", into="packed")
+        _tell("Packed as NC4HW4", words.spec_text(packed))
+        view = nearby.view("input", copy=False)
+        _tell("Viewed on this host", f"{format_size(view.nbytes)}, not copied")
+        stats = packed.stats("NHW")
+        _tell("Reduced on the server", "each channel:")
 
         output.say()
         columns = stats.mean, expected.mean((0, 2, 3)), stats.std, expected.std((0, 2, 3))
@@ -58,14 +56,8 @@ def demo(
     output.lines([[], ["Next: ", ("tensorhold serve", "bold"), ", then ", ("tensorhold put FILE", "bold")]])
 
 
-def _step(title: str, action: Callable[[], Result]) -> Result:
-    started = time.perf_counter()
-    result = action()
-    line: list[output.Span] = [title.ljust(22), (f"{(time.perf_counter() - started) * 1e3:6.1f} ms", "dim")]
-    if isinstance(result, Tensor) and output.width() >= 64:
-        line += ["  ", (words.spec_text(result), "cyan")]
-    output.say(*line)
-    return result
+def _tell(step: str, result: str) -> None:
+    output.say(step.ljust(24), (result, "cyan"))
 
 
 def _check(claim: str, found: Sequence[Array] | Array, expected: Sequence[Array] | Array) -> None:

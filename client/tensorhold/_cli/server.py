@@ -1,6 +1,7 @@
 """`info`, `flush`, `health` and `token`."""
 
 from contextlib import closing
+from typing import Any
 
 from tensorhold._cli import output
 from tensorhold._cli.options import Address, Json, Server
@@ -69,9 +70,9 @@ def _grpc_health(endpoint: Endpoint, *, patient: bool) -> str:
     from tensorhold._transports.grpc import GrpcTransport
 
     with closing(GrpcTransport(endpoint.address, None, endpoint.tls, endpoint.timeout)) as transport:
-        check = health_pb2_grpc.HealthStub(transport._channel).Check
+        stub: Any = health_pb2_grpc.HealthStub(transport._channel)
         try:
-            response = check(health_pb2.HealthCheckRequest(), endpoint.timeout, wait_for_ready=patient)
+            response = stub.Check(health_pb2.HealthCheckRequest(), endpoint.timeout, wait_for_ready=patient)
         except grpc.RpcError as error:
             raise UnavailableError(f"no healthy server answers at {endpoint.address}: {error.details()}") from None
     return health_pb2.HealthCheckResponse.ServingStatus.Name(response.status)

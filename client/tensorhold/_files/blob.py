@@ -74,7 +74,7 @@ def write(path: Path, tensors: Sequence[Outgoing]) -> None:
     key, spec = tensors[0].key, tensors[0].spec
     if spec.dtype not in _FIELDS:
         raise InvalidArgumentError(
-            f"{quote(key)} is {dtype_name(spec.dtype)}, and a Caffe blob holds float32 or float64. Give one as the dtype"
+            f"{quote(key)} is {dtype_name(spec.dtype)}, and a Caffe blob holds floats. Give dtype float32 or float64"
         )
     if (nbytes := spec.nbytes * len(tensors)) > _MESSAGE_BYTES:
         raise InvalidArgumentError(f"a Caffe blob holds under 2 GiB, and {quote(key)} needs {format_size(nbytes)}")

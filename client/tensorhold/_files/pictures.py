@@ -117,7 +117,7 @@ def _deep_colour(high: ImageFile.ImageFile, low: ImageFile.ImageFile) -> Array:
     ]
     if rawmode == "LA;16B":
         return _upright(low).view(">u2")
-    return _upright(high).astype(_UINT16) << 8 | _upright(low)
+    return np.stack([_upright(low), _upright(high)], axis=-1).view("<u2")[..., 0]
 
 
 def with_channels(pixels: Array, channels: int) -> Array:

@@ -1,0 +1,145 @@
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from tests import needs
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 4), "u1")
+DEEP = np.random.default_rng(1).integers(0, 1 << 16, (5, 7, 4), "u2")
+RGB, GREY = PIXELS[..., :3], PIXELS[..., :1]
+
+
+@pytest.fixture
+def loaded(local_store):
+    def load(path, layout="HWC"):
+        (name,) = local_store.load(path)
+        assert local_store[name].layout == layout
+        return local_store.get(name)
+
+    return load
+
+
+def assert_equal(found, expected):
+    np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def write(path, pixels, **options):
+    Image.fromarray(pixels.squeeze()).save(path, **options)
+    return path
+
+
+def write_deep_png(path, pixels):
+    """Pillow writes no 16-bit colour."""
+    height, width, channels = pixels.shape
+    header = struct.pack(">IIBBBBB", width, height, 16, {2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels))
+    chunks = (b"IHDR" + header, b"IDAT" + rows, b"IEND")
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("file", "pixels"),
+    [
+        *(("x.PNG", PIXELS[..., :channels]) for channels in (1, 2, 3, 4)),
+        *((f"x.{suffix}", DEEP[..., :1]) for suffix in ("png", "tif", "pgm")),
+        *((f"x.{suffix}", RGB) for suffix in ("bmp", "tiff", "ppm", "tga")),
+        ("x.tif", GREY / np.float32(7)),
+        ("x.tif", GREY - np.int32(99)),
+    ],
+)
+def test_an_image_keeps_its_channels_and_depth(loaded, tmp_path, file, pixels):
+    assert_equal(loaded(write(tmp_path / file, pixels)), pixels)
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_16_bit_colour_png_keeps_its_low_bytes(loaded, tmp_path, channels):
+    assert_equal(loaded(write_deep_png(tmp_path / "x.png", DEEP[..., :channels])), DEEP[..., :channels])
+
+
+@pytest.mark.parametrize("options", [{"byteorder": "<"}, {"byteorder": ">"}, {"compression": "zlib"}])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_16_bit_tiff_keeps_its_low_bytes(loaded, tmp_path, channels, options):
+    needs.module("tifffile").imwrite(tmp_path / "x.tif", DEEP[..., :channels].squeeze(), **options)
+    assert_equal(loaded(tmp_path / "x.tif"), DEEP[..., :channels])
+
+
+def test_a_palette_gives_its_colours_and_its_transparency(loaded, tmp_path):
+    image = Image.fromarray(np.uint8([[0, 1]]))
+    image.putpalette([10, 20, 30, 40, 50, 60])
+    image.save(tmp_path / "opaque.png")
+    image.save(tmp_path / "clear.png", transparency=1)
+    assert loaded(tmp_path / "opaque.png").tolist() == [[[10, 20, 30], [40, 50, 60]]]
+    assert loaded(tmp_path / "clear.png").tolist() == [[[10, 20, 30, 255], [40, 50, 60, 0]]]
+
+
+def test_one_bit_and_cmyk_images_become_grey_and_rgb(loaded, tmp_path):
+    assert loaded(write(tmp_path / "x.png", np.eye(2, dtype=bool))).tolist() == [[[255], [0]], [[0], [255]]]
+    Image.new("CMYK", (1, 1), (255, 0, 0, 0)).save(tmp_path / "x.tif")
+    assert loaded(tmp_path / "x.tif").tolist() == [[[0, 255, 255]]]
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp", "jpg"])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, -1), (8, 1)])
+def test_an_image_is_turned_upright(loaded, tmp_path, suffix, orientation, turns):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    unturned = np.asarray(Image.open(write(tmp_path / f"plain.{suffix}", RGB)))
+    assert_equal(loaded(write(tmp_path / f"x.{suffix}", RGB, exif=exif)), np.rot90(unturned, turns))
+
+
+@pytest.mark.parametrize("suffix", ["tif", "gif", "png"])
+def test_a_files_frames_are_a_batch(loaded, tmp_path, suffix):
+    frames = np.stack([RGB, RGB // 2, 255 - RGB])
+    write(tmp_path / f"x.{suffix}", frames[0], save_all=True, append_images=[*map(Image.fromarray, frames[1:])])
+    assert_equal(loaded(tmp_path / f"x.{suffix}", "NHWC"), frames)
+
+
+def test_a_folder_is_one_batch_in_natural_order(host_store, tmp_path):
+    frames = np.random.default_rng(2).integers(0, 256, (3, 200, 150, 3), "u1")
+    (folder := tmp_path / "clip.v2").mkdir()
+    for file, frame in zip(("Frame2.png", "frame10.BMP", "frame11.png"), frames, strict=True):
+        write(folder / file, frame)
+    (folder / "labels.txt").write_text("cat")
+    (folder / "._frame10.png").write_text("as macOS leaves")
+    assert host_store.load(folder, store_as="NCHW") == ["clip.v2"]
+    assert_equal(host_store.get("clip.v2"), frames.transpose(0, 3, 1, 2))
+
+
+def test_grey_among_colour_is_repeated_and_missing_alpha_is_opaque(loaded, tmp_path):
+    write(tmp_path / "0.png", GREY)
+    write(tmp_path / "1.png", RGB)
+    colour = np.stack([GREY.repeat(3, -1), RGB])
+    assert_equal(loaded(tmp_path, "NHWC"), colour)
+    write(tmp_path / "2.png", PIXELS[..., :2])
+    opaque = np.insert(colour, 3, 255, axis=-1)
+    assert_equal(loaded(tmp_path, "NHWC"), np.stack([*opaque, PIXELS[..., [0, 0, 0, 1]]]))
+
+
+@pytest.mark.parametrize(("other", "words"), [(RGB[:4], "7×4 uint8"), (DEEP[..., 0], "7×5 uint16")])
+def test_a_folder_of_unlike_images_names_two_of_them(refused, tmp_path, other, words):
+    write(tmp_path / "a.png", RGB)
+    write(tmp_path / "b.png", other)
+    refused(tmp_path, f"'a.png' is 7×5 uint8 and 'b.png' is {words}")
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif", "webp"])
+def test_a_truncated_image_is_refused_by_name(refused, tmp_path, suffix):
+    noise = np.random.default_rng(3).integers(0, 256, (200, 200, 3), "u1")
+    write(tmp_path / f"a.{suffix}", noise)
+    path = write(tmp_path / f"b.{suffix}", noise)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    refused(tmp_path, f"b.{suffix}.*(truncated|cannot decode)")
+
+
+def test_photographs_are_read_as_scikit_image_reads_them(host_store):
+    data = needs.module("skimage.data")
+    files = {"astronaut": "png", "camera": "png", "rocket": "jpg", "logo": "png"}
+    host_store.load([Path(data.__file__).with_name(f"{name}.{suffix}") for name, suffix in files.items()])
+    for name in files:
+        assert_equal(host_store.get(name), np.atleast_3d(getattr(data, name)()))
