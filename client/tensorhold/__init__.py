@@ -6,6 +6,7 @@ with tensorhold.embedded() as store:
 """
 
 from tensorhold._embedded import embedded
+from tensorhold._kernels import Event, In, InOut, Kernel, Local, Out
 from tensorhold._records import Commit, DeviceInfo, ServerInfo, Snapshot, Stats, TensorInfo
 from tensorhold._shared.errors import (
     AlreadyExistsError,
@@ -31,10 +32,16 @@ __all__ = [
     "Commit",
     "DeadlineError",
     "DeviceInfo",
+    "Event",
     "FailedPreconditionError",
+    "In",
+    "InOut",
     "InvalidArgumentError",
+    "Kernel",
     "KernelError",
+    "Local",
     "NotFoundError",
+    "Out",
     "OutOfMemoryError",
     "OutOfRangeError",
     "ServerInfo",

@@ -9,6 +9,7 @@ from tensorhold import _downloads, _ownership, _requests, _uploads
 from tensorhold._connection import Connection, unary
 from tensorhold._dial import make_endpoint
 from tensorhold._handle import Latest
+from tensorhold._kernels import Kernel
 from tensorhold._kinds import Kind
 from tensorhold._records import ServerInfo, Snapshot, TensorInfo, parse_info, parse_server_info
 from tensorhold._requests import Life, ShapeLike
@@ -310,6 +311,15 @@ class Store:
         from tensorhold._notebook import store_html
 
         return store_html(self._connection)
+
+    # Kernels
+
+    def kernel(self, source: str, name: str, signature: Iterable[Any]) -> Kernel:
+        """Compile the function `name`: CUDA C for `cuda` tensors, OpenCL C for the others. Needs `--allow-kernels`.
+
+        The signature has an `In`, `Out`, `InOut` or `Local` for each pointer, and a dtype for each scalar.
+        """
+        return Kernel(self._connection, source, name, signature)
 
     # The server
 

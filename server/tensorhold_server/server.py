@@ -18,6 +18,7 @@ from tensorhold_server.doors.access import Port, permitted_port, tls_credentials
 from tensorhold_server.doors.card import kept_token, published
 from tensorhold_server.doors.grpc import GrpcDoor
 from tensorhold_server.doors.local import LocalDoor
+from tensorhold_server.kernels.workers import Workers
 from tensorhold_server.lifetimes import Lifetimes
 from tensorhold_server.memory import Memory
 from tensorhold_server.persistence import persisted
@@ -66,6 +67,9 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     saver = stack.enter_context(persisted(settings.data_dir, registry)) if settings.data_dir else None
     store = Store(settings, memory, registry, Watches(registry), Lifetimes(registry, settings.lease), saver)
     stack.callback(_abandon_saving_if_failed, store)
+    if settings.allow_kernels:
+        store.workers = Workers(settings.kernel_timeout)
+        stack.callback(store.workers.close)
     serve_call = _measured(store, metrics_port, stack) if metrics_port else serve
 
     remote = GrpcDoor(store, asked, credentials)
@@ -89,7 +93,7 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     local.start(serve_call)
     remote.start(serve_call, settings.token or made_token)
     stack.callback(_abandon_saving_if_failed, store)
-    stack.callback(remote.health.stop_serving)
+    stack.callback(remote.refuse_new_calls)
     _announce(store, remote.port, str(token_file if lasting else card))
     return Running(store, str(own))
 

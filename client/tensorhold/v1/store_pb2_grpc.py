@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from tensorhold.v1 import kernel_pb2 as tensorhold_dot_v1_dot_kernel__pb2
 from tensorhold.v1 import store_pb2 as tensorhold_dot_v1_dot_store__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
@@ -108,6 +109,11 @@ class TensorStoreServiceStub(object):
                 '/tensorhold.v1.TensorStoreService/Flush',
                 request_serializer=tensorhold_dot_v1_dot_store__pb2.FlushRequest.SerializeToString,
                 response_deserializer=tensorhold_dot_v1_dot_store__pb2.FlushResponse.FromString,
+                _registered_method=True)
+        self.Launch = channel.unary_unary(
+                '/tensorhold.v1.TensorStoreService/Launch',
+                request_serializer=tensorhold_dot_v1_dot_kernel__pb2.LaunchRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_kernel__pb2.LaunchResponse.FromString,
                 _registered_method=True)
 
 
@@ -216,6 +222,16 @@ class TensorStoreServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Launch(self, request, context):
+        """Runs a user's kernel on copies of what it writes, and commits them all at one version, with their padding
+        zeroed. Other writers of those names wait meanwhile. A kernel that faults or passes the server's time limit
+        gets INTERNAL and changes nothing, and cancelling the call stops it. FAILED_PRECONDITION unless the server
+        was started with --allow-kernels.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TensorStoreServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -283,6 +299,11 @@ def add_TensorStoreServiceServicer_to_server(servicer, server):
                     servicer.Flush,
                     request_deserializer=tensorhold_dot_v1_dot_store__pb2.FlushRequest.FromString,
                     response_serializer=tensorhold_dot_v1_dot_store__pb2.FlushResponse.SerializeToString,
+            ),
+            'Launch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Launch,
+                    request_deserializer=tensorhold_dot_v1_dot_kernel__pb2.LaunchRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_kernel__pb2.LaunchResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -646,6 +667,33 @@ class TensorStoreService(object):
             '/tensorhold.v1.TensorStoreService/Flush',
             tensorhold_dot_v1_dot_store__pb2.FlushRequest.SerializeToString,
             tensorhold_dot_v1_dot_store__pb2.FlushResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Launch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/Launch',
+            tensorhold_dot_v1_dot_kernel__pb2.LaunchRequest.SerializeToString,
+            tensorhold_dot_v1_dot_kernel__pb2.LaunchResponse.FromString,
             options,
             channel_credentials,
             insecure,

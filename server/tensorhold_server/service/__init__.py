@@ -9,7 +9,7 @@ from tensorhold._shared.errors import InvalidArgumentError, OutOfMemoryError, Te
 from tensorhold_server import stopping
 from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.memory import Pins
-from tensorhold_server.service import downloads, names, operations, upkeep, uploads
+from tensorhold_server.service import downloads, launches, names, operations, upkeep, uploads
 from tensorhold_server.service.call import Call, Store
 
 __all__ = ["Call", "Serve", "Store", "serve"]
@@ -33,6 +33,7 @@ _HANDLERS: dict[str, Callable[[Store, Call, Any], Any]] = {
     "Renew": upkeep.renew,
     "Info": upkeep.info,
     "Flush": upkeep.flush,
+    "Launch": launches.launch,
 }
 
 

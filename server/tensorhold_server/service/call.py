@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tensorhold._shared.wire import Bytes
+from tensorhold_server.kernels.workers import Workers
 from tensorhold_server.lifetimes import Lifetimes
 from tensorhold_server.memory import Memory, Pins
 from tensorhold_server.persistence import Saver
@@ -22,6 +23,7 @@ class Store:
     watches: Watches
     lifetimes: Lifetimes
     saver: Saver | None = None  # None saves nothing
+    workers: Workers | None = None  # None runs no kernels
     socket: str = ""
     instance: str = field(default_factory=secrets.token_hex)
 

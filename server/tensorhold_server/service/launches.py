@@ -1,0 +1,179 @@
+"""Launch."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import NamedTuple
+
+from tensorhold._shared import launches, wire
+from tensorhold._shared.dtypes import BOOL, UINT8
+from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
+from tensorhold._shared.launches import IN, LOCAL, OUT, SCALAR
+from tensorhold._shared.messages import parse_dtype
+from tensorhold.v1 import kernel_pb2 as pb
+from tensorhold_server.engine import moves
+from tensorhold_server.engine.moves import Operand
+from tensorhold_server.kernels.job import Argument, Definition, Job, Outcome
+from tensorhold_server.kernels.staging import Slot, staged
+from tensorhold_server.memory import Buffer, Memory, Pins, Pool
+from tensorhold_server.plan.map import plan_reorder
+from tensorhold_server.registry import require
+from tensorhold_server.service import reads, writes
+from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.fields import Ref, describe, described_size, parse_ref
+from tensorhold_server.value import Value
+
+
+class _Part(NamedTuple):
+    """A tensor's data or its diff, to read or to write. Mentions of the same part share one pointer."""
+
+    name: str
+    diff: bool
+    written: bool
+
+
+class _Arguments:
+    def __init__(self, request: pb.LaunchRequest) -> None:
+        self.mentions: list[tuple[int, Ref]] = []  # of tensors, with their parameters' positions
+        self.parts: dict[_Part, int] = {}  # and their regions' numbers
+        self.kept: set[_Part] = set()  # those whose contents the kernel sees
+        parameters = request.kernel.parameters
+        if len(request.arguments) != len(parameters):
+            raise InvalidArgumentError(f"it takes {len(parameters)} arguments, not {len(request.arguments)}")
+        launches.check_count(sum(len(each.list.tensors) + each.HasField("tensor") for each in request.arguments))
+        self.values = list(map(self._parse, range(len(parameters)), parameters, request.arguments))
+
+    def _parse(self, position: int, parameter: pb.Kernel.Parameter, argument: pb.LaunchRequest.Argument) -> Argument:
+        kind, given = parameter.kind, argument.WhichOneof("value")
+        if kind == LOCAL:
+            if 0 < argument.local_bytes < 1 << 32:
+                return argument.local_bytes
+            wanted = "from 1 to 2^32 bytes of local memory"
+        elif kind == SCALAR:
+            if len(argument.scalar) == (dtype := parse_dtype(parameter.dtype)).itemsize:
+                return argument.scalar.hex()
+            wanted = f"the {dtype.itemsize} bytes of one {dtype}"
+        elif given == "tensor":
+            return self._region(position, kind, parse_ref(argument.tensor))
+        elif given == "list":
+            return [self._region(position, kind, parse_ref(each)) for each in argument.list.tensors]
+        else:
+            wanted = "a tensor, or a list of them"
+        raise InvalidArgumentError(f"parameter {position + 1} takes {wanted}")
+
+    def _region(self, position: int, kind: int, ref: Ref) -> int:
+        self.mentions.append((position, ref))
+        part = _Part(ref.name, ref.diff, kind != IN)
+        if kind != OUT:
+            self.kept.add(part)
+        return self.parts.setdefault(part, len(self.parts))
+
+
+def launch(store: Store, call: Call, request: pb.LaunchRequest) -> pb.LaunchResponse:
+    kernel, only_compile = request.kernel, not request.global_size and not request.arguments
+    with attempt("compile" if only_compile else "launch", kernel.name):
+        if store.workers is None:
+            raise FailedPreconditionError(
+                "kernels are off. Start the server with --allow-kernels, or embedded(allow_kernels=True), "
+                "which lets every authenticated client run code as the server's user"
+            )
+        launches.check_kernel(kernel)
+        if only_compile:
+            return pb.LaunchResponse(lists=_compile(store, call, kernel, _likely_pool(store.memory, kernel)).lists)
+        launches.check_range(request)
+        arguments = _Arguments(request)
+        with store.registry.claim({part.name for part in arguments.parts if part.written}) as claim:
+            values, pool = _resolve(store, call, request, arguments)
+            if 0 in request.global_size:
+                outcome = _compile(store, call, kernel, pool)
+            else:
+                outcome, results = _run(store, call, request, arguments, values, pool)
+                changes = _successors(call.pins, values, results)
+                claim.commit(changes)
+                values |= changes
+    tensors = [describe(*item) for item in next(wire.pages(values.items(), described_size))]
+    return pb.LaunchResponse(tensors=tensors, elapsed_seconds=outcome.elapsed, lists=outcome.lists)
+
+
+def _likely_pool(memory: Memory, kernel: pb.Kernel) -> Pool:
+    """Where no tensor says which dialect the source is in."""
+    is_cuda = "__global__" in kernel.source
+    return next((pool for name, pool in memory.pools.items() if name.startswith("cuda") == is_cuda), memory.default)
+
+
+def _resolve(
+    store: Store, call: Call, request: pb.LaunchRequest, arguments: _Arguments
+) -> tuple[dict[str, Value], Pool]:
+    """The tensors at one moment, pinned and checked, and their device."""
+    values = store.registry.snapshot(call.pins, dict.fromkeys(part.name for part in arguments.parts)).values
+    for position, ref in arguments.mentions:
+        value = require(values.get(ref.name), ref.name, ref.if_version)
+        wanted = parse_dtype(request.kernel.parameters[position].dtype)
+        launches.check_dtype(position, wanted, ref.name, value.spec.dtype)
+    pools = {value.data.pool for value in values.values()} or {_likely_pool(store.memory, request.kernel)}
+    launches.check_devices([pool.device.name for pool in pools], request.offset)
+    return values, pools.pop()
+
+
+def _compile(store: Store, call: Call, kernel: pb.Kernel, pool: Pool) -> Outcome:
+    assert store.workers is not None
+    return store.workers.run(pool.device.name, Job(_definition(kernel), [], [], [], [], []), (), _watch(store, call))
+
+
+def _run(
+    store: Store, call: Call, request: pb.LaunchRequest, arguments: _Arguments, values: Mapping[str, Value], pool: Pool
+) -> tuple[Outcome, dict[_Part, Buffer]]:
+    assert store.workers is not None
+    slots: dict[_Part, Slot] = {}
+    for part in arguments.parts:
+        value = values[part.name]
+        buffer, nbytes = value.buffer(part.diff), value.spec.nbytes
+        result = call.pins.allocate(pool, nbytes, passing=value.live and bool(buffer)) if part.written else None
+        slots[part] = Slot(nbytes, buffer if part in arguments.kept else None, result)
+    sizes = map(list, (request.global_size, request.local_size, request.offset))
+    with staged(call.pins, pool, list(slots.values())) as (regions, fds):
+        job = Job(_definition(request.kernel), arguments.values, regions, *sizes)
+        outcome = store.workers.run(pool.device.name, job, fds, _watch(store, call))
+    return outcome, {part: slot.result for part, slot in slots.items() if slot.result}
+
+
+def _successors(pins: Pins, values: Mapping[str, Value], results: Mapping[_Part, Buffer]) -> dict[str, Value]:
+    """Commit straight after, since live tensors are written here."""
+    for part, result in results.items():
+        spec = values[part.name].spec
+        if spec.dtype == BOOL:  # a kernel may store any byte for true
+            result.device.map(plan_reorder(spec.with_dtype(UINT8), spec, None, None, None), result, result)
+        moves.clear_padding(pins, Operand(spec, result))
+    changes: dict[str, Value] = {}
+    for part, result in results.items():
+        value = changes.get(part.name, values[part.name])
+        if value.live and (buffer := value.buffer(part.diff)):
+            moves.copy_bytes(result, buffer)
+            pins.memory.written(buffer)
+        else:
+            buffer = result
+        changes[part.name] = writes.with_buffer(value, part.diff, buffer)
+    return changes
+
+
+@cache
+def _dtype_name(code: int) -> str:
+    return parse_dtype(code).name
+
+
+def _definition(kernel: pb.Kernel) -> Definition:
+    signature = tuple((each.kind, "" if each.kind == LOCAL else _dtype_name(each.dtype)) for each in kernel.parameters)
+    return Definition(kernel.source, kernel.name, signature)
+
+
+def _watch(store: Store, call: Call) -> Callable[[], None]:
+    """A check that raises once the client has gone or the server is stopping."""
+    armed = False
+
+    def check() -> None:
+        nonlocal armed
+        if not armed:  # most launches end before the first check
+            call.waker()
+            armed = True
+        reads.sleep(store, call, 0)
+
+    return check
