@@ -55,9 +55,9 @@ class Upload:
         nbytes = sum([source.spec.nbytes for source in sources])
 
         def transfer(transport: Transport) -> wire.Bytes | None:
-            if nbytes > _LEND_ABOVE and isinstance(transport, LocalTransport):
-                if device := self._lender(connection.server, nbytes):
-                    return self._copy_into_loan(transport, heads, device)
+            device = nbytes > _LEND_ABOVE and transport.name == "local" and self._lender(connection.server, nbytes)
+            if device and isinstance(transport, LocalTransport):
+                return self._copy_into_loan(transport, heads, device)
             pieces = (piece for source in sources for piece in source.pieces())
             with transport.open(METHOD, wire.stream(heads, pieces, nbytes, COMMIT), owned=owned) as exchange:
                 return exchange.receive()

@@ -16,6 +16,7 @@ Stream: TypeAlias = Generator[bytes, None, bytes]
 """Yields a call's messages and returns the last, so that the sender can mark it without waiting."""
 
 CHUNK_BYTES = 1 << 20
+_WORTH_NOT_COPYING = 8 << 10
 _DATA_TAG = 15 << 3 | 2  # of the `data` field, in each message that has one
 
 SERVICE = store_pb2.DESCRIPTOR.services_by_name["TensorStoreService"]
@@ -53,9 +54,9 @@ def decode(kind: type[Kind], raw: Bytes) -> Kind:
 
 
 def decode_with_data(kind: type[Kind], raw: Bytes) -> tuple[Kind, Bytes]:
-    """A message and its `data`, which is not copied if it comes first, as `stream` puts it."""
-    data: Bytes = b""
-    if len(raw) > 1 and raw[0] == _DATA_TAG:
+    """A message and its `data`, which is not copied if it is large and comes first, as `stream` puts it."""
+    message: Any
+    if len(raw) > _WORTH_NOT_COPYING and raw[0] == _DATA_TAG:
         length = 0
         for place, byte in enumerate(raw[1:5]):
             length |= (byte & 0x7F) << 7 * place
@@ -63,10 +64,12 @@ def decode_with_data(kind: type[Kind], raw: Bytes) -> tuple[Kind, Bytes]:
                 end = place + 2 + length
                 if end <= len(raw):
                     view = memoryview(raw)
-                    data, raw = view[place + 2 : end], view[end:]
+                    message = decode(kind, view[end:])
+                    if message.ByteSize() == len(raw) - end:  # or an empty `data` follows, and the last one counts
+                        return message, message.data or view[place + 2 : end]
                 break
-    message: Any = decode(kind, raw)
-    return message, message.data or data
+    message = decode(kind, raw)
+    return message, message.data
 
 
 def _with_data(pieces: list[Bytes], nbytes: int, rest: bytes) -> bytes:

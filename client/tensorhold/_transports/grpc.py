@@ -101,7 +101,7 @@ class GrpcTransport(Transport):
         if kind is UnavailableError:
             never_connected = details.lower().startswith(_NEVER_CONNECTED)
             return (NotSentError if never_connected else kind)(f"no server answers at {self._address}: {details}")
-        if kind is DeadlineError and details.lower() == "deadline exceeded":
+        if kind is DeadlineError and "deadline exceeded" in details.lower():
             return kind(f"the server did not finish {method.name} within {self._timeout} s")
         if kind is TensorholdError or (kind is KernelError and method.name != "Launch"):
             return TensorholdError(f"{details} ({status})")

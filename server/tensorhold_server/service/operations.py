@@ -34,7 +34,7 @@ def reshape(store: Store, call: Call, request: pb.ReshapeRequest) -> pb.ReshapeR
 def _reshaped(spec: Spec, shape: Shape, layout: str, resize: bool) -> Spec:
     if resize and not layout and len(shape) == len(spec.shape):
         return make_spec(spec.dtype, shape, spec.layout)
-    if spec.layout and spec.layout.split:
+    if spec.layout and spec.layout.split and not resize:
         raise InvalidArgumentError(f"it has the blocked layout {spec.layout}: reorder it to {spec.layout.axes} first")
     if not resize and shape.count(-1) == 1:
         known = make_spec(spec.dtype, tuple(1 if extent == -1 else extent for extent in shape)).size

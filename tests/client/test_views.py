@@ -1,0 +1,196 @@
+"""Views, edits, live tensors and mirrors, within one process."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import tensorhold as th
+from tests import needs
+from tests.oracle import assert_same_bits, sample
+
+
+@pytest.mark.parametrize("count", [10, 1_000_000])
+def test_a_view_outlasts_writes_overwrites_deletion_and_close(store, count, settled):
+    values = sample(count)
+    with th.connect(store.address, transport=store.transport) as other:
+        tensor = other.put("t", values)
+        view = tensor.view()[1:]
+        tensor.scale_(2)[0] = 5
+        other.put("t", np.zeros(count, np.float32))
+        other.delete("t")
+    store.put("reuse", np.ones(count, np.float32))
+    assert_same_bits(view, values[1:])
+    del view
+    settled(store)
+
+
+def test_two_views_are_the_same_memory_and_deleted_bytes_count_while_viewed(local_store, settled):
+    local_store.put("t", np.ones(1 << 20))
+    views = [local_store.view("t", copy=False) for _ in range(3)]
+    local_store.delete("t")
+    usage = local_store.info().devices["cpu"]
+    assert (usage.held, usage.pinned, usage.used) == (0, 8 << 20, 8 << 20)
+    del views
+    settled(local_store)
+
+
+def test_numpy_refuses_to_write_through_a_view(store):
+    view = store.put("t", np.ones(4)).view()
+    with pytest.raises(ValueError, match="read-only"):
+        view[0] = 2
+    own = store.view("t", copy=True)
+    own[0] = 2
+    assert store.get("t")[0] == 1
+
+
+def test_a_view_cannot_be_made_writable(local_store):
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        local_store.put("t", np.ones(4)).view().flags.writeable = True
+
+
+def test_a_write_through_a_torch_view_reaches_nobody_else(host_store):
+    needs.module("torch")
+    tensor = host_store.put("t", np.ones(1 << 20, np.float32))
+    other = tensor.view("torch")
+    assert tensor.view("torch").add_(1).sum() == 2 << 20
+    assert other.sum() == tensor.view("torch").sum() == tensor.sum() == 1 << 20
+
+
+def test_copy_false_is_refused_over_grpc(server_on):
+    with (
+        th.connect(server_on("cpu"), transport="grpc") as store,
+        pytest.raises(th.FailedPreconditionError, match="gRPC"),
+    ):
+        store.put("t", [1], owned=True).view(copy=False)
+
+
+def test_dlpack_gives_numpy_and_torch_the_tensor(host_store):
+    torch = needs.module("torch")
+    values = sample((3, 4))
+    tensor = host_store.put("t", values)
+    assert_same_bits(np.from_dlpack(tensor), values)
+    assert not np.from_dlpack(tensor).flags.writeable
+    for name in ("float32", "bfloat16", "float8_e5m2"):
+        assert torch.equal(
+            torch.from_dlpack(tensor.reorder(dtype=name)).float(),
+            torch.from_numpy(values).to(getattr(torch, name)).float(),
+        )
+    torch.utils.dlpack.from_dlpack(tensor.__dlpack__()).zero_()
+    assert_same_bits(tensor.copy_to_host(), values)
+
+
+def test_a_view_of_the_wrong_kind_is_refused(local_store):
+    tensor = local_store.put("t", ["text"])
+    for call, cause in [
+        (lambda: tensor.view("jax"), "kind is"),
+        (lambda: tensor.view("torch"), "no type for U4"),
+        (lambda: tensor.view("numpy", device="cuda:0"), "cannot lie on cuda:0"),
+        (lambda: tensor.view("cupy"), "no CUDA GPU"),
+    ]:
+        with pytest.raises(th.TensorholdError, match=cause):
+            call()
+
+
+def test_an_edit_commits_on_a_clean_exit_and_not_otherwise(store, settled):
+    tensor = store.put("t", np.ones(300_000), metadata={"k": "v"})
+    before = tensor.version
+    with tensor.edit() as array:
+        array[1:] += 1
+        assert store.get("t", if_version=before).max() == 1
+    assert (tensor.version > before, tensor.metadata, tensor[:2].tolist()) == (True, {"k": "v"}, [1, 2])
+
+    def abandon():
+        with tensor.edit(keep=False) as array:
+            assert not array.any()
+            array[...] = 7
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        abandon()
+    assert tensor.max() == 2
+    del array
+    settled(store)
+
+
+def test_an_edit_conflicts_with_a_write_made_meanwhile(store):
+    tensor = store.put("t", np.ones(3))
+    with pytest.raises(th.VersionConflictError, match=r"cannot (edit|write to) 't'"), tensor.edit():
+        store["t"].fill_(5)
+    assert tensor.sum() == 15
+
+
+def test_a_write_after_an_edits_block_does_not_reach_the_store(store):
+    tensor = store.put("t", np.ones(1 << 19))
+    with tensor.edit() as array:
+        part = array[:]
+        part += 1
+    with pytest.raises(ValueError, match="read-only"):
+        array[0] = 9
+    part[:10] = 9
+    tensor.add_(1)
+    assert (tensor.max(), part[-1]) == (3, 2)
+
+
+def test_a_torch_edit_works(host_store):
+    needs.module("torch")
+    tensor = host_store.create("t", 4, "bfloat16")
+    with tensor.edit("torch") as array:
+        array.add_(1.5)
+    array.zero_()
+    assert tensor.sum() == 6
+
+
+def test_every_holder_of_a_live_tensor_sees_every_write(local_store):
+    tensor = local_store.create("t", (4, 4), live=True)
+    first, second, gradient = tensor.view(), tensor.view(), tensor.diff.view()
+    frozen = local_store.copy("t", "frozen"), tensor.reshape(-1)
+    first[0] = 1
+    tensor.add_(1)[3] = 5
+    with tensor.edit() as array:
+        array[2] = 4
+    assert second[:, 0].tolist() == [2, 1, 4, 5]
+    gradient[...] = 1
+    tensor.copy_from_host(np.full((4, 4), 3)).update_(zero_diff=True).reshape_(-1)
+    assert (first.sum(), gradient.sum()) == (32, 0)
+    assert [(copy.live, copy.asum()) for copy in frozen] == [(False, 0)] * 2
+    for call in (lambda: tensor.resize_(99), lambda: tensor.reorder_(dtype="int8")):
+        with pytest.raises(th.FailedPreconditionError, match="never moves"):
+            call()
+
+
+@pytest.mark.parametrize("device", needs.DEVICES[1:], indirect=True)
+def test_a_mirror_is_shared_made_once_a_version_and_dropped_when_memory_is_short(device):
+    with th.embedded(device=device, memory="20MiB") as store:
+
+        def mirrored():
+            return store.info().devices["cpu"].mirrored
+
+        tensor = store.put("t", np.ones(1 << 20))
+        first, second = tensor.view(), tensor.view()
+        assert mirrored() == store.info().devices["cpu"].used == 8 << 20
+        assert (tensor.scale_(2).view()[0], first[0], second[0]) == (2, 1, 1)
+        del first, second
+        gc.collect()
+        assert mirrored() == 8 << 20
+        store.create("large", 15 << 20, "uint8", device="cpu")
+        assert mirrored() == 0
+        with pytest.raises(th.FailedPreconditionError, match="misses later writes"):
+            store.create("live", 4, live=True).view()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["cupy", "torch"])
+def test_gpu_arrays_go_in_and_are_viewed_and_edited_on_the_gpu(server_on, door, kind):
+    library = needs.module(kind) if needs.device("cuda:0") else None
+    with th.connect(server_on("cuda:0"), transport=door) as store:
+        values = sample((700, 300))
+        given = library.asarray(values) if kind == "cupy" else library.from_numpy(values).cuda()
+        tensor = store.put("t", given.T, owned=True)
+        view = tensor.view(kind)
+        with tensor.edit(kind) as array:
+            array *= 2
+        assert (view == given.T).all()
+        assert (library.from_dlpack(tensor).sum().item()) == pytest.approx(2 * values.sum(), rel=1e-3)
+        assert_same_bits(tensor.copy_to_host(), values.T * 2)
+        assert (store.put("u", values, device="cpu", owned=True).view(kind, device="cuda:0") == given).all()
