@@ -8,6 +8,7 @@ from collections.abc import Set
 from contextlib import closing
 
 from tensorhold._shared.errors import FailedPreconditionError, quote
+from tensorhold_server import stopping
 from tensorhold_server.alarm import Alarm
 from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.persistence.directory import Directory
@@ -79,11 +80,13 @@ class Saver:
                 log.error("%s", error)
 
     def _save(self, repack: Set[DataFile]) -> int:
-        self._check_running()
+        if self._stopped:
+            raise self._failure("the server is stopping")
         try:
             try:
                 version = self._write(repack)
-                self._check_running()
+                if self._stopped or stopping.failure:
+                    raise FailedPreconditionError("a device was lost")
                 if self._ledger.unpublished:
                     self._directory.publish(self._ledger.manifest(version))
                     self._ledger.unpublished = False
@@ -95,13 +98,8 @@ class Saver:
             self.failures += 1
             if isinstance(error, DeviceLostError):
                 self.abandon()
-            if not isinstance(error, OSError):
-                raise
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            remedy = "Free some space there, or delete the tensors that do not fit" if full else "Mend that"
-            raise self._failure(
-                f"{error.strerror}. The last complete save is untouched. {remedy} while the server runs, and flush"
-            ) from error
+                stopping.fail(str(error))
+            raise self._failure(_explain(error)) from error
 
     def _write(self, repack: Set[DataFile]) -> int:
         """Write the files that this moment needs. Returns its version."""
@@ -122,9 +120,13 @@ class Saver:
             self._unpinned.set()
         return cut.version
 
-    def _check_running(self) -> None:
-        if self._stopped:
-            raise self._failure("the server is stopping")
-
     def _failure(self, cause: str) -> FailedPreconditionError:
         return FailedPreconditionError(f"cannot save to {quote(str(self._directory.path))}: {cause}")
+
+
+def _explain(error: Exception) -> str:
+    cause = error.strerror if isinstance(error, OSError) else str(error) or repr(error)
+    text = f"{cause}. The last complete save is untouched"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{text}. To save more, free some space there, or delete the tensors that do not fit"
+    return text
