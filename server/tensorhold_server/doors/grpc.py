@@ -30,6 +30,7 @@ from tensorhold_server.service import Call, Serve, Store
 
 log = logging.getLogger(__name__)
 
+_LAST_RESPONSE_SECONDS = 1.0
 _DETAIL_BYTES = 2000  # escaped, they must stay under gRPC's 8 KB for metadata
 
 _OPTIONS = [
@@ -91,11 +92,11 @@ class GrpcDoor:
         self._authorization: bytes | None = None
         self._calls: set[_GrpcCall] = set()
         self._stalls = Alarm("stalls", self._cancel_stalled)
-        self.health = Health()
+        self._health = Health()
         self._server = server = grpc.server(Workers(), options=_OPTIONS)  # type: ignore[arg-type]  # it only submits
         handlers = {name: self._handler(method) for name, method in wire.METHODS.items()}
         ours = grpc.method_handlers_generic_handler(wire.SERVICE.full_name, handlers)
-        server.add_generic_rpc_handlers([ours, self.health.handler(), *reflection.handlers(self._reflect)])
+        server.add_generic_rpc_handlers([ours, self._health.handler(), *reflection.handlers(self._reflect)])
         try:
             number = (
                 server.add_secure_port(str(port), credentials) if credentials else server.add_insecure_port(str(port))
@@ -109,8 +110,15 @@ class GrpcDoor:
         self._authorization = None if token is None else token.encode()
         self._server.start()
 
+    def refuse_new_calls(self) -> None:
+        self._health.stop_serving()
+
     def stop(self, grace: float) -> None:
-        self._server.stop(grace).wait()
+        """Give the calls under way some time to finish, while health checks are still answered."""
+        deadline = time.monotonic() + grace
+        while self._calls and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._server.stop(_LAST_RESPONSE_SECONDS).wait()
 
     def _handler(self, method: wire.Method) -> "grpc.RpcMethodHandler[Any, Any]":
         """Every request is taken as a stream, or gRPC would read all of it before its token is checked."""
@@ -145,6 +153,8 @@ class GrpcDoor:
             self._calls.discard(call)
 
     def _admit(self, call: _GrpcCall, method: str) -> None:
+        if not self._health.serving:  # worded as gRPC words a call that was never sent, which is safe to repeat
+            raise UnavailableError("failed to connect: the server is stopping")
         self._authenticate(call.context)
         # Owned values must not lapse, nor an operator be shut out, because others are waiting.
         if len(self._calls) >= limits.GRPC_CALLS and method not in ("Renew", "Info"):

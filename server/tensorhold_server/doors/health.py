@@ -21,7 +21,7 @@ class Health:
     """The library's servicer would read any number of requests of any size, and its watches outlast a stop."""
 
     def __init__(self) -> None:
-        self._serving = True
+        self.serving = True
         self._readers = threading.Semaphore(_READERS)
         self._watchers: set[Callable[[], None]] = set()
 
@@ -34,12 +34,12 @@ class Health:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     def stop_serving(self) -> None:
-        self._serving = False
+        self.serving = False
         for wake in list(self._watchers):
             wake()
 
     def _status(self) -> HealthCheckResponse:
-        return HealthCheckResponse(status="SERVING" if self._serving else "NOT_SERVING")
+        return HealthCheckResponse(status="SERVING" if self.serving else "NOT_SERVING")
 
     def _check(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> HealthCheckResponse:
         if not self._asks_about_us(requests, context):

@@ -128,13 +128,17 @@ class LocalDoor:
         self._path.unlink(missing_ok=True)
         self._listener.shutdown(socket.SHUT_RDWR)
         deadline = time.monotonic() + grace
-        for connection in list(self._threads):
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RD)
+        self._shut_all(socket.SHUT_RD)
         for thread in list(self._threads.values()):
             with suppress(RuntimeError):  # accepted just now, and not yet started
                 thread.join(max(deadline - time.monotonic(), 0))
+        self._shut_all(socket.SHUT_RDWR)  # a write that misses the last save must not be acknowledged
         self._held.close()
+
+    def _shut_all(self, how: int) -> None:
+        for connection in list(self._threads):
+            with suppress(OSError):
+                connection.shutdown(how)
 
     def _accept(self) -> None:
         while not self._stopping:
