@@ -1,0 +1,37 @@
+"""A camera puts uint8 NHWC frames. The server normalises them in one pass, and a model views the result."""
+
+import multiprocessing
+
+import numpy as np
+
+import tensorhold as th
+
+MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+BATCHES = 5
+
+
+def frames(number: int) -> np.ndarray:
+    return np.random.default_rng(number).integers(0, 256, (4, 224, 224, 3), np.uint8)
+
+
+def camera(store: th.Store) -> None:
+    for number in range(BATCHES):
+        store.put(f"frames/{number}", frames(number), layout="NHWC", ttl=60)  # unclaimed frames go by themselves
+
+
+def main() -> None:
+    with th.embedded() as store:
+        producer = multiprocessing.Process(target=camera, args=(store,))
+        producer.start()
+        for number in range(BATCHES):
+            batch = store.wait(f"frames/{number}", timeout=60)
+            packed = batch.reorder("NC4HW4", dtype="float32", scale=1 / (255 * STD), bias=-MEAN / STD)
+            store.delete(batch.name)
+            pixels = packed.view()  # [N][C/4][H][W][4], as a mobile runtime wants it
+            np.testing.assert_allclose(pixels[:, 0, :, :, :3], (frames(number) / 255 - MEAN) / STD, atol=1e-6)
+            print(f"batch {number}: {pixels.shape}, channel means {packed.mean(axis='NHW').round(3)}")
+        producer.join()
+
+
+if __name__ == "__main__":
+    main()

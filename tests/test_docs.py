@@ -1,0 +1,58 @@
+"""The examples, and the Python blocks of the manual, run as they stand."""
+
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tensorhold as th
+from tests import needs
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def program_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+def run(script, folder):
+    source = script.read_text()
+    for module in ("torch", "transformers"):
+        if re.search(rf'import {module}|from {module}|"{module}"', source):
+            needs.module(module)
+    if "allow_kernels" in source:
+        needs.device("opencl:0")
+    for model in re.findall(r'"((?:distilbert|timm)/[\w.]+)"', source):
+        needs.model_file(model)
+    result = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+def test_an_example_runs(script, tmp_path):
+    run(script, tmp_path)
+
+
+@pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda path: path.stem)
+def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text(program_of(page))
+    run(script, tmp_path)
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda path: path.stem)
+def test_a_pages_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text()))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_name_has_a_docstring():
+    things = {name: getattr(th, name) for name in th.__all__}
+    for name, kind in list(things.items()):
+        members = inspect.getmembers(kind, lambda member: inspect.isfunction(member) or isinstance(member, property))
+        things.update({f"{name}.{member}": value for member, value in members if not member.startswith("_")})
+    assert [name for name, thing in things.items() if not thing.__doc__] == []
