@@ -9,6 +9,7 @@ import shlex
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 from benchmarks import machine, report
@@ -74,6 +75,8 @@ def main() -> int:
         for name in [name for name in os.environ if name.startswith("TENSORHOLD_")]:
             del os.environ[name]
         os.environ["TENSORHOLD_RUNTIME_DIR"] = runtime
+        os.environ["PYTHONWARNINGS"] = "ignore:pkg_resources"  # Vineyard's, here and in the processes started
+        warnings.filterwarnings("ignore", "pkg_resources")
         bench = Bench(quick=options.quick, seed=options.seed, scratch=Path(scratch).absolute())
         chosen = {
             name: rows

@@ -3,15 +3,18 @@
 import importlib
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
+import psutil
+
 import tensorhold as th
 from benchmarks.peers import Client, Door
 from benchmarks.peers.ours import Ours
+from benchmarks.processes import servers
 from benchmarks.rows import OURS, Figures, Outcome, Row, Skip
 from benchmarks.timing import Effort, Side, race
 
@@ -21,7 +24,7 @@ T = TypeVar("T")
 class Bench:
     def __init__(self, *, quick: bool, seed: int, scratch: Path) -> None:
         self.quick, self.seed, self._scratch = quick, seed, scratch
-        self.effort = Effort(3, 0.15) if quick else Effort(7, 0.5)
+        self.effort = Effort(3, 0.15) if quick else Effort(5, 0.4)
         self._servers, self._row = ExitStack(), ExitStack()
         self._stores: dict[str, th.Store] = {}
         self._peers: dict[tuple[str, Door], dict[str, Client]] = {}
@@ -45,9 +48,9 @@ class Bench:
         self._peers.clear()
         self._servers.close()
 
-    def race(self, sides: Mapping[str, Side], *, only_best: bool = False, rounds: int | None = None) -> Figures:
+    def race(self, sides: Mapping[str, Side], *, pooled: Collection[str] = (), rounds: int | None = None) -> Figures:
         """`rounds` is for a row whose every call takes much memory or time."""
-        return race(sides, Effort(rounds, 0) if rounds else self.effort, self.note, only_best=only_best)
+        return race(sides, Effort(rounds, 0) if rounds else self.effort, self.note, pooled)
 
     def note(self, text: str) -> None:
         self._notes.append(text)
@@ -76,6 +79,12 @@ class Bench:
             self._stores[key] = self._servers.enter_context(th.embedded(transport=door, device=device, **options))
         self._row.callback(Ours(self._stores[key]).clear)
         return self._stores[key]
+
+    def new_server(self, door: Door = "local") -> tuple[th.Store, psutil.Process]:
+        """One that no other row has used, and its process, until the row ends."""
+        others = servers()
+        store = self.for_row(th.embedded(transport=door, device="cpu"))
+        return store, next(process for process in servers() if process not in others)
 
     def clients(self, door: Door, *peers: str) -> dict[str, Client]:
         """Ours, and each setting of these modules of `benchmarks.peers`. All are emptied when the row ends."""

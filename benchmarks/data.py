@@ -1,9 +1,10 @@
 """Random arrays, made and compared quickly at any size."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import ml_dtypes  # noqa: F401  # teaches NumPy the names of bfloat16 and float8
 import numpy as np
 
 from tensorhold._shared.sizes import format_size
@@ -37,7 +38,7 @@ def factors(shape: Shape, dtype: Any) -> Array:
     if np.dtype(dtype).kind in "biu":
         return noise(shape, dtype) | np.ones((), dtype)
     values = np.array([-1, 1], dtype)[noise(shape, bool).view(np.uint8)]
-    values.flat[_rng.integers(values.size, size=8)] = 2
+    values.flat[_rng.integers(values.size, size=2)] = 2, 0.5
     return values
 
 
@@ -72,15 +73,14 @@ def raw(array: Array) -> Array:
 def stamp(*arrays: Array) -> None:
     """Change the first and last bytes, so that an earlier call's result cannot pass for this one's."""
     for array in arrays:
-        raw(array)[[0, -1]] ^= 1
+        raw(array)[:: max(array.nbytes - 1, 1)] ^= 1
 
 
 def same(actual: Array, expected: Array) -> bool:
     """Whether they have the same spec and bits."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
-    left, right = raw(actual), raw(expected)
-    return all((left[i : i + MIB] == right[i : i + MIB]).all() for i in range(0, len(left), MIB))
+    return all((a == b).all() for a, b in _in_parts(raw(actual), raw(expected)))
 
 
 def all_same(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> bool:
@@ -91,9 +91,14 @@ def close(actual: Any, expected: Any, tolerance: float) -> bool:
     """Whether each value is within `tolerance` of the expected one, or of 1 where that is smaller."""
     if np.size(actual) != np.size(expected):
         return False
-    left, right, step = np.ravel(actual), np.ravel(expected), 1 << 15
-    pairs = ((left[i : i + step].astype(float), right[i : i + step].astype(float)) for i in range(0, len(left), step))
-    return all((abs(a - b) <= tolerance * np.maximum(abs(b), 1)).all() for a, b in pairs)
+    pairs = ((a.astype(float), b.astype(float)) for a, b in _in_parts(np.ravel(actual), np.ravel(expected)))
+    return all((abs(a - b) <= tolerance * abs(b).clip(1, None)).all() for a, b in pairs)
+
+
+def _in_parts(left: Array, right: Array) -> Iterator[tuple[Array, Array]]:
+    """Parts that fit a CPU's cache, or that keep a GPU busy."""
+    step = 1 << 16 if isinstance(right, np.ndarray) else 1 << 27
+    return ((left[i : i + step], right[i : i + step]) for i in range(0, len(right), step))
 
 
 def touch(*arrays: Array) -> int:

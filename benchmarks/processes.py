@@ -5,28 +5,29 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 import psutil
 
 # A plain fork would inherit gRPC's and OpenMP's threads, and a spawn would import everything again.
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["benchmarks.peers.ours"])
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload([f"benchmarks.peers.{name}" for name in ("ours", "redis", "flight")])
 
 
-def workers(count: int = 1) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(count, CONTEXT)
+def worker() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, _CONTEXT)
 
 
 @contextmanager
-def serving(serve: Callable[..., None], *arguments: Any) -> Iterator[Any]:
-    """Run `serve(announce, *arguments)` in another process, and give what it announces."""
-    ours, theirs = CONTEXT.Pipe()
-    process = CONTEXT.Process(target=serve, args=(theirs.send, *arguments), daemon=True)
+def talking_to(serve: Callable[..., None], *arguments: Any) -> Iterator[Connection]:
+    """Run `serve(pipe, *arguments)` in another process, and give the pipe's other end."""
+    ours, theirs = _CONTEXT.Pipe()
+    process = _CONTEXT.Process(target=serve, args=(theirs, *arguments), daemon=True)
     process.start()
     theirs.close()
     try:
-        yield ours.recv()
+        yield ours
     finally:
         process.kill()
         process.join()
@@ -40,6 +41,12 @@ def servers() -> list[psutil.Process]:
             if any(word.startswith("tensorhold_server") for word in child.cmdline()):
                 found.append(child)
     return found
+
+
+def private_bytes(process: psutil.Process) -> int:
+    """Its resident memory, apart from files and shared memory."""
+    info = process.memory_info()
+    return int(info.rss - info.shared)
 
 
 def server_cpu_over(seconds: float) -> float:

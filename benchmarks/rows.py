@@ -9,6 +9,8 @@ from typing import NamedTuple
 OURS = "tensorhold"
 LIMIT = "limit"  # stands in for a peer where the target is a fixed bound
 
+ABOUT = 0.8  # the ratio that passes for "costs about the same"
+
 Figures = dict[str, float]  # by side; less is better
 
 
@@ -26,6 +28,7 @@ class Target(NamedTuple):
     peers: tuple[str, ...]
     least: float | None = None
     mean: float | None = None
+    group: str = ""  # keeps apart the means of one table
 
 
 WITHIN_LIMIT = Target((LIMIT,), 1)
@@ -73,7 +76,11 @@ def geometric_means(outcomes: Iterable[Outcome]) -> list[Ratio]:
             if target.mean:
                 groups[target].append(ratio.value)
     return [
-        Ratio(f"{' or '.join(target.peers)}, {len(values)} rows", statistics.geometric_mean(values), target.mean)
+        Ratio(
+            f"{'/'.join(target.peers)}, {len(values)} {target.group or 'row'}s",
+            statistics.geometric_mean(values),
+            target.mean,
+        )
         for target, values in groups.items()
     ]
 

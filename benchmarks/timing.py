@@ -1,8 +1,9 @@
 """The one timing routine. Sides take turns, every result is checked outside the timing, and medians are kept."""
 
 import statistics
+import textwrap
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from benchmarks.processes import wait_for_own_threads, wait_for_servers
@@ -36,7 +37,7 @@ class Effort(NamedTuple):
     seconds: float  # at least, over all sides
 
 
-def sample(label: str, side: Side) -> float:
+def sample(side: Side) -> float:
     side.prepare()
     start = time.perf_counter()
     result = side.run()
@@ -44,15 +45,17 @@ def sample(label: str, side: Side) -> float:
     if isinstance(result, Timed):
         seconds, result = result
     if not side.check(result):
-        raise WrongResult(f"{label} gave a wrong result")
+        raise WrongResult("its result is not the expected one")
     return seconds
 
 
-def race(sides: Mapping[str, Side], effort: Effort, note: Callable[[str], None], *, only_best: bool = False) -> Figures:
+def race(
+    sides: Mapping[str, Side], effort: Effort, note: Callable[[str], None], pooled: Collection[str] = ()
+) -> Figures:
     """Each side's median seconds, by its label: a name, then perhaps a comma and a setting.
 
-    A peer's setting that fails its trial is left out, with a note. One that is far behind that peer's best, or
-    with `only_best` behind the best peer's, keeps the figure of its trial. Our own failure is the row's.
+    A peer's setting that fails its trial is left out, with a note. One that is far behind that peer's best keeps
+    the figure of its trial; `pooled` peers count as one for this. Our own failure is the row's.
     """
     trials = {}
     for label, side in sides.items():
@@ -63,17 +66,17 @@ def race(sides: Mapping[str, Side], effort: Effort, note: Callable[[str], None],
         except Exception as error:
             if peer_of(label) == OURS:
                 raise
-            note(f"left out {label}: {str(error).strip().splitlines()[0][:100]}")
+            note(f"left out where it failed: {textwrap.shorten(f'{label}: {error}', 140)}")
 
     def has_a_chance(label: str) -> bool:
-        rivals = [t for other, t in trials.items() if other != OURS and (only_best or peer_of(other) == peer_of(label))]
-        return label == OURS or trials[label] <= _HOPELESS * min(rivals)
+        peers = pooled if peer_of(label) in pooled else [peer_of(label)]
+        return trials[label] <= _HOPELESS * min(trial for other, trial in trials.items() if peer_of(other) in peers)
 
     samples: dict[str, list[float]] = {label: [] for label in trials if has_a_chance(label)}
     order, rounds, deadline = list(samples), 0, time.monotonic() + effort.seconds
     while rounds < effort.rounds or time.monotonic() < deadline:
         for label in order:
-            samples[label] += _turn(label, sides[label])
+            samples[label] += _turn(sides[label])
         order.reverse()  # so that no side always follows the same one
         rounds += 1
     return trials | {label: statistics.median(times) for label, times in samples.items()}
@@ -81,16 +84,16 @@ def race(sides: Mapping[str, Side], effort: Effort, note: Callable[[str], None],
 
 def _trial(label: str, side: Side) -> float:
     """Warm a side up, and roughly time it."""
-    first = statistics.median(_turn(label, side))
+    first = statistics.median(_turn(side))
     while peer_of(label) == OURS and wait_for_servers():
-        first = sample(label, side)
-    return first if first > 0.15 else min(first, statistics.median(_turn(label, side)))
+        first = sample(side)
+    return first if first > 0.15 else min(first, statistics.median(_turn(side)))
 
 
-def _turn(label: str, side: Side) -> list[float]:
+def _turn(side: Side) -> list[float]:
     wait_for_own_threads()
     deadline = time.monotonic() + _TURN_SECONDS
-    times = [sample(label, side)]
+    times = [sample(side)]
     while time.monotonic() < deadline:
-        times.append(sample(label, side))
+        times.append(sample(side))
     return times

@@ -58,6 +58,14 @@ def getting(clients: Mapping[str, Client], array: Array) -> dict[str, Side]:
     return {label: Side(partial(client.get, label), check) for label, client in clients.items()}
 
 
+def round_trip(client: Client, array: Array) -> Side:
+    def run() -> Array:
+        client.put("x", array)
+        return client.get("x")
+
+    return Side(run, partial(same, expected=array), partial(stamp, array))
+
+
 def copying(array: Array) -> Side:
     """The floor: one memcpy into memory that is already there."""
     out = np.ones_like(array)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from benchmarks.data import Array, touch
-from benchmarks.processes import workers
+from benchmarks.processes import worker
 from benchmarks.rows import Skip
 
 Door = Literal["local", "grpc"]  # a peer answers "local" on a Unix socket if it can, and "grpc" on TCP
@@ -40,7 +40,7 @@ class Client(ABC):
     @contextmanager
     def reader(self) -> Iterator[Attach]:
         """A new process, which views a batch and touches its pages when called."""
-        with workers() as pool:
+        with worker() as pool:
             yield lambda prefix: pool.submit(_attach, self, prefix).result()
 
 

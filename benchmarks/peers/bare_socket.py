@@ -3,23 +3,24 @@
 import socket
 import struct
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
 from benchmarks.data import Array, raw
 from benchmarks.peers import Client, Door
-from benchmarks.processes import serving
+from benchmarks.processes import talking_to
 
 _HEADER = struct.Struct("<?Q")  # whether it is a put, and its bytes
 
 
-def _serve(announce: Callable[[Any], None], family: int, address: Any) -> None:
+def _serve(pipe: Connection, family: int, address: Any) -> None:
     listener = socket.create_server(address, family=family)
-    announce(listener.getsockname())
+    pipe.send(listener.getsockname())
     connection, held = _undelayed(listener.accept()[0]), np.empty(0, np.uint8)
     while header := connection.recv(_HEADER.size, socket.MSG_WAITALL):
         is_put, nbytes = _HEADER.unpack(header)
@@ -71,6 +72,6 @@ def started(door: Door) -> Iterator[dict[str, Client]]:
     with tempfile.TemporaryDirectory() as folder:
         local = door == "local"
         family, wanted = (socket.AF_UNIX, f"{folder}/socket") if local else (socket.AF_INET, ("127.0.0.1", 0))
-        with serving(_serve, family, wanted) as address, _undelayed(socket.socket(family)) as connection:
-            connection.connect(address)
+        with talking_to(_serve, family, wanted) as pipe, _undelayed(socket.socket(family)) as connection:
+            connection.connect(pipe.recv())
             yield {"bare socket" if local else "bare TCP": BareSocket(connection)}

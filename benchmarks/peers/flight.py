@@ -1,8 +1,9 @@
 """Arrow Flight. Its server keeps the batches as they arrive, and shapes and dtypes stay in the client."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from pyarrow import flight
 
 from benchmarks.data import GIB, MIB, Array, Shape, raw
 from benchmarks.peers import Client, Door
-from benchmarks.processes import serving
+from benchmarks.processes import talking_to
 
 _SCHEMA = pa.schema([("bytes", pa.uint8())])
 _connect = cache(flight.connect)
@@ -33,9 +34,9 @@ class _Server(flight.FlightServerBase):
         return []
 
 
-def _serve(announce: Callable[[str], None]) -> None:
+def _serve(pipe: Connection) -> None:
     server = _Server()
-    announce(f"grpc://127.0.0.1:{server.port}")
+    pipe.send(f"grpc://127.0.0.1:{server.port}")
     server.serve()
 
 
@@ -76,7 +77,8 @@ class Flight(Client):
 
 @contextmanager
 def started(door: Door) -> Iterator[dict[str, Client]]:
-    with serving(_serve) as url:
+    with talking_to(_serve) as pipe:
+        url = pipe.recv()
         chunks = {"1 MiB chunks": MIB, "4 MiB chunks": 4 * MIB, "one chunk": GIB}
         yield {f"Flight, {setting}": Flight(url, chunk) for setting, chunk in chunks.items()}
     _connect.cache_clear()

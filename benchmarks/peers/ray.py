@@ -55,7 +55,7 @@ def started(door: Door) -> Iterator[dict[str, Client]]:
     if not only_loopback():
         raise Skip("it runs only in a network namespace with nothing but loopback, and `unshare --net` gave none")
     # Given no token, it would leave one in the user's home.
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_TOKEN=secrets.token_hex(), RAY_BACKEND_LOG_LEVEL="error")
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_TOKEN=secrets.token_hex())
     with tempfile.TemporaryDirectory(prefix="r", ignore_cleanup_errors=True) as folder:
         ray.init(
             "local",

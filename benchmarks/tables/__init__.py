@@ -3,7 +3,20 @@
 import importlib
 from types import ModuleType
 
-NAMES = ["same-host", "remote"]
+NAMES = [
+    "same-host",
+    "remote",
+    "cpu-reorder",
+    "cpu-reduce",
+    "in-place",
+    "rows",
+    "launch",
+    "files",
+    "footprint",
+    "cliffs",
+    "gpu",
+    "width",
+]
 
 
 def table(name: str) -> ModuleType:

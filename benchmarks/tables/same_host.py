@@ -13,7 +13,7 @@ import tensorhold as th
 from benchmarks.bench import Bench
 from benchmarks.data import GIB, KIB, MIB, Array, noise, resnet50, same, stamp, touch
 from benchmarks.peers import Client
-from benchmarks.processes import CONTEXT, serving
+from benchmarks.processes import talking_to
 from benchmarks.rows import OURS, Figures, Row, Target
 from benchmarks.timing import Side, Timed
 from benchmarks.transfers import Batch, copying, putting, putting_many, transfer_row
@@ -82,15 +82,15 @@ def _wake_up(bench: Bench) -> Figures:
     array, names = noise((KIB,)), map(str, itertools.count())
 
     def side(publish: Callable[[str, Array], Any], listen: Callable[..., None], address: str) -> Side:
-        ours, theirs = CONTEXT.Pipe()
-        bench.for_row(serving(listen, address, theirs))
+        pipe = bench.for_row(talking_to(listen, address))
+        pipe.recv()
 
         def run() -> Timed:
             name, start = next(names), time.monotonic()
             publish(name, array)
-            if not ours.poll(10):
+            if not pipe.poll(10):
                 raise TimeoutError("the watcher did not wake")
-            woke, heard = ours.recv()
+            woke, heard = pipe.recv()
             return Timed(woke - start, heard == name)
 
         return Side(run, bool, partial(time.sleep, 0.0005))  # for the watcher to fall asleep again
@@ -102,17 +102,17 @@ def _wake_up(bench: Bench) -> Figures:
     return bench.race(sides)
 
 
-def _watch(announce: Callable[[None], None], address: str, report: Connection) -> None:
+def _watch(pipe: Connection, address: str) -> None:
     commits = th.connect(address).watch()
-    announce(None)
+    pipe.send("listening")
     for commit in commits:
-        report.send((time.monotonic(), "".join(commit.changed)))
+        pipe.send((time.monotonic(), "".join(commit.changed)))
 
 
-def _subscribe(announce: Callable[[None], None], url: str, report: Connection) -> None:
+def _subscribe(pipe: Connection, url: str) -> None:
     from benchmarks.peers.redis import subscribe
 
     names = subscribe(url)
-    announce(None)
+    pipe.send("listening")
     for name in names:
-        report.send((time.monotonic(), name))
+        pipe.send((time.monotonic(), name))

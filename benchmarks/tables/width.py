@@ -1,0 +1,129 @@
+"""Width: fresh cases, drawn from the seed.
+
+Each has the peers and the target of its kind and size. There is none for a kernel under 64 MiB, a large get on
+the same host or the command line, and a transfer under 16 MiB is held to the target for 1 KiB.
+"""
+
+import itertools
+import math
+import os
+import random
+import subprocess
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from benchmarks.bench import Bench
+from benchmarks.compute.reduce import Reduce
+from benchmarks.compute.reorder import Reorder
+from benchmarks.crowd import CALLS, crowd
+from benchmarks.data import GIB, KIB, MIB, Shape, noise, same, size
+from benchmarks.peers import Door
+from benchmarks.rows import OURS, Figures, Row, Target
+from benchmarks.selections import Selection
+from benchmarks.timing import Side
+from benchmarks.transfers import transfer_row
+from tests import oracle
+
+_LAYOUTS = ["NCHW", "NHWC", "NCHW4c", "NCHW8c", "NCHW16c", "CNHW4c"]
+_NUMBERS = [dtype.name for dtype in oracle.NUMBERS]
+_DOORS: list[Door] = ["local", "grpc"]
+
+
+def rows(bench: Bench) -> Iterator[Row]:
+    kinds = [_reorder, _reduce, _transfer, _reorder, _reduce, _selection, _reorder, _reduce, _transfer, _rarer]
+    draw = _Draw(bench.seed)
+    for number, kind in zip(range(1, 11 if bench.quick else 41), itertools.cycle(kinds)):
+        row = kind(bench, draw)
+        yield row._replace(name=f"#{number} {row.name}")
+
+
+class _Draw(random.Random):
+    def spread(self, least: int, most: int) -> int:
+        """Evenly over the orders of magnitude."""
+        return round(math.exp(self.uniform(math.log(least), math.log(most))))
+
+    def nbytes(self, large: int, most: int) -> int:
+        """Mostly from `large`, where the targets are."""
+        return self.spread(large, most) if self.random() < 0.75 else self.spread(KIB, large)
+
+    def images(self, nbytes: int, dtype: str) -> Shape:
+        """NCHW, with odd sides."""
+        count = nbytes // np.dtype(dtype).itemsize
+        channels = self.spread(1, min(512, count // 18))
+        side = max(min(math.isqrt(count // channels // 2), 500), 3)
+        height, width = (self.spread(max(side // 16, 3), side) | 1 for _ in range(2))
+        return max(-(-count // (channels * height * width)), 2), channels, height, width
+
+
+def _reorder(bench: Bench, draw: _Draw) -> Row:
+    normalised_to = draw.choice([None, None, None, "float32"])
+    dtype = draw.choice(["uint8", "int8", "float16", "float32"] if normalised_to else [*_NUMBERS, "complex64"])
+    shape = draw.images(draw.nbytes(64 * MIB, (96 if bench.quick else 256) * MIB), normalised_to or dtype)
+    source, target = draw.sample(_LAYOUTS, 2)
+    positions = np.arange(1, 1 + 8 * shape[1]).reshape(2, shape[1], 2, 2)
+    before, after = (oracle.stored(positions, "NCHW", layout).ravel() for layout in (source, target))
+    # Where no element moves we would only share the buffer, and much padding would take too much memory.
+    if np.array_equal(before, after) or max(before.size, after.size) > 4 * positions.size:
+        return _reorder(bench, draw)
+    return Reorder(shape, dtype, source, target, normalised_to).row(bench)
+
+
+def _reduce(bench: Bench, draw: _Draw) -> Row:
+    dtype, layout = draw.choice(_NUMBERS), draw.choice(["NCHW", "NHWC"])
+    extents = dict(zip("NCHW", draw.images(draw.nbytes(64 * MIB, 128 * MIB), dtype), strict=True))
+    over = draw.choice(["NCHW", "NHW", "HW", "CHW", "N", *["C"] * (extents["C"] > 1)])
+    shape, axes = tuple(extents[letter] for letter in layout), tuple(sorted(map(layout.index, over)))
+    return Reduce(draw.choice(oracle.OPS), f"over {over} of {layout}", shape, dtype, axes).row(bench)
+
+
+def _transfer(bench: Bench, draw: _Draw) -> Row:
+    verb, door, dtype = draw.choice(["put", "get"]), draw.choice(_DOORS), draw.choice([*_NUMBERS, "complex128"])
+    shape = draw.images(draw.spread(KIB, 64 * MIB if bench.quick else GIB), dtype)
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    return transfer_row(bench, f"{verb} {size(nbytes)} of {dtype}, {door}", verb, door, shape, dtype)
+
+
+def _selection(bench: Bench, draw: _Draw) -> Row:
+    verb = draw.choice(["gather", "scatter", "read", "write"])
+    nbytes, step = draw.spread(16 * MIB, GIB if bench.quick else 4 * GIB), draw.randint(1, 3)
+    form = draw.choice(_DOORS), draw.spread(1, 512), draw.choice(_NUMBERS), step if verb in ("read", "write") else 1
+    return Selection(verb, draw.spread(1, 300), nbytes, *form).row(bench)
+
+
+def _rarer(bench: Bench, draw: _Draw) -> Row:
+    if draw.random() < 0.3:
+        verb, nbytes = draw.choice(["put", "get"]), draw.spread(KIB, 256 * MIB)
+        measure = partial(_command, bench, verb, nbytes)
+        return Row(f"tensorhold {verb} with a .npy of {size(nbytes)}", measure, [Target(("a script",))])
+    door, count = draw.choice(_DOORS), draw.spread(1, 32)
+    peer, target = ("redis", Target(("Redis",), 1)) if door == "local" else ("flight", Target(("Flight",), 0.7))
+
+    def race() -> Figures:
+        clients = itertools.islice(bench.clients(door, peer).items(), 2)  # at this size its settings are all alike
+        return bench.race({label: crowd(bench, client, count) for label, client in clients})
+
+    return Row(f"{count} clients × {CALLS} puts and gets of 1 KiB, {door}", race, [target])
+
+
+def _command(bench: Bench, verb: str, nbytes: int) -> Figures:
+    """Against the shortest Python program that does the same."""
+    store, path, array = bench.store(), bench.folder() / "x.npy", noise((nbytes,))
+    start = "import sys, numpy, tensorhold; store = tensorhold.connect(); "
+    if verb == "put":
+        np.save(path, array)
+        command, script = ["put", path], "store.put('x', numpy.load(sys.argv[1], 'r'))"
+        read, forget = partial(store.get, "x"), partial(store.delete, "x", missing_ok=True)
+    else:
+        store.put("x", array)
+        command, script = ["get", "x", path], "numpy.save(sys.argv[1], store.view('x'))"
+        read, forget = partial(np.load, path), partial(path.unlink, missing_ok=True)
+
+    def side(*arguments: object) -> Side:
+        environment = {**os.environ, "TENSORHOLD_ADDRESS": store.address}
+        run = partial(subprocess.check_output, [sys.executable, *map(str, arguments)], env=environment)
+        return Side(run, lambda _: same(read(), array), forget)
+
+    return bench.race({OURS: side("-m", "tensorhold_server", *command), "a script": side("-c", start + script, path)})
