@@ -54,8 +54,9 @@ class CudaRunner(Runner):
 
     def run(self, built: Built, job: Job, fds: Sequence[int]) -> float:
         grid, block = grid_and_block(job.global_size, job.local_size)
+        shared = sum(round_up(nbytes, _LOCAL_ALIGNMENT) for nbytes in job.local_bytes)
         with self._driver(), ExitStack() as stack:
-            arguments, shared = self._bind(job, stack.enter_context(self._addresses(job, fds)), stack)
+            arguments = self._bind(job, stack.enter_context(self._addresses(job, fds)), stack)
             start, end = cupy.cuda.Event(), cupy.cuda.Event()
             start.record(self._stream)
             try:
@@ -72,21 +73,17 @@ class CudaRunner(Runner):
             self._stream.synchronize()
             return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
 
-    def _bind(self, job: Job, addresses: Sequence[int], stack: ExitStack) -> tuple[tuple[Any, ...], int]:
-        """The function's arguments, and the bytes of shared memory."""
+    def _bind(self, job: Job, addresses: Sequence[int], stack: ExitStack) -> tuple[Any, ...]:
         arguments: list[Any] = []
-        shared = 0
         for (kind, _), argument in zip(job.definition.signature, job.arguments, strict=True):
             if isinstance(argument, str):  # CuPy passes a NumPy array of one element by value
                 arguments.append(np.frombuffer(bytes.fromhex(argument), f"V{len(argument) // 2}"))
             elif isinstance(argument, list):
                 table = np.array([addresses[number] for number in argument] or [0], np.uint64)
                 arguments.append(np.uint64(self._upload(table, stack)))
-            elif kind == LOCAL:
-                shared = round_up(shared, _LOCAL_ALIGNMENT) + argument
-            else:
+            elif kind != LOCAL:
                 arguments.append(np.uint64(addresses[argument]))
-        return tuple(arguments), shared
+        return tuple(arguments)
 
     @contextmanager
     def _addresses(self, job: Job, fds: Sequence[int]) -> Iterator[list[int]]:

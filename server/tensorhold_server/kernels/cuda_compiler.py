@@ -15,7 +15,8 @@ _INTEGERS = {"char": 8, "short": 16, "int": 32, "long": 64, "long long": 64}
 _VECTORS = {
     **{name.replace(" ", ""): f"int{bits}" for name, bits in _INTEGERS.items()},
     **{f"u{name}".replace(" ", ""): f"uint{bits}" for name, bits in _INTEGERS.items()},
-    "float": "float32", "double": "float64",
+    "float": "float32",
+    "double": "float64",
 }
 _FROM_HEADERS = {
     "__half": ("float16", 1),
@@ -30,7 +31,10 @@ _TYPES = {
     "another type": ("", 1),
     **{name: (f"int{bits}", 1) for name, bits in {**_INTEGERS, "signed char": 8}.items()},
     **{f"unsigned {name}": (f"uint{bits}", 1) for name, bits in _INTEGERS.items()},
-    "float": ("float32", 1), "double": ("float64", 1), "bool": ("bool", 1), "void": (VOID, 1),
+    "float": ("float32", 1),
+    "double": ("float64", 1),
+    "bool": ("bool", 1),
+    "void": (VOID, 1),
     **{f"{name}{lanes}": (element, lanes) for name, element in _VECTORS.items() for lanes in (2, 3, 4)},
     **_FROM_HEADERS,
 }

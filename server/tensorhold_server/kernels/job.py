@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple, Self, TypeAlias
 
+from tensorhold._shared.launches import LOCAL
 from tensorhold._shared.wire import Bytes
 
 # The method byte of a worker's MORE frames. The time limit is for RUNNING, and not for the compiler.
@@ -37,6 +38,11 @@ class Job(NamedTuple):
     global_size: list[int]  # empty only compiles
     local_size: list[int]
     offset: list[int]
+
+    @property
+    def local_bytes(self) -> list[int]:
+        pairs = zip(self.definition.signature, self.arguments, strict=True)
+        return [argument for (kind, _), argument in pairs if kind == LOCAL and isinstance(argument, int)]
 
     @classmethod
     def decode(cls, raw: Bytes) -> Self:

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -22,6 +22,13 @@ from tensorhold_server.kernels.job import SPECIALISING, Definition, Job
 from tensorhold_server.kernels.runner import Built, Fault, Runner
 
 _MOST_RANGES = 4096  # remembered
+_LOCAL_ALIGNMENT = 128  # that of the widest type
+
+
+class _Function(NamedTuple):
+    kernel: Any
+    most_items: int  # in a work group
+    local_bytes: int  # that it declares itself
 
 
 def _host_device() -> Any:
@@ -41,14 +48,19 @@ class OpenClRunner(Runner):
         self.on_host = bool(self._device.type & cl.device_type.CPU)
 
     def build(self, definition: Definition) -> Built:
-        return opencl_compiler.build(self._context, definition)
+        kernel, lists = opencl_compiler.build(self._context, definition)
+        info = cl.kernel_work_group_info
+        limits = (
+            kernel.get_work_group_info(each, self._device) for each in (info.WORK_GROUP_SIZE, info.LOCAL_MEM_SIZE)
+        )
+        return Built(_Function(kernel, *limits), lists)
 
     def run(self, built: Built, job: Job, fds: Sequence[int]) -> float:
-        kernel = built.function
+        self._check_limits(built.function, job)
+        kernel = built.function.kernel
         with guarded(job.regions, fds) as arrays, ExitStack() as stack:
             try:
                 read_backs = self._bind(kernel, job, arrays, stack)
-                self._check_limits(kernel, job)
                 event = self._enqueue(kernel, job)
             except cl.MemoryError as error:
                 raise OutOfMemoryError(f"{self._device.name} has no room for its tensors: {error}") from None
@@ -104,7 +116,7 @@ class OpenClRunner(Runner):
         sizes = [8 * len(numbers) + 8, *map(len, members.values())]
         *starts, total = itertools.accumulate(round_up(size, ALIGNMENT) for size in sizes)
         places = dict(zip(members, starts, strict=True))
-        block = cl.SVMAllocation(self._context, total, ALIGNMENT, cl.svm_mem_flags.READ_WRITE)
+        block = cl.SVMAllocation(self._context, total, 0, cl.svm_mem_flags.READ_WRITE)
         stack.callback(block.release)
         with block.map_rw(self._queue) as mapped:
             memory = np.asarray(mapped).view(np.uint8)
@@ -122,16 +134,16 @@ class OpenClRunner(Runner):
         read_backs.append(read_back)
         return block
 
-    def _check_limits(self, kernel: Any, job: Job) -> None:
+    def _check_limits(self, function: _Function, job: Job) -> None:
         """Some drivers abort rather than refuse."""
-        device, info = self._device, cl.kernel_work_group_info
-        most = kernel.get_work_group_info(info.WORK_GROUP_SIZE, device)
-        if math.prod(job.local_size) > most:
-            raise InvalidArgumentError(f"local_size {tuple(job.local_size)} is over the device's {most} work items")
-        if (needed := kernel.get_work_group_info(info.LOCAL_MEM_SIZE, device)) > device.local_mem_size:
+        if math.prod(job.local_size) > function.most_items:
             raise InvalidArgumentError(
-                f"it needs {format_size(needed)} of local memory, and the device has "
-                f"{format_size(device.local_mem_size)}"
+                f"local_size {tuple(job.local_size)} is over the device's {function.most_items} work items"
+            )
+        needed = sum(round_up(nbytes, _LOCAL_ALIGNMENT) for nbytes in (function.local_bytes, *job.local_bytes))
+        if needed > (present := self._device.local_mem_size):
+            raise InvalidArgumentError(
+                f"it needs {format_size(needed)} of local memory, and the device has {format_size(present)}"
             )
 
     def _enqueue(self, kernel: Any, job: Job) -> Any:

@@ -14,7 +14,11 @@ from tensorhold_server.kernels.runner import Built
 _ELEMENTS = {
     **{name: f"int{8 << size}" for size, name in enumerate(("char", "short", "int", "long"))},
     **{name: f"uint{8 << size}" for size, name in enumerate(("uchar", "ushort", "uint", "ulong"))},
-    "half": "float16", "float": "float32", "double": "float64", "bool": "bool", "void": VOID,
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "bool": "bool",
+    "void": VOID,
 }
 _QUALIFIERS = re.compile(r"\b(?:__)?(?:const|volatile|restrict|global|constant|generic|private|signed)\b|\*")
 _ARGUMENT, _SPACE = cl.kernel_arg_info, cl.kernel_arg_address_qualifier
