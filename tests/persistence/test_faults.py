@@ -1,6 +1,9 @@
 """Kills, failing disks and lost devices. None may lose or alter what was saved."""
 
+import contextlib
+import http.client
 import os
+import re
 import subprocess
 
 import numpy as np
@@ -9,7 +12,7 @@ import pytest
 import tensorhold as th
 from tests import needs
 from tests.persistence.disk import MIB, bits, data_files, fingerprint, noise, saved
-from tests.servers import Server
+from tests.servers import Server, free_port
 
 STEPS = [
     *("create", "written") * 2,
@@ -32,12 +35,18 @@ def on_disk(folder):
     return bits({name.removeprefix("model/"): array for name, array in saved(folder).items()})
 
 
+def metric(address, name):
+    with contextlib.closing(http.client.HTTPConnection(address)) as connection:
+        connection.request("GET", "/metrics")
+        return float(re.search(rf"^tensorhold_{name} (.*)", connection.getresponse().read().decode(), re.M)[1])
+
+
 def test_a_kill_at_each_step_of_a_save_leaves_one_whole_moment(folder, faults):
     with Server("--data-dir", folder) as server:
         with server.connect() as store:
             publish(store, 0)
             store.flush()
-        for step in range(1, len(STEPS) + 1):
+        for step in (3, 4, *range(6, 12), 13):  # where two files take the same step, the second's
             with server.connect() as store:
                 publish(store, step)
             with faults("kill", step):
@@ -50,7 +59,8 @@ def test_a_kill_at_each_step_of_a_save_leaves_one_whole_moment(folder, faults):
 
 
 def test_an_error_at_each_step_fails_the_flush_and_the_next_one_makes_up_for_it(folder, faults):
-    with Server("--data-dir", folder) as server, server.connect() as store:
+    address = f"127.0.0.1:{free_port()}"
+    with Server("--data-dir", folder, "--metrics", address) as server, server.connect() as store:
         publish(store, 0)
         store.flush()
         for step in range(1, len(STEPS) + 1):
@@ -58,7 +68,10 @@ def test_an_error_at_each_step_fails_the_flush_and_the_next_one_makes_up_for_it(
             with faults("fail", step), pytest.raises(th.FailedPreconditionError, match="Input/output error"):
                 store.flush()
             assert on_disk(folder) == bits(generation(step if step > RENAME else step - 1))
+            assert metric(address, "save_failures_total") == step
+            assert (metric(address, "save_lag_seconds") > 0) == (STEPS[step - 1] != "delete")
             store.flush()
+            assert metric(address, "save_lag_seconds") == 0
             assert on_disk(folder) == bits(generation(step))
             assert len(data_files(folder)) == 2
 

@@ -1,15 +1,15 @@
 """From the values that changed to the files to write."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorhold._shared.spec import Spec
 from tensorhold_server.memory import Buffer, Memory, Pins
 from tensorhold_server.persistence.contents import digest
-from tensorhold_server.persistence.ledger import ALONE_BYTES, PACK_BYTES, Block, DataFile, Entry, Ledger
+from tensorhold_server.persistence.ledger import ALONE_BYTES, PACK_BYTES, Block, DataFile, Ledger
 from tensorhold_server.persistence.manifest import new_file_name
-from tensorhold_server.persistence.records import PARTS, encode_record
+from tensorhold_server.persistence.records import PARTS
 from tensorhold_server.value import Value
 
 
@@ -25,7 +25,7 @@ class Draft:
     file: DataFile
     pins: Pins
     arrays: list[Pending] = field(default_factory=list)
-    records: list[str] = field(default_factory=list)
+    values: dict[str, Value] = field(default_factory=dict)  # those whose records it holds
 
 
 class Drafts:
@@ -45,7 +45,7 @@ class Drafts:
         """Bring the ledger up to a name's pinned value."""
         ledger = self._ledger
         old = ledger.entries.get(name)
-        found = [self._saved(buffer, value.live) for buffer in value.buffers] if value else []
+        found = tuple(self._saved(buffer, value.live) for buffer in value.buffers) if value else ()
         if old is None and value is None:
             return
         if old and value and (old.version, old.blocks) == (value.version, found) and old.file not in self._leaving:
@@ -55,7 +55,7 @@ class Drafts:
         if value is not None:
             self._add(name, value, found)
 
-    def _add(self, name: str, value: Value, found: list[Block | None]) -> None:
+    def _add(self, name: str, value: Value, found: Sequence[Block | None]) -> None:
         home: Draft | None = None  # a record goes beside its data where it can
         blocks: list[Block] = []
         for part, buffer, block in zip(PARTS, value.buffers, found, strict=False):
@@ -69,8 +69,8 @@ class Drafts:
                 home = home or draft
             blocks.append(block)
         home = home or self._open_pack()
-        home.records.append(record := encode_record(name, value, [block.place for block in blocks]))
-        self._ledger.add(name, Entry(home.file, len(record), value.version, blocks), value.live)
+        home.values[name] = value
+        self._ledger.add(name, value, home.file, blocks)
 
     def _saved(self, buffer: Buffer, live: bool) -> Block | None:
         block = self._ledger.blocks.get(buffer.stamp)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorhold_server.persistence.manifest import Listing, Manifest
-from tensorhold_server.persistence.records import Place
+from tensorhold_server.persistence.records import Place, record_weight
+from tensorhold_server.value import Value
 
 PACK_BYTES = 8 << 20  # of a file that small arrays and records share
 ALONE_BYTES = 1 << 20  # an array this large has a file to itself
@@ -26,14 +27,20 @@ class DataFile:
     users: set[str] = field(default_factory=set)  # the names with a record or an array in it
     useful: int = 0  # roughly, in bytes
     load: int = 0  # towards PACK_BYTES
+    worn: bool = False  # whether anything in it has stopped counting
 
     @property
     def waste(self) -> int:
-        return (self.size or 0) - self.useful
+        return (self.size or 0) - self.useful if self.worn else 0
 
-    def count(self, weight: int, sign: int = 1) -> None:
-        self.useful += sign * weight
-        self.load += sign * max(weight, _LEAST_LOAD)
+    def count(self, weight: int) -> None:
+        self.useful += weight
+        self.load += max(weight, _LEAST_LOAD)
+
+    def discount(self, weight: int) -> None:
+        self.useful -= weight
+        self.load -= max(weight, _LEAST_LOAD)
+        self.worn = True
 
 
 @dataclass(eq=False, slots=True)
@@ -47,16 +54,12 @@ class Block:
     digest: int | None = None  # of a live buffer, which changes under the same stamp
     uses: int = 0
 
-    @property
-    def place(self) -> Place:
-        return Place(self.file.name, self.key)
-
 
 class Entry(NamedTuple):
     file: DataFile  # of its record
     weight: int
     version: int
-    blocks: Sequence[Block]
+    blocks: tuple[Block, ...]
 
 
 class Ledger:
@@ -74,22 +77,25 @@ class Ledger:
         file.count(block.weight)
         return block
 
-    def add(self, name: str, entry: Entry, live: bool) -> None:
-        self.entries[name] = entry
-        entry.file.count(entry.weight)
-        entry.file.users.add(name)
-        for block in entry.blocks:
+    def add(self, name: str, value: Value, file: DataFile, blocks: Sequence[Block]) -> None:
+        entry = self.entries[name] = Entry(file, record_weight(name, value), value.version, tuple(blocks))
+        file.count(entry.weight)
+        file.users.add(name)
+        for block in blocks:
             block.uses += 1
             block.file.users.add(name)
-        if live:
+        if value.live:
             self.live.add(name)
+
+    def places(self, name: str) -> list[Place]:
+        return [Place(block.file.name, block.key) for block in self.entries[name].blocks]
 
     def remove(self, name: str) -> Sequence[Block]:
         """Returns its blocks. `release` them once other names have had their chance to take them up."""
         if (entry := self.entries.pop(name, None)) is None:
             return ()
         self.live.discard(name)
-        entry.file.count(entry.weight, -1)
+        entry.file.discount(entry.weight)
         entry.file.superseded.append(name)
         for file in (entry.file, *(block.file for block in entry.blocks)):
             file.users.discard(name)
@@ -99,7 +105,7 @@ class Ledger:
         for block in blocks:
             block.uses -= 1
             if not block.uses:
-                block.file.count(block.weight, -1)
+                block.file.discount(block.weight)
                 if self.blocks.get(block.stamp) is block:
                     del self.blocks[block.stamp]
         self.files = {name: file for name, file in self.files.items() if file.users}

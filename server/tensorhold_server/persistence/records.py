@@ -1,7 +1,7 @@
 """A tensor's record: all about it but its bytes, and where those are. Records stand in the data files' headers."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -50,7 +50,13 @@ def encode_record(name: str, value: Value, places: Sequence[Place]) -> str:
     return f"{_encode(name)}:{_encode(fields)}"
 
 
-def as_metadata(records: Sequence[str]) -> dict[str, str]:
+def record_weight(name: str, value: Value) -> int:
+    """About the bytes that it takes in a header."""
+    metadata = sum(len(key) + len(text) + 10 for key, text in value.attributes.metadata.items())
+    return 96 + len(name) + (64 + len(name)) * len(value.buffers) + metadata
+
+
+def as_metadata(records: Iterable[str]) -> dict[str, str]:
     return {"tensors": "{" + ",".join(records) + "}"}
 
 

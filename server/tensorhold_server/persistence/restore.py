@@ -15,10 +15,11 @@ from tensorhold._shared.sizes import format_size
 from tensorhold_server.memory import Buffer, Pins
 from tensorhold_server.persistence import contents
 from tensorhold_server.persistence.directory import Directory
-from tensorhold_server.persistence.ledger import Block, DataFile, Entry, Ledger
+from tensorhold_server.persistence.ledger import Block, DataFile, Ledger
 from tensorhold_server.persistence.manifest import DamageError, Listing
 from tensorhold_server.persistence.records import Place, Record, decode_records
 from tensorhold_server.registry import Registry
+from tensorhold_server.value import Value
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,6 @@ class _Source(NamedTuple):
     listing: Listing
     header: Header
     records: dict[str, Record]  # those that still count
-    record_weight: int
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def restore(directory: Directory, registry: Registry, ceiling: int) -> Ledger:
         registry.restore(values, max(manifest.version, ceiling))
     nbytes = format_size(sum(buffer.nbytes for buffer in buffers.values()))
     log.info("restored %d tensors (%s) from %s", len(values), nbytes, quote(str(directory.path)))
-    return _ledger(sources, buffers)
+    return _ledger(sources, buffers, values)
 
 
 def _read_source(directory: Directory, listing: Listing, size: int | None) -> _Source:
@@ -80,10 +80,9 @@ def _read_source(directory: Directory, listing: Listing, size: int | None) -> _S
         if xxh3_64_hexdigest(file.read(header.nbytes)) != listing.header_checksum:
             raise DamageError(listing.name, _ALTERED)
     records = decode_records(header.metadata)
-    weight = sum(map(len, header.metadata.values())) // max(len(records), 1)
     for name in listing.superseded:
         del records[name]
-    return _Source(listing, header, records, weight)
+    return _Source(listing, header, records)
 
 
 def _allocate(pins: Pins, records: Mapping[str, Record], sources: Mapping[str, _Source]) -> dict[Place, Buffer]:
@@ -133,19 +132,19 @@ def _read_arrays(directory: Directory, source: _Source, buffers: Mapping[Place, 
         raise DamageError(name, _ALTERED)
 
 
-def _ledger(sources: Mapping[str, _Source], buffers: Mapping[Place, Buffer]) -> Ledger:
+def _ledger(sources: Mapping[str, _Source], buffers: Mapping[Place, Buffer], values: Mapping[str, Value]) -> Ledger:
     ledger = Ledger()
-    for listing, *_ in sources.values():
-        name, size, checksum, header_checksum, superseded = listing
-        ledger.files[name] = DataFile(name, size, checksum, header_checksum, list(superseded))
+    for source in sources.values():
+        name, size, checksum, header_checksum, superseded = source.listing
+        worn = bool(superseded) or not all(Place(name, key) in buffers for key in source.header.arrays)
+        ledger.files[name] = DataFile(name, size, checksum, header_checksum, list(superseded), worn=worn)
     blocks: dict[Place, Block] = {
         place: ledger.add_block(ledger.files[place.file], place.key, buffer.nbytes, buffer.stamp)
         for place, buffer in buffers.items()
     }
     for file, source in zip(ledger.files.values(), sources.values(), strict=True):
         for name, record in source.records.items():
-            own = [blocks[place] for place in record.places]
-            ledger.add(name, Entry(file, source.record_weight, record.version, own), record.live)
+            ledger.add(name, values[name], file, [blocks[place] for place in record.places])
             for place in record.places if record.live else ():
                 blocks[place].digest = contents.digest(buffers[place])
     return ledger

@@ -115,7 +115,7 @@ class Saver:
                             drafts.take(name, value)
                     finally:
                         ledger.release(paced(drafts.dropped))
-                write_files(self._directory, drafts.all, self._unpinned.set)
+                write_files(self._directory, ledger, drafts.all, self._unpinned.set)
         finally:
             self._unpinned.set()
         return cut.version

@@ -13,14 +13,15 @@ from tensorhold._shared.spec import Spec, make_spec
 from tensorhold_server.persistence.contents import pieces
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.drafts import Draft
+from tensorhold_server.persistence.ledger import Ledger
 from tensorhold_server.persistence.pacing import batches, paced
-from tensorhold_server.persistence.records import as_metadata
+from tensorhold_server.persistence.records import as_metadata, encode_record
 
 _OPEN_FILES = 256
 _WRITEBACK_BYTES = 16 << 20
 
 
-def write_files(directory: Directory, drafts: Sequence[Draft], unpinned: Callable[[], None]) -> None:
+def write_files(directory: Directory, ledger: Ledger, drafts: Sequence[Draft], unpinned: Callable[[], None]) -> None:
     """Write and sync them. Their pins go as soon as the kernel has the bytes, without waiting for the disk."""
     for batch in batches(drafts, _OPEN_FILES):
         with ExitStack() as stack:
@@ -28,7 +29,7 @@ def write_files(directory: Directory, drafts: Sequence[Draft], unpinned: Callabl
             for draft in batch:
                 with draft.pins:
                     files.append(stack.enter_context(directory.create(draft.file.name)))
-                    _write(files[-1], draft)
+                    _write(files[-1], ledger, draft)
             if batch[-1] is drafts[-1]:
                 unpinned()
             for draft, file in zip(batch, files, strict=True):
@@ -36,9 +37,12 @@ def write_files(directory: Directory, drafts: Sequence[Draft], unpinned: Callabl
                 draft.file.size = file.tell()
 
 
-def _write(out: BinaryIO, draft: Draft) -> None:
+def _write(out: BinaryIO, ledger: Ledger, draft: Draft) -> None:
+    records = as_metadata(
+        encode_record(name, value, ledger.places(name)) for name, value in paced(draft.values.items())
+    )
     arrays = sorted(draft.arrays, key=lambda array: -_as_array(array.spec).dtype.itemsize)
-    header = encode_header({array.block.key: _as_array(array.spec) for array in arrays}, as_metadata(draft.records))
+    header = encode_header({array.block.key: _as_array(array.spec) for array in arrays}, records)
     checksum = xxh3_64(header)
     draft.file.header_checksum = checksum.hexdigest()
     size, sent = out.write(header), 0
