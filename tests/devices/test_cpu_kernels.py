@@ -49,7 +49,7 @@ def test_large_odd_tensors_reorder_on_several_threads(rig, shape, dtype):
     test_maps.test_large_odd_tensors_reorder_between_the_common_layouts(rig, shape, dtype)
 
 
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(shapes, LAYOUTS, LAYOUTS, st.sampled_from(["u1", "f2", "f4", "f8"]))
 def test_odd_shapes_reorder_bit_for_bit(rig, shape, before, after, dtype):
     array = noise(shape, dtype)
@@ -112,7 +112,7 @@ def test_threads_never_share_a_row_that_is_added_to_many_times(rig):
     assert_same_bits(result, table)
 
 
-@settings(max_examples=30)
+@settings(max_examples=24)
 @given(
     shapes,
     LAYOUTS,

@@ -10,7 +10,7 @@ from tensorhold_server.devices.cpu.kernels.target import converts_halves
 from tensorhold_server.devices.cpu.kernels.vectors import Vector, vector_type
 
 _BFLOAT16, _E4M3, _E5M2 = EXTENDED
-_UINT16, _INT32, _UINT32 = np.dtype(np.uint16), np.dtype(np.int32), np.dtype(np.uint32)
+_UINT16, _UINT32 = np.dtype(np.uint16), np.dtype(np.uint32)
 
 
 def decode(held: Vector, dtype: DType) -> Vector:
@@ -61,11 +61,16 @@ def _saturate(values: Vector, dtype: DType) -> Vector:
     if values.dtype.kind != "f":
         low, high = integer_range(values.dtype)
         return values.clip(max(least, low), min(most, high)).astype(dtype)
-    rounded = (values if dtype.itemsize <= 2 else values.astype(FLOAT64)).call("rint")
-    clipped = rounded.isnan().where(0, rounded.clip(least, most))
-    if dtype.itemsize <= 2:
-        return clipped.astype(_INT32).astype(dtype)
-    return rounded.compare(">=", most).where(most, clipped.astype(dtype))  # `most` may be no float64
+    values = values if dtype.itemsize <= 2 else values.astype(FLOAT64)
+    if dtype.itemsize == 8:
+        rounded = values.call("rint")
+        clipped = rounded.isnan().where(0, rounded.clip(least, most)).astype(dtype)
+        return rounded.compare(">=", most).where(most, clipped)  # `most` is no float64
+    # Adding a number whose last place is 1 rounds, and leaves the integer in the low bits.
+    anchor = 1.5 * 2.0 ** np.finfo(values.dtype).nmant
+    shifted = values + anchor
+    clipped = shifted.isnan().where(anchor, shifted.clip(anchor + least, anchor + most))
+    return clipped.view(np.dtype(f"u{values.dtype.itemsize}")).astype(dtype)
 
 
 def _round_float(values: Vector, dtype: DType) -> Vector:
