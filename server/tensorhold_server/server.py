@@ -1,6 +1,5 @@
 """Puts the parts together, and takes them down in order."""
 
-import ctypes
 import logging
 import os
 import resource
@@ -11,7 +10,7 @@ from typing import NamedTuple
 from tensorhold._shared import cards
 from tensorhold._shared.errors import FailedPreconditionError, UnavailableError
 from tensorhold._shared.sizes import format_size
-from tensorhold_server import stopping
+from tensorhold_server import heap, stopping
 from tensorhold_server.devices import open_devices
 from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.doors.access import Port, permitted_port, tls_credentials
@@ -139,8 +138,4 @@ def _tune_process() -> None:
     os.environ.pop(TOKEN_VARIABLE, None)  # no child process inherits it
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    # By default glibc maps and unmaps every chunk-sized block, which halves the speed of a transfer.
-    trim_threshold, mmap_threshold = -1, -3
-    libc = ctypes.CDLL(None)
-    libc.mallopt(trim_threshold, 32 << 20)
-    libc.mallopt(mmap_threshold, 16 << 20)
+    heap.tune()

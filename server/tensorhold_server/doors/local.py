@@ -23,6 +23,7 @@ from tensorhold._shared.errors import (
     UnavailableError,
 )
 from tensorhold._shared.framing import ERROR, LAST, MORE, Line
+from tensorhold_server import heap
 from tensorhold_server.service import Call, Serve, Store
 
 log = logging.getLogger(__name__)
@@ -173,6 +174,7 @@ class LocalDoor:
         finally:
             del self._threads[connection]
             line.close()
+            heap.trim_soon()
 
     def _answer(self, line: Line) -> bool:
         """Serve one call. Returns whether the line is ready for another."""

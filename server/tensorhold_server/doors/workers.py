@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias
 
+from tensorhold_server import heap
+
 _IDLE_SECONDS = 5.0
 
 _Inbox: TypeAlias = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]]
@@ -36,6 +38,7 @@ class Workers(Executor):
             except queue.Empty:
                 with suppress(ValueError):  # it was taken just now, and a job is on its way
                     self._idle.remove(inbox)
+                    heap.trim_soon()
                     return
                 continue
             try:
