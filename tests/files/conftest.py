@@ -1,3 +1,5 @@
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -29,15 +31,16 @@ def weights():
 
 
 @pytest.fixture
-def refused(host_store):
+def refused(host_store, tmp_path):
     """Asserts that a load fails with that cause, names the file, and changes nothing."""
 
     def check(path, cause, **options):
         host_store.put("kept", np.arange(3))
         before = host_store.list()
-        with pytest.raises(th.InvalidArgumentError, match=cause) as caught:
+        with pytest.raises(th.InvalidArgumentError) as caught:
             host_store.load(path, **options)
-        assert str(caught.value).startswith("cannot load")
+        message = str(caught.value).replace(tmp_path.name, "")  # which has words of the test's name
+        assert re.match(f"cannot load .*({cause})", message)
         assert host_store.list() == before
 
     return check

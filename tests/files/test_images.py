@@ -69,6 +69,12 @@ def test_16_bit_tiff_keeps_its_low_bytes(loaded, tmp_path, channels, options):
     assert_equal(loaded(tmp_path / "x.tif"), DEEP[..., :channels])
 
 
+def test_32_bit_tiff_keeps_its_sign(loaded, tmp_path):
+    for pixels in (np.uint32([[[1], [2**32 - 1]]]), np.int32([[[1], [-1]]])):
+        needs.module("tifffile").imwrite(tmp_path / "x.tif", pixels[..., 0])
+        assert_equal(loaded(tmp_path / "x.tif"), pixels)
+
+
 def test_a_palette_gives_its_colours_and_its_transparency(loaded, tmp_path):
     image = Image.fromarray(np.uint8([[0, 1]]))
     image.putpalette([10, 20, 30, 40, 50, 60])

@@ -61,7 +61,7 @@ def test_metadata_too_large_for_a_tensor_is_left_out_with_a_warning(local_store,
 def test_a_truncated_file_is_refused(refused, weights, tmp_path, keep):
     save_file(weights, path := tmp_path / "m.safetensors")
     path.write_bytes(path.read_bytes()[:keep])
-    refused(path, "cut short|truncated")
+    refused(path, "truncated")
 
 
 @pytest.mark.parametrize("notes", ["[", "[]", '{"x": 3}', '{"x": {"layout": 4}}', '{"x": {"metadata": {"a": 1}}}'])

@@ -21,7 +21,7 @@ _TOLERANCE = 1e-5
 
 def demo(
     images: Annotated[
-        list[str] | None, typer.Argument(metavar="[IMAGE]...", help="Of any sizes. Without any, it makes frames.")
+        list[str] | None, typer.Argument(metavar="IMAGE", help="Of any sizes. Without any, it makes frames.")
     ] = None,
 ) -> None:
     """Run a vision pipeline on a private server, and check it against NumPy."""

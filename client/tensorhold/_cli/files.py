@@ -22,7 +22,7 @@ def put(
     server: Server,
     paths: Annotated[
         list[str],
-        typer.Argument(metavar="PATH...", help=".safetensors, its index, .npy, .npz, .binaryproto, image or folder."),
+        typer.Argument(metavar="PATH", help=".safetensors, its index, .npy, .npz, .binaryproto, image or folder."),
     ],
     name: Annotated[str | None, option("--name", "NAME", "For one tensor. By default it is the file's.")] = None,
     prefix: Annotated[str, option("--prefix", "PREFIX", "Goes before every name, as in model/.")] = "",
@@ -76,13 +76,15 @@ def get(
     """Save tensors to a file, as they all were at one moment, or print one."""
     from tensorhold._files.saving import save
 
+    is_prefix = not name or name.endswith("/")
+    if path is None and is_prefix:
+        raise InvalidArgumentError("a prefix is saved, and not printed: give a FILE, or list it with `tensorhold ls`")
     if path is not None and index is not None:
         raise InvalidArgumentError("--index is for printing, and a file gets the whole tensor")
     with server.connect() as store:
         if path is None:
             (output.print_json if as_json else output.print_values)(_read(store, name, index, dtype, if_version))
             return
-        is_prefix = not name or name.endswith("/")
         with output.progress_bar() as progress:
             done = save(
                 store._connection,

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorhold._shared.errors import InvalidArgumentError, TensorholdError
+from tensorhold._shared.errors import InvalidArgumentError, TensorholdError, UnavailableError
 from tensorhold._store import Store, connect
 
 _SHELL_SAFE = re.compile(r"[\w./+=@-]+")
@@ -45,9 +45,12 @@ class Server:
 
     def connect(self) -> Store:
         transport: Any = self.transport
-        return connect(
-            self.address, token=self.token, tls=self.credentials(), timeout=self.timeout, transport=transport
-        )
+        try:
+            return connect(
+                self.address, token=self.token, tls=self.credentials(), timeout=self.timeout, transport=transport
+            )
+        except UnavailableError as error:
+            raise UnavailableError(f"{error}. Start one with `tensorhold serve`, or check --address") from None
 
     def credentials(self) -> Any:
         files = self.tls_ca, self.tls_client_key, self.tls_client_cert

@@ -75,7 +75,7 @@ def _thinned(shape: Sequence[int]) -> tuple[slice, ...]:
     steps, extents = [1] * len(shape), list(shape)
     while math.prod(extents) > _SAMPLE:
         axis = extents.index(max(extents))
-        steps[axis] = steps[axis] * 3 // 2 + 1 | 1  # odd, so as not to keep in step with interleaved data
+        steps[axis] = steps[axis] * 3 // 2 + 1 | 1  # odd, to fall out of step with powers of two
         extents[axis] = -(-shape[axis] // steps[axis])
     return tuple(slice(None, None, step) for step in steps)
 

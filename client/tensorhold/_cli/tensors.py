@@ -28,7 +28,7 @@ def ls(server: Server, prefix: Prefix = "", as_json: Json = False) -> None:
 
 def rm(
     server: Server,
-    names: Annotated[list[str], name_argument("The tensors.", "NAME...")],
+    names: Annotated[list[str], name_argument("The tensors.", "NAME")],
     recursive: Annotated[bool, option("--recursive", None, "Also delete all under NAME/.", "-r")] = False,
     force: Annotated[bool, option("--force", None, "Pass over names that do not exist.", "-f")] = False,
     as_json: Json = False,

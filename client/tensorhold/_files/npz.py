@@ -21,8 +21,8 @@ from tensorhold._sources import HostSource
 
 _NOTE = b"tensorhold:"
 _COMMENT_BYTES = 0xFFFF
-# zipfile raises RuntimeError for encryption and for a compression that it lacks.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError)
+# zipfile raises OSError for a wild offset, and RuntimeError for encryption or a compression that it lacks.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, UnicodeError)
 
 
 @contextmanager
@@ -58,8 +58,9 @@ class _Member(FileSource):
 
 
 def read(path: Path, stack: ExitStack) -> list[Incoming]:
+    file = open_input(path, stack)
     try:
-        archive = stack.enter_context(zipfile.ZipFile(open_input(path, stack)))
+        archive = stack.enter_context(zipfile.ZipFile(file))
     except _DAMAGE as error:
         raise InvalidArgumentError(f"it is truncated, or not a zip archive: {error}") from None
     tensors = []

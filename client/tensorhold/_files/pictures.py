@@ -17,6 +17,17 @@ from tensorhold._shared.errors import InvalidArgumentError, attempt
 _UINT16 = np.dtype(np.uint16)
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations
+# Each of Pillow's decoders has its own way to say that a file is damaged.
+_DAMAGE = (
+    OSError,
+    EOFError,
+    SyntaxError,
+    ValueError,
+    TypeError,
+    LookupError,
+    RuntimeError,
+    Image.DecompressionBombError,
+)
 
 # Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it gives the low one.
 _LOW_BYTES = {
@@ -54,7 +65,7 @@ def _opened(path: Path) -> Iterator[tuple[ImageFile.ImageFile, IO[bytes]]]:
             raise
         except UnidentifiedImageError:
             raise InvalidArgumentError("it is truncated, or not an image that Pillow knows") from None
-        except (OSError, ValueError, SyntaxError, EOFError, IndexError, Image.DecompressionBombError) as error:
+        except _DAMAGE as error:
             raise InvalidArgumentError(f"Pillow cannot decode it: {error}") from None
 
 

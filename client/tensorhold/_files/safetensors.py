@@ -19,11 +19,11 @@ _NOTES = "tensorhold"  # the entry of the file's metadata that has each tensor's
 
 def read(path: Path, stack: ExitStack) -> list[Incoming]:
     file = open_input(path, stack)
-    arrays, metadata, offset = read_header(file)
     try:
         safe_open(path, "numpy")
     except SafetensorError as error:
-        raise InvalidArgumentError(f"safetensors refuses it: {error}") from None
+        raise InvalidArgumentError(f"it is truncated, or not in the safetensors format: {error}") from None
+    arrays, metadata, offset = read_header(file)
     if not isinstance(notes := parse_json(metadata.pop(_NOTES, "{}"), f"its {_NOTES!r} metadata"), dict):
         raise InvalidArgumentError(f"its {_NOTES!r} metadata is damaged")
     tensors = []
