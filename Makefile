@@ -28,6 +28,11 @@ stubs: $(VENV)-stubs/.installed-stubs
 bench: $(VENV)/.installed-peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# It installs nothing, so that it also works offline, in any Python that has the dependencies.
+gpu-check:
+	PYTHONPATH="$(CURDIR)/client:$(CURDIR)/server$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check
+
 $(VENV)/.created $(VENV)-stubs/.created:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet 'pip>=25.1'

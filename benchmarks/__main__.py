@@ -37,6 +37,15 @@ def _options() -> argparse.Namespace:
     return options
 
 
+def _set_environment(runtime: str) -> None:
+    """Default settings, no sight of the user's own servers, and bytecode as an installed package has it."""
+    for name in [name for name in os.environ if name.startswith(("TENSORHOLD_", "PYTHONDONTWRITEBYTECODE"))]:
+        del os.environ[name]
+    os.environ["TENSORHOLD_RUNTIME_DIR"] = runtime
+    os.environ["PYTHONWARNINGS"] = "ignore:pkg_resources"  # Vineyard's
+    warnings.filterwarnings("ignore", "pkg_resources")
+
+
 def _measure(bench: Bench, name: str, rows: list[Row]) -> list[Outcome]:
     print(f"\n{title(name)}\n{report.line(report.HEADINGS)}")
     outcomes, start = [], time.monotonic()
@@ -72,11 +81,7 @@ def main() -> int:
     rerun_isolated()
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="th") as runtime, tempfile.TemporaryDirectory(dir=options.out) as scratch:
-        for name in [name for name in os.environ if name.startswith("TENSORHOLD_")]:
-            del os.environ[name]
-        os.environ["TENSORHOLD_RUNTIME_DIR"] = runtime
-        os.environ["PYTHONWARNINGS"] = "ignore:pkg_resources"  # Vineyard's, here and in the processes started
-        warnings.filterwarnings("ignore", "pkg_resources")
+        _set_environment(runtime)
         bench = Bench(quick=options.quick, seed=options.seed, scratch=Path(scratch).absolute())
         chosen = {
             name: rows

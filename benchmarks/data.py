@@ -66,6 +66,11 @@ def size(nbytes: int) -> str:
     return format_size(nbytes).replace(".0 ", " ")
 
 
+def prime(nbytes: int) -> None:
+    """Use and free so much memory. A virtual machine is slow to hand over any that it has not used lately."""
+    np.ones(nbytes, np.uint8)
+
+
 def raw(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 

@@ -9,7 +9,7 @@ from benchmarks.tables import title
 
 Tables = Mapping[str, Sequence[Outcome]]
 HEADINGS = ("Row", OURS, "Against", "Ratio", "Target", "Met", "Others")
-_WIDTHS = (56, 10, 38, 7, 6, 4, 0)
+_WIDTHS = (62, 10, 40, 7, 6, 4, 0)
 _MET = {True: "yes", False: "NO", None: ""}
 
 

@@ -77,7 +77,7 @@ def geometric_means(outcomes: Iterable[Outcome]) -> list[Ratio]:
                 groups[target].append(ratio.value)
     return [
         Ratio(
-            f"{'/'.join(target.peers)}, {len(values)} {target.group or 'row'}s",
+            f"{'/'.join(target.peers)}, {len(values)} {target.group or 'transfer'} rows",
             statistics.geometric_mean(values),
             target.mean,
         )

@@ -66,7 +66,7 @@ def race(
         except Exception as error:
             if peer_of(label) == OURS:
                 raise
-            note(f"left out where it failed: {textwrap.shorten(f'{label}: {error}', 140)}")
+            note(f"left out a setting of {peer_of(label)}: {textwrap.shorten(str(error), 120)}")
 
     def has_a_chance(label: str) -> bool:
         peers = pooled if peer_of(label) in pooled else [peer_of(label)]

@@ -18,7 +18,7 @@ Setting = tuple[str, Callable[[], Any]]  # the end of a label, and what selects 
 
 
 class Cpu:
-    device, kind, library, floor = "cpu", "numpy", "NumPy", "memcpy"
+    device, kind, library, floor = "cpu", "numpy", "NumPy", "memcpy, 1 thread"
     pooled: tuple[str, ...] = ("NumPy", "PyTorch", "OpenCV")  # only the best of these counts
 
     @property

@@ -45,7 +45,7 @@ class Reduce(NamedTuple):
         sides = {OURS: Side(partial(tensor.reduce, self.op, self.axes), partial(within, 1e-5))}
         for label, run, select in reduce_peers.ways(bench, place, source, self.op, self.axes):
             sides[label] = Side(run, partial(within, 1e-2), select)  # they may round to the input's dtype
-        floor = "one read" if place is CPU else place.floor
+        floor = "one read, 1 thread" if place is CPU else place.floor
         sides[floor] = _reading(source) if place is CPU else place.copying(source.nbytes)
         return bench.race(sides, pooled=place.pooled)
 

@@ -49,6 +49,8 @@ def _numpy(xp: Any, x: Any, op: str, axes: Shape) -> Forms:
     def reduce(x: Any) -> Any:
         if op.startswith("arg"):
             return getattr(xp, op)(*_along_one(xp.moveaxis, x, axes))
+        if op == "asum" and x.dtype.kind == "i":
+            return abs(x).view(f"u{x.itemsize}").sum(axes, total)  # the least integer's magnitude fits only there
         if op == "asum":
             return (x if x.dtype.kind in "bu" else abs(x)).sum(axes, total)
         if op == "sumsq" and xp is np:

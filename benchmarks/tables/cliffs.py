@@ -35,7 +35,7 @@ def rows(bench: Bench) -> Iterator[Row]:
             yield Row(f"p99 of a small get beside {what}, {door}", measure, [WITHIN_LIMIT])
     for what, tenth, work in (
         ("{:,} tensors", 1000, _tensors),
-        ("{:,} MiB", 32 if bench.quick else 100, _mebibytes),
+        ("{:,} MiB", 100, _mebibytes),
         ("{} clients", 3, _clients),
     ):
         name, targets = what.format(10 * tenth), [Target((_TENFOLD,), ABOUT)]
@@ -104,7 +104,7 @@ def _tenfold_memory(bench: Bench, work: Callable[..., Side], tenth: int) -> Figu
         store, server = bench.new_server()
         before = private_bytes(server)
         sample(work(bench, store, count))
-        return private_bytes(server) - before + store.info().devices[0].used
+        return private_bytes(server) - before + store.info().devices["cpu"].used
 
     return {OURS: growth(10 * tenth), _TENFOLD: 10 * growth(tenth)}
 
@@ -118,7 +118,9 @@ def _idle(bench: Bench) -> Figures:
         bench.for_row(bench.for_row(th.connect(store.address, transport=door)).watch())
     wait_for_servers()
     seconds = 2 if bench.quick else 5
-    busy = max(server_cpu_over(seconds), 1 / os.sysconf("SC_CLK_TCK") / seconds)  # the least that can be seen
+    least = 1 / os.sysconf("SC_CLK_TCK") / seconds
+    busy = max(server_cpu_over(seconds), least)
+    bench.note(f"idle CPU is counted in clock ticks, so it never reads below {least:.1%}")
     if not same(store.get("x"), view):
         raise WrongResult("the tensor changed")
     return {OURS: busy, LIMIT: 0.01}

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 import tensorhold as th
 from benchmarks.bench import Bench
-from benchmarks.data import GIB, MIB, all_same, noise, resnet50, size
+from benchmarks.data import GIB, MIB, all_same, noise, prime, resnet50, size
 from benchmarks.rows import OURS, Figures, Row, Target
 from benchmarks.timing import Side
 from benchmarks.transfers import Batch
@@ -31,6 +31,14 @@ def _layers(nbytes: int) -> Batch:
     return {f"layer{i}": noise((2048, 2048), "float32") for i in range(nbytes // (16 * MIB))}
 
 
+def _nbytes(arrays: Batch) -> int:
+    return sum(array.nbytes for array in arrays.values())
+
+
+def _prime(arrays: Batch) -> None:
+    prime(_nbytes(arrays) + GIB)
+
+
 def _written(bench: Bench, arrays: Batch) -> Path:
     save_file(dict(arrays), path := bench.folder() / "model.safetensors")
     return path
@@ -47,6 +55,7 @@ def _save(bench: Bench, arrays: Batch) -> Figures:
     def fill() -> None:
         stores.append(bench.for_row(th.embedded(device="cpu", data_dir=folder)))
         stores[-1].put_many(arrays)
+        _prime(arrays)
 
     def check_ours(_: object) -> bool:
         # Before the stop, which would save whatever the flush had not.
@@ -54,7 +63,7 @@ def _save(bench: Bench, arrays: Batch) -> Figures:
         stores.pop().close()
         restored = _holds(th.embedded(device="cpu", data_dir=folder), arrays)
         shutil.rmtree(folder)
-        return restored and saved >= sum(array.nbytes for array in arrays.values())
+        return restored and saved >= _nbytes(arrays)
 
     def save_theirs() -> None:
         save_file(dict(arrays), path)
@@ -66,7 +75,10 @@ def _save(bench: Bench, arrays: Batch) -> Figures:
         path.unlink()
         return restored
 
-    sides = {OURS: Side(lambda: stores[-1].flush(), check_ours, fill), "safetensors": Side(save_theirs, check_theirs)}
+    sides = {
+        OURS: Side(lambda: stores[-1].flush(), check_ours, fill),
+        "safetensors": Side(save_theirs, check_theirs, partial(_prime, arrays)),
+    }
     return bench.race(sides, rounds=2)
 
 
@@ -75,7 +87,7 @@ def _restore(bench: Bench, arrays: Batch) -> Figures:
     with start() as store:
         store.put_many(arrays)
     sides = {
-        OURS: Side(start, partial(_holds, arrays=arrays)),
+        OURS: Side(start, partial(_holds, arrays=arrays), partial(_prime, arrays)),
         "safetensors": _loading(_written(bench, arrays), arrays),
     }
     return bench.race(sides, rounds=2)
@@ -90,9 +102,9 @@ def _load(bench: Bench, arrays: Batch) -> Figures:
         store.load(path, prefix=(prefix := next(prefixes)))
         return prefix
 
-    ours = Side(load, lambda prefix: all_same(store.view_many(prefix), arrays))
+    ours = Side(load, lambda prefix: all_same(store.view_many(prefix), arrays), partial(_prime, arrays))
     return bench.race({OURS: ours, "safetensors": _loading(path, arrays)}, rounds=3 if bench.quick else 5)
 
 
 def _loading(path: Path, arrays: Batch) -> Side:
-    return Side(partial(load_file, path), partial(all_same, expected=arrays))
+    return Side(partial(load_file, path), partial(all_same, expected=arrays), partial(_prime, arrays))

@@ -87,7 +87,7 @@ def _filled(bench: Bench, count: int) -> tuple[th.Store, int]:
         store.put_many(arrays, prefix=f"model{batch}/")
     if len(store) != count:
         raise WrongResult(f"the store holds {len(store)} tensors")
-    return store, private_bytes(server) - before + store.info().devices[0].used - 256 * count
+    return store, private_bytes(server) - before + store.info().devices["cpu"].used - 256 * count
 
 
 def _overhead(bench: Bench, count: int) -> Figures:

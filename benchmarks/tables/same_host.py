@@ -7,11 +7,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
-
 import tensorhold as th
 from benchmarks.bench import Bench
-from benchmarks.data import GIB, KIB, MIB, Array, noise, resnet50, same, stamp, touch
+from benchmarks.data import GIB, KIB, MIB, Array, noise, prime, resnet50, same, stamp, touch
 from benchmarks.peers import Client
 from benchmarks.processes import talking_to
 from benchmarks.rows import OURS, Figures, Row, Target
@@ -42,8 +40,7 @@ def _put_fresh(bench: Bench) -> Figures:
             client.put(name := next(names), array)
             return name
 
-        # A virtual machine is slow to hand over memory that it has not used lately, which is no store's doing.
-        return Side(put, lambda name: same(client.get(name), array), partial(np.ones, GIB, np.uint8))
+        return Side(put, lambda name: same(client.get(name), array), partial(prime, GIB))
 
     sides = {label: side(client) for label, client in bench.clients("local", "ray", "vineyard").items()}
     return bench.race(sides | {"np.copyto": copying(array)}, rounds=2 if bench.quick else 5)
