@@ -94,7 +94,8 @@ def test_a_worker_inherits_no_secret_and_ends_with_a_killed_server(tmp_path):
     with Server("--allow-kernels", env=environment) as server, server.connect("local") as store:
         y = store.create("y", 8)
         twin(store, "saxpy")(y, y, 1, 8, global_size=8).wait()
-        (worker,) = psutil.Process(server.process.pid).children()
+        children = psutil.Process(server.process.pid).children()
+        (worker,) = [child for child in children if "tensorhold_server.kernels.worker" in child.cmdline()]
         assert "hush-hush" not in str(worker.environ())
         held = [os.readlink(path) for path in Path(f"/proc/{worker.pid}/fd").iterdir() if int(path.name) > 2]
         assert [link.partition(":")[0] for link in held] == ["socket"]

@@ -152,12 +152,14 @@ def test_a_forked_child_sees_earlier_launches_and_makes_its_own(add, x, y):
 
 def test_the_interpreter_finishes_its_launches_before_it_exits(host_store, door, x, y):
     code = """
+        import atexit
         from tests.kernels.twins import twin
         store = th.connect(sys.argv[1], transport=sys.argv[2])
         saxpy, x, y = twin(store, "saxpy"), store["x"].reorder(scale=2), store["y"]
         for _ in range(50):
             saxpy(x, y, 1, 8, global_size=8)
+        atexit.register(saxpy, y, y, 1, 8, global_size=8)
     """
     with python(code, host_store.address, door) as program:
         assert program.wait() == 0
-    assert y[0] == 100
+    assert y[0] == 200

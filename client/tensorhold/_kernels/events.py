@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tensorhold._connection import Connection
@@ -98,12 +99,15 @@ class _Queue:
 
     def submit(self, name: str, work: Callable[[], float], after: Sequence[Event]) -> Event:
         with self._lock:
-            event = Event(name)
-            try:
-                self._thread.submit(self._run, event, [work], after)
-            except RuntimeError:
-                raise FailedPreconditionError("no launch can start once the interpreter is exiting") from None
+            event, previous = Event(name), self._last
             self._last, self._backlog[self.settle] = event, None
+            with suppress(RuntimeError):
+                self._thread.submit(self._run, event, [work], after)
+                return event
+        # The main thread has ended, and with it the background one.
+        if previous:
+            previous._join()
+        self._run(event, [work], after)
         return event
 
     def drain(self) -> None:

@@ -104,12 +104,12 @@ class Kernel:
         return request, passed
 
     def _completed(self, arguments: Sequence[Any]) -> list[Any]:
-        """With the signature's own local sizes, where the call gives none."""
+        """With the signature's own local sizes, unless the call gives its own."""
         values = list(arguments)
-        for position, parameter in enumerate(self._signature):
-            given = values[position] if position < len(values) else None
-            if isinstance(parameter, Local) and not isinstance(given, Local):
-                values.insert(position, parameter)
+        if len(values) < len(self._signature):
+            for position, parameter in enumerate(self._signature):
+                if isinstance(parameter, Local):
+                    values.insert(position, parameter)
         if len(values) != len(self._signature):
             needed = sum(not isinstance(parameter, Local) for parameter in self._signature)
             raise InvalidArgumentError(

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyopencl as cl
@@ -20,6 +20,8 @@ from tensorhold_server.kernels import opencl_compiler
 from tensorhold_server.kernels.guards import guarded
 from tensorhold_server.kernels.job import SPECIALISING, Definition, Job
 from tensorhold_server.kernels.runner import Built, Fault, Runner
+
+_ReadBack: TypeAlias = Callable[[], None]  # waits for the kernel, then brings a result to its region
 
 _MOST_RANGES = 4096  # remembered
 _LOCAL_ALIGNMENT = 128  # that of the widest type
@@ -67,18 +69,17 @@ class OpenClRunner(Runner):
             except cl.Error as error:
                 raise InvalidArgumentError(f"{self._device.name} refuses it: {error}") from None
             try:
-                event.wait()
                 for read_back in read_backs:
                     read_back()
-                self._queue.finish()
+                event.wait()
             except cl.Error as error:
                 raise Fault(f"it faulted on {self._device.name}: {error}") from None
             return float(event.profile.end - event.profile.start) * 1e-9
 
-    def _bind(self, kernel: Any, job: Job, arrays: Sequence[Array], stack: ExitStack) -> list[Callable[[], None]]:
-        """Set the arguments. Returns what brings the results back to the regions."""
+    def _bind(self, kernel: Any, job: Job, arrays: Sequence[Array], stack: ExitStack) -> list[_ReadBack]:
+        """Set the arguments."""
         buffers: dict[int, Any] = {}
-        read_backs: list[Callable[[], None]] = []
+        read_backs: list[_ReadBack] = []
         if not self.on_host:
             _refuse_aliased_lists(job)
         for position, ((kind, _), argument) in enumerate(zip(job.definition.signature, job.arguments, strict=True)):
@@ -98,7 +99,7 @@ class OpenClRunner(Runner):
             kernel.set_arg(position, value)
         return read_backs
 
-    def _buffer(self, array: Array, stack: ExitStack, read_backs: list[Callable[[], None]] | None = None) -> Any:
+    def _buffer(self, array: Array, stack: ExitStack, read_backs: list[_ReadBack] | None = None) -> Any:
         """A CPU works in the array itself. Any other device may keep a copy."""
         access = cl.mem_flags.READ_WRITE if array.flags.writeable else cl.mem_flags.READ_ONLY
         buffer = cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=array)
@@ -108,7 +109,7 @@ class OpenClRunner(Runner):
         return buffer
 
     def _shared_list(
-        self, numbers: list[int], members: dict[int, Array], stack: ExitStack, read_backs: list[Callable[[], None]]
+        self, numbers: list[int], members: dict[int, Array], stack: ExitStack, read_backs: list[_ReadBack]
     ) -> Any:
         """The pointers and their tensors in one block of shared virtual memory, so that all are resident."""
         if not self._device.svm_capabilities:
@@ -130,6 +131,7 @@ class OpenClRunner(Runner):
                 for number, array in members.items():
                     if array.flags.writeable:
                         array[:] = np.asarray(mapped).view(np.uint8)[places[number] :][: len(array)]
+            self._queue.finish()
 
         read_backs.append(read_back)
         return block

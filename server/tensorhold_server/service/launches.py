@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from tensorhold._shared import launches, wire
+from tensorhold._shared import launches
 from tensorhold._shared.dtypes import BOOL, UINT8
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
 from tensorhold._shared.launches import IN, LOCAL, OUT, SCALAR
@@ -19,7 +19,7 @@ from tensorhold_server.plan.map import plan_reorder
 from tensorhold_server.registry import require
 from tensorhold_server.service import reads, writes
 from tensorhold_server.service.call import Call, Store
-from tensorhold_server.service.fields import Ref, describe, described_size, parse_ref
+from tensorhold_server.service.fields import Ref, first_page, parse_ref
 from tensorhold_server.value import Value
 
 
@@ -90,7 +90,7 @@ def launch(store: Store, call: Call, request: pb.LaunchRequest) -> pb.LaunchResp
                 changes = _successors(call.pins, values, results)
                 claim.commit(changes)
                 values |= changes
-    tensors = [describe(*item) for item in next(wire.pages(values.items(), described_size))]
+    tensors = first_page(values)
     return pb.LaunchResponse(tensors=tensors, elapsed_seconds=outcome.elapsed, lists=outcome.lists)
 
 
