@@ -23,7 +23,7 @@ def _variable_of(name: str) -> str:
     return "TENSORHOLD_" + name.upper()
 
 
-def _option(name: str, metavar: str | None, text: str, default: object = None) -> Any:
+def _option(name: str, metavar: str, text: str, default: object = None) -> Any:
     shown = False if default is None else str(default)
     return typer.Option(_flag_of(name), envvar=_variable_of(name), metavar=metavar, help=text, show_default=shown)
 
@@ -45,8 +45,8 @@ def serve(
     data_dir: Annotated[
         str | None, _option("data_dir", "DIR", "Where tensors are saved.", "~/.local/share/tensorhold/PORT")
     ] = None,
-    no_persist: Annotated[bool, _option("no_persist", None, "Save nothing.")] = False,
-    allow_kernels: Annotated[bool, _option("allow_kernels", None, "Let clients run their own code here.")] = False,
+    no_persist: Annotated[bool, _option("no_persist", "", "Save nothing.")] = False,
+    allow_kernels: Annotated[bool, _option("allow_kernels", "", "Let clients run their own code here.")] = False,
     kernel_timeout: Annotated[
         str | None, _option("kernel_timeout", "SECONDS", "How long a client's kernel may run.", Settings.kernel_timeout)
     ] = None,
@@ -55,8 +55,8 @@ def serve(
     tls_client_ca: Annotated[
         str | None, _option("tls_client_ca", "FILE", "Admit only clients with a certificate from this authority.")
     ] = None,
-    plaintext: Annotated[bool, _option("plaintext", None, "Listen beyond loopback without TLS.")] = False,
-    no_auth: Annotated[bool, _option("no_auth", None, "Ask for no token.")] = False,
+    plaintext: Annotated[bool, _option("plaintext", "", "Listen beyond loopback without TLS.")] = False,
+    no_auth: Annotated[bool, _option("no_auth", "", "Ask for no token.")] = False,
     metrics: Annotated[str | None, _option("metrics", "HOST:PORT", "Serve Prometheus metrics here.")] = None,
     lease: Annotated[
         str | None,

@@ -30,6 +30,7 @@ from tensorhold_server.service import Call, Serve, Store
 
 log = logging.getLogger(__name__)
 
+_PENDING_CALLS = 16384
 _LAST_RESPONSE_SECONDS = 1.0
 _DETAIL_BYTES = 2000  # escaped, they must stay under gRPC's 8 KB for metadata
 
@@ -40,6 +41,9 @@ _OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.server_handshake_timeout_ms", KEEPALIVE_MS),
+    # By default gRPC cancels calls at random, health checks among them, once a burst has 1000 waiting to start.
+    ("grpc.server.max_pending_requests", _PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
 ]
 
 

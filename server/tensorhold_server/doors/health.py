@@ -13,7 +13,8 @@ from tensorhold._shared.errors import InvalidArgumentError
 
 SERVICE = "grpc.health.v1.Health"
 
-_READERS, _READ_SECONDS = 2, 2.0
+_OURS = ("", wire.SERVICE.full_name)
+_READ_SECONDS, _REQUEST_BYTES = 2.0, 1024
 _WATCHERS = 256
 
 
@@ -22,7 +23,7 @@ class Health:
 
     def __init__(self) -> None:
         self.serving = True
-        self._readers = threading.Semaphore(_READERS)
+        self._reading = threading.Lock()
         self._watchers: set[Callable[[], None]] = set()
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -62,16 +63,17 @@ class Health:
             self._watchers.discard(over.set)
 
     def _asks_about_us(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bool:
-        """With every reader busy, the request goes unread and the answer is about the whole server."""
-        if not self._readers.acquire(timeout=0.05):
+        """While another's is being read, the request goes unread and the answer is about the whole server."""
+        if not self._reading.acquire(timeout=0.05):
             return True
         try:
             with _cancelled_after(_READ_SECONDS, context):
-                return wire.decode(HealthCheckRequest, next(requests, b"")).service in ("", wire.SERVICE.full_name)
+                request = next(requests, b"")
+            return len(request) <= _REQUEST_BYTES and wire.decode(HealthCheckRequest, request).service in _OURS
         except (grpc.RpcError, InvalidArgumentError):
             return False
         finally:
-            self._readers.release()
+            self._reading.release()
 
 
 @contextmanager

@@ -1,0 +1,210 @@
+import os
+import shutil
+import socket
+import subprocess
+import threading
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+import tensorhold as th
+from tensorhold._shared import cards
+from tensorhold_server.doors.access import permitted_port, tls_credentials
+from tensorhold_server.doors.card import kept_token
+from tensorhold_server.doors.local import LocalDoor
+from tensorhold_server.settings import Settings
+from tests import needs
+from tests.deployment import peers
+from tests.servers import Server, eventually
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("access")
+    with Server("--data-dir", folder / "data", "--socket", folder / "s", "--log-level", "debug") as server:
+        server.folder = folder
+        yield server
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    """Self-signed certificates, each its own authority."""
+    needs.require(shutil.which("openssl"), "openssl")
+    folder = tmp_path_factory.mktemp("pem")
+    request = (
+        "openssl req -x509 -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -addext subjectAltName=IP:127.0.0.1"
+    )
+    for name in ("server", "client", "stranger", "locked"):
+        secret = "-passout pass:word" if name == "locked" else "-nodes"
+        files = f"-subj /CN={name} -keyout {name}.key -out {name}.crt"
+        subprocess.run(f"{request} {secret} {files}".split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+def refusal(server):
+    """What a server that cannot start says."""
+    assert server.launch().wait(60) in (1, 2)
+    assert "Traceback" not in server.log
+    return server.log
+
+
+def test_every_rpc_and_reflection_refuse_a_caller_before_reading_its_request(server):
+    never = threading.Event()
+    paths = [f"/tensorhold.v1.TensorStoreService/{name}" for name in peers.METHODS]
+    paths += [f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo" for version in ("v1", "v1alpha")]
+    with peers.channel(server) as channel:
+        for path in paths:
+            for metadata in ((), (("authorization", "Bearer wrong"),)):
+                call = channel.stream_stream(path)(iter(never.wait, True), timeout=20, metadata=metadata)
+                assert call.code() == grpc.StatusCode.UNAUTHENTICATED, path
+    never.set()
+
+
+def test_reflection_lists_the_services_for_a_caller_with_the_token(server):
+    with peers.channel(server) as channel:
+        ask = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo
+        (answer,) = ask(iter([reflection_pb2.ServerReflectionRequest(list_services="")]), metadata=peers.bearer(server))
+    listed = {service.name for service in answer.list_services_response.service}
+    assert listed >= {"tensorhold.v1.TensorStoreService", "grpc.health.v1.Health"}
+
+
+def test_health_needs_no_token(server):
+    with peers.channel(server) as channel:
+        assert peers.health(channel) == peers.health(channel, "tensorhold.v1.TensorStoreService") == "SERVING"
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            peers.health(channel, "another.Service")
+
+
+def test_health_checks_that_never_finish_are_cut_off_and_hold_up_no_other(server):
+    never = threading.Event()
+    with peers.channel(server) as channel:
+        check = channel.stream_unary("/grpc.health.v1.Health/Check")
+        stalled = [check.future(iter(never.wait, True), timeout=20) for _ in range(12)]
+        assert peers.health(channel) == "SERVING"
+        codes = [call.code() for call in stalled]
+    never.set()
+    assert set(codes) == {grpc.StatusCode.OK, grpc.StatusCode.CANCELLED}
+    assert codes.count(grpc.StatusCode.CANCELLED) == 1
+
+
+def test_only_the_owner_can_read_the_token_or_open_the_socket(server):
+    runtime = cards.runtime_dir()
+    for path in (server.folder / "data/token", server.folder / "s", *runtime.glob("*.card")):
+        assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_the_token_is_in_no_log_or_error(server):
+    token = cards.find_card(server.address).token
+    with pytest.raises(th.AuthError) as refused:
+        server.connect("grpc", token=token + "x")
+    server.connect("grpc").close()
+    assert token not in str(refused.value) + server.log
+
+
+def test_a_token_is_kept_for_the_next_start_and_made_private_again(tmp_path):
+    token = kept_token(tmp_path / "token")
+    (tmp_path / "token").chmod(0o644)
+    assert kept_token(tmp_path / "token") == token != kept_token(tmp_path / "other")
+    assert (tmp_path / "token").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_given_token_is_required_and_reaches_no_file_or_child_process(tmp_path):
+    token = "given-s3cret"
+    variables = {"TENSORHOLD_TOKEN": token, "XDG_CACHE_HOME": str(tmp_path / "cold")}  # so that a compiler is started
+    with Server("--data-dir", tmp_path / "data", env=variables) as server:
+        process = psutil.Process(server.process.pid)
+        child = eventually(lambda: [each for each in process.children() if each.cmdline() != process.cmdline()])[0]
+        seen = [child.environ(), child.cmdline(), process.cmdline(), cards.find_card(server.address), server.log]
+        child.kill()
+        assert "XDG_CACHE_HOME" in seen[0]
+        assert token not in str(seen)
+        assert not (tmp_path / "data/token").exists()
+        server.connect("grpc", token=token).close()
+        with pytest.raises(th.AuthError):
+            server.connect("grpc")
+
+
+@pytest.mark.parametrize(
+    ("shared", "message"),
+    [
+        ("port", "another server or program is using it"),
+        ("--socket", "another server is using it"),
+        ("--data-dir", "another"),
+    ],
+)
+def test_a_second_server_is_refused_and_the_first_goes_on(server, shared, message):
+    paths = {"--socket": server.folder / "s", "--data-dir": server.folder / "data"}
+    second = Server(*((shared, paths[shared]) if shared in paths else ()))
+    if shared == "port":
+        second.address = server.address
+    assert message in refusal(second).splitlines()[-1]
+    for door in ("local", "grpc"):
+        server.connect(door).close()
+
+
+def test_a_file_or_another_programs_socket_is_never_replaced(tmp_path):
+    (tmp_path / "file").write_text("mine")
+    with pytest.raises(th.FailedPreconditionError, match="is not a socket"):
+        LocalDoor(None, tmp_path / "file", 0o600)
+    with socket.create_server(str(tmp_path / "taken"), family=socket.AF_UNIX):
+        with pytest.raises(th.FailedPreconditionError, match="another program"):
+            LocalDoor(None, tmp_path / "taken", 0o600)
+        assert sorted(os.listdir(tmp_path)) == ["file", "taken"]
+
+
+def test_a_runtime_folder_that_others_can_enter_is_refused(tmp_path):
+    tmp_path.chmod(0o755)
+    assert "belongs to this user alone" in refusal(Server(env={"TENSORHOLD_RUNTIME_DIR": str(tmp_path)}))
+
+
+def test_listening_beyond_loopback_needs_tls_or_consent():
+    for address in ("0.0.0.0:1", "[::]:1"):
+        with pytest.raises(th.InvalidArgumentError, match="--plaintext"):
+            permitted_port(address, Settings())
+    assert permitted_port("0.0.0.0:1", Settings(plaintext=True)) == ("0.0.0.0", 1)
+    assert permitted_port("0.0.0.0:1", Settings(tls_cert=Path("c"))) == ("0.0.0.0", 1)
+
+
+def test_tls_admits_a_client_that_trusts_the_server_and_has_the_token(pem):
+    with Server("--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key") as server:
+        with server.connect("grpc", tls=pem / "server.crt") as store:
+            assert store.put("x", [1, 2]).sum() == 3
+        with pytest.raises(th.AuthError):
+            server.connect("grpc", tls=pem / "server.crt", token="wrong")
+        for tls in (None, pem / "stranger.crt"):
+            with pytest.raises(th.UnavailableError):
+                server.connect("grpc", tls=tls, timeout=0.1)
+
+
+def test_mutual_tls_admits_only_clients_of_its_authority(pem):
+    def credentials(name):
+        files = ["server.crt", f"{name}.key", f"{name}.crt"] if name else ["server.crt"]
+        return grpc.ssl_channel_credentials(*((pem / file).read_bytes() for file in files))
+
+    options = "--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key", "--tls-client-ca", pem / "client.crt"
+    with Server(*options, "--no-auth") as server:
+        with server.connect("grpc", tls=credentials("client")) as store:
+            assert store.put("x", [1, 2]).sum() == 3
+        for name in ("stranger", None):
+            channel = grpc.secure_channel(server.address, credentials(name))
+            with channel, pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+                peers.health(channel)
+
+
+@pytest.mark.parametrize(
+    ("cert", "key", "authority", "message"),
+    [
+        ("missing", "server.key", None, "missing for --tls-cert: No such file"),
+        ("server.key", "server.crt", None, "--tls-cert: it holds no usable certificate"),
+        ("server.crt", "server.crt", None, "--tls-key: it holds no usable private key"),
+        ("server.crt", "client.key", None, "--tls-key: it is not the key of the first certificate"),
+        ("locked.crt", "locked.key", None, "--tls-key: it is encrypted"),
+        ("server.crt", "server.key", "client.key", "--tls-client-ca: it holds no usable certificate"),
+    ],
+)
+def test_a_bad_tls_file_is_named_with_its_fault(pem, cert, key, authority, message):
+    with pytest.raises(th.InvalidArgumentError, match=message):
+        tls_credentials(Settings(tls_cert=pem / cert, tls_key=pem / key, tls_client_ca=authority and pem / authority))
