@@ -16,7 +16,7 @@ _SMALL = "4 MiB table"
 
 class Selection(NamedTuple):
     verb: str  # gather, scatter, read or write; the last two take a slice
-    count: int
+    rows: int
     nbytes: int
     door: Door
     columns: int = 1024
@@ -24,7 +24,7 @@ class Selection(NamedTuple):
     step: int = 1  # of a slice, along both axes
 
     def row(self, bench: Bench) -> Row:
-        what = f"{self.count} rows{f' by {self.step}' * (self.step > 1)} × {self.columns} {self.dtype}"
+        what = f"{self.rows} rows{f' by {self.step}' * (self.step > 1)} × {self.columns} {self.dtype}"
         name = f"{self.verb} {what} of {size(self.nbytes)}, {self.door}"
         return Row(name, partial(self._measure, bench), [Target((_SMALL,), ABOUT)])
 
@@ -32,7 +32,7 @@ class Selection(NamedTuple):
         return bench.race({OURS: self._side(bench, OURS, self.nbytes), _SMALL: self._side(bench, _SMALL, 4 * MIB)})
 
     def _side(self, bench: Bench, name: str, nbytes: int) -> Side:
-        row_bytes, span = self.columns * np.dtype(self.dtype).itemsize, self.count * self.step
+        row_bytes, span = self.columns * np.dtype(self.dtype).itemsize, self.rows * self.step
         length, rng = max(nbytes // row_bytes, span), np.random.default_rng(0)
         block = noise((min(length, 16 * MIB // row_bytes | 1), self.columns), self.dtype)  # the table repeats it
         table = bench.store(self.door).create(name, (length, self.columns), self.dtype)
@@ -45,7 +45,7 @@ class Selection(NamedTuple):
         def choose() -> None:
             nonlocal index, values
             if self.verb in ("gather", "scatter"):
-                index = rng.choice(length, self.count, replace=False)
+                index = rng.choice(length, self.rows, replace=False)
                 values = block[index % len(block)]
             else:
                 first = int(rng.integers(length - span + 1))

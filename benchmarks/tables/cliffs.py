@@ -71,7 +71,7 @@ def _beside(bench: Bench, door: Door, load: Load, nbytes: int) -> Figures:
     tensor, times = store.put("large", array), []
     with worker() as pool:
         pool.submit(len, store).result()
-        loaded = pool.submit(_keep_up, load, tensor, 1.5 if bench.quick else 3)
+        loaded = pool.submit(_keep_up, load, tensor, 1.5 if bench.quick else 2.5)
         while not loaded.done():
             times.append(sample(small))
             time.sleep(0.001)

@@ -36,7 +36,7 @@ def _nbytes(arrays: Batch) -> int:
 
 
 def _prime(arrays: Batch) -> None:
-    prime(_nbytes(arrays) + GIB)
+    prime(_nbytes(arrays) + 256 * MIB)
 
 
 def _written(bench: Bench, arrays: Batch) -> Path:

@@ -35,7 +35,7 @@ _DOORS: list[Door] = ["local", "grpc"]
 def rows(bench: Bench) -> Iterator[Row]:
     kinds = [_reorder, _reduce, _transfer, _reorder, _reduce, _selection, _reorder, _reduce, _transfer, _rarer]
     draw = _Draw(bench.seed)
-    for number, kind in zip(range(1, 11 if bench.quick else 41), itertools.cycle(kinds)):
+    for number, kind in zip(range(1, 11 if bench.quick else 31), itertools.cycle(kinds)):
         row = kind(bench, draw)
         yield row._replace(name=f"#{number} {row.name}")
 
