@@ -70,7 +70,7 @@ def test_a_peer_counts_at_its_best_right_setting(bench):
     outcome = raced(bench, {OURS: taking(2), **peers})
     (ratio,) = outcome.ratios().values()
     assert (ratio.against, ratio.value, ratio.met) == ("peer, quick", 1.5, False)
-    assert "peer, wrong" in outcome.notes[0]
+    assert outcome.notes == ["left out a setting of peer: its result is not the expected one"]
 
 
 def test_ray_is_left_out_where_there_is_more_than_loopback(bench, monkeypatch):
