@@ -91,7 +91,6 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
 
     local.start(serve_call)
     remote.start(serve_call, settings.token or made_token)
-    stack.callback(_abandon_saving_if_failed, store)
     stack.callback(remote.refuse_new_calls)
     _announce(store, remote.port, str(token_file if lasting else card))
     return Running(store, str(own))
@@ -106,7 +105,7 @@ def _measured(store: Store, port: Port, stack: ExitStack) -> Serve:
 
 
 def _abandon_saving_if_failed(store: Store) -> None:
-    """Asked as a stop begins, and again after the last call, which may be the one to lose a device."""
+    """Asked after the last call, which may be the one to lose a device."""
     if stopping.failure and store.saver:
         store.saver.abandon()
 

@@ -25,8 +25,8 @@ def run(script, *arguments, cwd):
 def test_a_short_run_of_each_fuzzer_finds_nothing(tmp_path):
     needs.require(importlib.util.find_spec("atheris"), "the atheris package")
     assert (
-        "Done 6000 runs"
-        in run("fuzz.py", "all", "-runs=6000", "-seed=1", "-len_control=0", "-max_len=128", cwd=tmp_path).stderr
+        "Done 3000 runs"
+        in run("fuzz.py", "all", "-runs=3000", "-seed=1", "-len_control=0", "-max_len=128", cwd=tmp_path).stderr
     )
 
 

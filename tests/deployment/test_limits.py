@@ -10,6 +10,7 @@ import pytest
 import tensorhold as th
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.store_pb2_grpc import TensorStoreServiceStub
+from tensorhold_server.doors.workers import Workers
 from tests.deployment import peers
 from tests.deployment.peers import LAST, MORE
 from tests.servers import Server, eventually
@@ -149,3 +150,16 @@ def test_past_the_limit_of_local_connections_a_client_is_told_so(cramped):
             return True
 
     eventually(has_room)
+
+
+def test_a_call_that_can_get_no_thread_waits_for_anothers(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    workers, go = Workers(), threading.Event()
+    workers.submit(go.wait)
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        later = [workers.submit(int, digit) for digit in "12"]
+    go.set()
+    assert [future.result(20) for future in later] == [1, 2]

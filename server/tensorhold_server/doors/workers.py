@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
@@ -20,15 +21,20 @@ class Workers(Executor):
 
     def __init__(self) -> None:
         self._idle: list[_Inbox] = []  # the last one idle is the first reused, so that the rest can time out
+        self._threadless: deque[_Inbox] = deque()  # calls that wait for another's thread
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
+        task = future, partial(fn, *args, **kwargs)
         try:
-            inbox = self._idle.pop()
+            self._idle.pop().put(task)
         except IndexError:
-            inbox = queue.SimpleQueue()
-            threading.Thread(target=self._work, args=(inbox,), name="grpc call", daemon=True).start()
-        inbox.put((future, partial(fn, *args, **kwargs)))
+            inbox: _Inbox = queue.SimpleQueue()
+            inbox.put(task)
+            try:
+                threading.Thread(target=self._work, args=(inbox,), name="grpc call", daemon=True).start()
+            except RuntimeError:  # at the system's limit. To raise would end gRPC's only serving thread
+                self._threadless.append(inbox)
         return future
 
     def _work(self, inbox: _Inbox) -> None:
@@ -46,4 +52,8 @@ class Workers(Executor):
             except Exception as error:
                 future.set_exception(error)
             del future, job
+            if self._threadless:
+                with suppress(IndexError):
+                    inbox = self._threadless.popleft()
+                    continue
             self._idle.append(inbox)
