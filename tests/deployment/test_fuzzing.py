@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tensorhold as th
@@ -47,3 +48,10 @@ def test_an_empty_data_field_overrides_an_earlier_one_as_protobuf_has_it(nbytes)
 def test_a_layout_is_short_and_in_ascii(text):
     with pytest.raises(th.InvalidArgumentError, match="ASCII"):
         parse_layout(text)
+
+
+def test_an_empty_index_of_a_vast_shape_takes_no_memory(local_store):
+    tensor, rows = local_store.put("x", np.ones((2, 3))), np.empty((1 << 50, 0), int)
+    assert tensor[rows].shape == (1 << 50, 0, 3)
+    tensor[rows] = 0
+    assert tensor.sum() == 6

@@ -136,7 +136,8 @@ def _selection_axes(spec: Spec, picked: Selection, steps: Shape) -> tuple[list[A
     if picked.rows is None:
         return axes, None
     in_array = np.zeros(picked.rows.shape, np.int64)
-    grids: Sequence[Array] = np.indices(picked.rows.shape, sparse=True)
+    # An empty array of rows may have any other extents, and a grid is as long as its extent.
+    grids: Sequence[Array] = np.indices(picked.rows.shape, sparse=True) if picked.rows.size else ()
     for grid, step in zip(grids, steps, strict=False):
         in_array += grid * step
     return axes[1:], (axes[0].src.offset(picked.rows.reshape(-1)), in_array.reshape(-1))
