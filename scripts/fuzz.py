@@ -91,10 +91,10 @@ def fuzz_spread(data: bytes) -> None:
     arrays = [bytearray(choose.ConsumeIntInRange(0, 9)) for _ in range(choose.ConsumeIntInRange(0, 6))]
     chunks = [choose.ConsumeBytes(choose.ConsumeIntInRange(0, 20)) for _ in range(choose.ConsumeIntInRange(0, 6))]
 
-    def write(array: int, start: int, piece: memoryview) -> None:
-        memoryview(arrays[array])[start : start + len(piece)] = piece
+    def write(array: memoryview, start: int, piece: memoryview) -> None:
+        array[start : start + len(piece)] = piece
 
-    spread = wire.Spread([len(array) for array in arrays], write)
+    spread = wire.Spread(list(map(memoryview, arrays)), write)
     try:
         for chunk in chunks:
             spread.feed(chunk)

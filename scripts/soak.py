@@ -183,7 +183,8 @@ def at_rest(store: th.Store, server: psutil.Process, seconds: float) -> Level:
 def soak(store: th.Store, server: psutil.Process, options: argparse.Namespace) -> None:
     chance = random.Random(options.seed)
     print("fresh:  ", start := level(store, server), flush=True)
-    if options.warm_up:  # it starts the thread pools and loads the kernels
+    if options.warm_up:  # it loads the kernels
+        store.create("large", (32 << 20,)).sum()  # starts the compute threads, which stay. The clients seldom do
         print("warm-up:", churn(store, options, options.warm_up, chance))
         print("start:  ", start := at_rest(store, server, 45), flush=True)
     print("soak:   ", churn(store, options, options.seconds, chance), flush=True)

@@ -155,13 +155,12 @@ def _copy_from_loan(loan: Loan, fds: list[int], arrays: list[Array]) -> None:
 
 
 def _receive_into(exchange: Exchange, method: wire.Method, data: wire.Bytes, arrays: list[Array]) -> None:
-    memories = [raw_bytes(array).data for array in arrays]
-
-    def write(array: int, start: int, piece: memoryview) -> None:
-        memories[array][start : start + len(piece)] = piece
-
-    spread = wire.Spread(list(map(len, memories)), write)
+    spread = wire.Spread(arrays, _write)
     spread.feed(data)
     while (raw := exchange.receive()) is not None:
         spread.feed(wire.decode_with_data(method.response, raw)[1])
     spread.finish()
+
+
+def _write(array: Array, start: int, piece: memoryview) -> None:
+    raw_bytes(array).data[start : start + len(piece)] = piece

@@ -5,9 +5,10 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from typing import Any
 
-from tensorhold._shared.errors import ERROR_OF, FailedPreconditionError, UnavailableError
+from tensorhold._shared.errors import ERROR_OF, FailedPreconditionError, TensorholdError, UnavailableError
 from tensorhold._store import Store, connect
 
 _servers: set["subprocess.Popen[bytes]"] = set()
@@ -39,7 +40,8 @@ def embedded(*, transport: Any = "auto", timeout: float | None = None, **options
             raise ERROR_OF.get(answer.get("status"), UnavailableError)(answer.get("error", "the server did not start"))
         store = connect(answer["address"], token=options.get("token"), timeout=timeout, transport=transport)
     except BaseException:
-        _stop(server)
+        with suppress(TensorholdError):
+            _stop(server)
         raise
     store._connection.after_close = lambda: _stop(server)
     return store
@@ -50,7 +52,8 @@ def _stop(server: "subprocess.Popen[bytes]") -> None:
         _servers.remove(server)
         assert server.stdin is not None
         server.stdin.close()
-        server.wait()
+        if server.wait() > 0:
+            raise TensorholdError("the embedded server did not stop cleanly: it has written why to standard error")
 
 
 @atexit.register

@@ -3,7 +3,7 @@
 from typing import Any, Literal, TypeAlias
 
 from tensorhold import _gpu
-from tensorhold._shared.dtypes import EXTENDED, Array, dtype_name, is_text
+from tensorhold._shared.dtypes import Array, dtype_name, is_extended, is_text
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError
 
 Kind: TypeAlias = Literal["numpy", "torch", "cupy"]
@@ -37,7 +37,7 @@ def as_kind(array: Array, kind: str) -> Any:
     if is_text(array.dtype):
         raise InvalidArgumentError(f"{kind} has no type for {dtype_name(array.dtype)}: view it as numpy")
     torch = _torch()
-    if array.dtype in EXTENDED:
+    if is_extended(array.dtype):
         bits = array.view("int16" if array.itemsize == 2 else "uint8")
         return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
     return torch.from_numpy(array)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from tensorhold._cli.words import COLUMNS, counted, summary, tensor_facts, visible
 from tensorhold._connection import Connection, unary
 from tensorhold._handle import Handle
 from tensorhold._records import parse_info
@@ -11,6 +10,7 @@ from tensorhold._shared import wire
 from tensorhold._shared.errors import TensorholdError
 from tensorhold._shared.sizes import format_size
 from tensorhold._transports import Transport
+from tensorhold._words import COLUMNS, counted, summary, tensor_facts, visible
 from tensorhold.v1 import store_pb2 as pb
 
 _MOST_ROWS = 50

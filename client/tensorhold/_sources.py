@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorhold import _gpu
 from tensorhold._shared import parallel
-from tensorhold._shared.dtypes import EXTENDED, Array, as_dtype, raw_bytes
+from tensorhold._shared.dtypes import Array, as_dtype, is_extended, raw_bytes
 from tensorhold._shared.errors import InvalidArgumentError, TensorholdError
 from tensorhold._shared.spec import Spec, make_spec
 from tensorhold._shared.tiles import tiles
@@ -54,7 +54,7 @@ class HostSource(Source):
 
     def identity(self) -> Hashable:
         array = self.array
-        return array.ctypes.data, array.dtype, array.shape, array.strides
+        return array.ctypes.data, self.spec, array.dtype.isnative, array.strides
 
 
 class GpuSource(Source):
@@ -86,7 +86,7 @@ def as_numpy(x: Any) -> Array:
     try:
         if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
             dtype, x = as_dtype(x.dtype), x.detach()
-            if dtype in EXTENDED:
+            if is_extended(dtype):
                 x = x.view(torch.uint8 if dtype.itemsize == 1 else torch.int16)
             return np.asarray(x.numpy(force=True)).view(dtype)
         if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):

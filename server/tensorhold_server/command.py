@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tensorhold._shared import dtypes
 from tensorhold._shared.errors import InvalidArgumentError, TensorholdError
 from tensorhold_server import logs, stopping
 from tensorhold_server.settings import CONTRADICTIONS, TOKEN_VARIABLE, Settings, parse_settings
@@ -79,6 +80,7 @@ def serve(
     from tensorhold_server.server import running
 
     try:
+        dtypes.extended()  # importing them on first use would hold up every client
         with running(settings) as server:
             for pool in server.store.memory.pools.values():
                 pool.device.warm()

@@ -16,10 +16,12 @@ class FreeRanges:
         place = bisect_left(self._by_size, (size, 0))
         if place == len(self._by_size):
             return None
-        found, start = self._by_size[place]
-        self.remove(start)
+        found, start = self._by_size.pop(place)
+        end = self._end_of.pop(start)
         if found > size:
-            self._insert(start + size, start + found)
+            self._insert(start + size, end)
+        else:
+            del self._start_of[end]
         return start
 
     def give(self, start: int, size: int) -> int:

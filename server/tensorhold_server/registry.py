@@ -18,6 +18,8 @@ from tensorhold_server.memory import Buffer, Memory, Pins
 from tensorhold_server.value import Value
 
 MAX_TENSORS = 2_000_000
+_COPY_BYTES_A_SECOND = 5e9
+_LONGEST_PATIENCE, _PIN_POLL_SECONDS = 0.1, 1e-4
 
 Changes: TypeAlias = Mapping[str, Value | None]  # None deletes
 Observer: TypeAlias = Callable[[int, Changes, Mapping[str, Value]], None]
@@ -58,11 +60,11 @@ class Registry:
         self._values: dict[str, Value] = {}
         self._sorted: SortedList[str] = SortedList()  # without the unnamed
         self._lock = threading.Lock()
-        self._released = threading.Condition(self._lock)
+        self._changed = threading.Condition(self._lock)
         self._waiting = 0
-        self._claimed: set[str] = set()
-        self._claimed_prefixes: list[str] = []
-        self._being_written: set[str] = set()
+        self._claims: list[Claim] = []  # held or awaited, oldest first
+        self._being_written: set[str] = set()  # in place
+        self._held_up: list[_Scope] = []  # readers of those
 
     def __len__(self) -> int:
         return len(self._sorted)
@@ -80,22 +82,22 @@ class Registry:
     def snapshot(self, pins: Pins, names: Collection[str] = (), prefix: str | None = None) -> Snapshot:
         """Those of the names that exist, or all under the prefix, as of one moment."""
         with self._lock:
-            while self._being_written and _overlap(self._being_written, names, prefix):
-                self._wait()
+            if self._being_written:
+                self._await_writers(_Scope(names, prefix))
             found = self._values
             values = {name: found[name] for name in (names if prefix is None else self._under(prefix)) if name in found}
             pins.add([buffer for value in values.values() for buffer in value.buffers])
             return Snapshot(values, self.version)
 
     def claim(self, names: Collection[str] = (), prefix: str | None = None) -> "Claim":
-        """Use it in a `with`."""
+        """Use it in a `with`. Claims that overlap are granted in the order asked."""
+        claim = Claim(self, names, prefix)
         with self._lock:
-            while (self._claimed or self._claimed_prefixes) and self._is_claimed(names, prefix):
+            claims = self._claims
+            claims.append(claim)
+            while claims[0] is not claim and any(map(claim.overlaps, claims[: claims.index(claim)])):
                 self._wait()
-            self._claimed.update(names)
-            if prefix is not None:
-                self._claimed_prefixes.append(prefix)
-        return Claim(self, names, prefix)
+        return claim
 
     def restore(self, values: Mapping[str, Value], version: int) -> None:
         """Start from saved values, which keep their versions, and from after a saved version."""
@@ -103,17 +105,21 @@ class Registry:
             self.version = max(self.version, version + 1)
             self._apply(values)
 
-    def _is_claimed(self, names: Collection[str], prefix: str | None) -> bool:
-        return _overlap(self._claimed, names, prefix) or any(
-            any(name.startswith(taken) for name in names)
-            or (prefix is not None and (prefix.startswith(taken) or taken.startswith(prefix)))
-            for taken in self._claimed_prefixes
-        )
+    def _await_writers(self, reader: "_Scope") -> None:
+        self._held_up.append(reader)
+        while reader.covers(self._being_written):
+            self._wait()
+        self._held_up.remove(reader)
+        self._notify()
 
-    def _wait(self) -> None:
+    def _wait(self, timeout: float | None = None) -> None:
         self._waiting += 1
-        self._released.wait()
+        self._changed.wait(timeout)
         self._waiting -= 1
+
+    def _notify(self) -> None:
+        if self._waiting:
+            self._changed.notify_all()
 
     def _under(self, prefix: str, after: str = "") -> Iterator[str]:
         names = self._sorted.irange(max(prefix, after), inclusive=(after < prefix or not after, True))
@@ -138,17 +144,33 @@ class Registry:
         return replaced
 
 
-def _overlap(taken: set[str], names: Collection[str], prefix: str | None) -> bool:
-    return not taken.isdisjoint(names) or (prefix is not None and any(name.startswith(prefix) for name in taken))
+class _Scope:
+    """Some names, and perhaps all that start with a prefix."""
+
+    __slots__ = ("_names", "_prefix")
+
+    def __init__(self, names: Collection[str], prefix: str | None) -> None:
+        self._names, self._prefix = frozenset(names), prefix
+
+    def covers(self, names: Collection[str]) -> bool:
+        """Whether it has any of them."""
+        prefix = self._prefix
+        return not self._names.isdisjoint(names) or (prefix is not None and any(n.startswith(prefix) for n in names))
+
+    def overlaps(self, other: "_Scope") -> bool:
+        return any(
+            one.covers(two._names) or (two._prefix is not None and one.covers((two._prefix,)))
+            for one, two in ((self, other), (other, self))
+        )
 
 
-class Claim:
+class Claim(_Scope):
     """The sole right to write some names. Their values stay as they are until it commits."""
 
-    __slots__ = ("_names", "_prefix", "_registry")
+    __slots__ = ("_registry",)
 
     def __init__(self, registry: Registry, names: Collection[str], prefix: str | None) -> None:
-        self._registry, self._names, self._prefix = registry, names, prefix
+        self._registry, self._names, self._prefix = registry, frozenset(names), prefix
 
     def __enter__(self) -> Self:
         return self
@@ -156,13 +178,9 @@ class Claim:
     def __exit__(self, *_: object) -> None:
         registry = self._registry
         with registry._lock:
-            registry._claimed.difference_update(self._names)
-            if registry._being_written:
-                registry._being_written.difference_update(self._names)
-            if self._prefix is not None:
-                registry._claimed_prefixes.remove(self._prefix)
-            if registry._waiting:
-                registry._released.notify_all()
+            registry._claims.remove(self)
+            registry._being_written -= self._names
+            registry._notify()
 
     def get(self, name: str, if_version: int | None = None) -> Value | None:
         value = self._registry.peek(name)
@@ -174,13 +192,22 @@ class Claim:
         """The values under the claimed prefix, or else those of the claimed names that exist."""
         if self._prefix is not None:
             return self._registry.page(self._prefix).values
-        return {name: value for name in self._names if (value := self.get(name))}
+        return {name: value for name in sorted(self._names) if (value := self.get(name))}
 
     def seize(self, name: str, buffer: Buffer) -> bool:
         """Whether nobody else can see the buffer. If so, readers wait from now until the claim ends."""
-        with self._registry._lock:
-            if private := self._registry.memory.is_private(buffer):
-                self._registry._being_written.add(name)
+        registry = self._registry
+        with registry._lock:
+            while any(reader.covers((name,)) for reader in registry._held_up):  # or writers could starve it
+                registry._wait()
+            registry._being_written.add(name)
+            # A read under way may well end sooner than a copy would.
+            patience = time.monotonic() + min(buffer.nbytes / _COPY_BYTES_A_SECOND, _LONGEST_PATIENCE)
+            while buffer.pins and buffer.names == 1 and time.monotonic() < patience:
+                registry._wait(_PIN_POLL_SECONDS)
+            if not (private := registry.memory.is_private(buffer)):
+                registry._being_written.remove(name)
+                registry._notify()
             return private
 
     def commit(self, changes: Changes) -> int:

@@ -1,5 +1,7 @@
 """Indexing and arithmetic in place."""
 
+import concurrent.futures
+
 import numpy as np
 import pytest
 
@@ -62,6 +64,15 @@ def test_a_few_rows_of_a_table_need_no_room_for_a_copy_of_it(device, door):
         table.add_(2, index=[5, 7]).scale_(2).update_()
         assert table[[7, 5, -1, 0], 0].tolist() == [4, 6, 2, 0]
         assert table.diff[:2].shape == (2, 1024)
+
+
+def test_readers_of_a_few_rows_do_not_make_a_writer_copy_the_table():
+    with th.embedded(device="cpu", memory="600MiB") as store, concurrent.futures.ThreadPoolExecutor(3) as pool:
+        table = store.create("table", (1 << 17, 1024))
+        readers = [pool.submit(lambda: {len(np.unique(table[:9])) for _ in range(300)}) for _ in range(3)]
+        for _ in range(300):
+            table.add_(1, index=np.s_[:9])
+        assert [reader.result() for reader in readers] == [{1}] * 3
 
 
 def test_arithmetic_follows_numpys_rules_in_place(store):

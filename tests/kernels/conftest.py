@@ -35,7 +35,7 @@ def server_on(_shared_compile_cache):
 def gated(local_store):
     """Starts a launch that adds 1 to `y[0]`, but not until `open()` is called."""
     with th.connect(local_store.address) as other:
-        gate = other.create("gate", 1 << 20, live=True)
+        gate = other.create("gate", 1 << 21, live=True)  # large enough to be lent, and not staged
         view = gate.view()
 
         def launch(store, y):

@@ -43,10 +43,10 @@ def test_small_tensors_are_packed_and_freed_memory_is_reused_and_then_returned()
             return store.info().devices["cpu"].reserved
 
         store.put_many({f"s/{i}": np.full(10, i) for i in range(10_000)})
-        assert reserved() == 4 << 20
+        assert reserved() == 16 << 20
         for _ in range(6):
             store.put("s/large", np.ones(4 << 20))
-        assert reserved() == (4 + 2 * 32) << 20
+        assert reserved() == (16 + 2 * 32) << 20
         store.delete_many("s/")
         eventually(lambda: reserved() == 0)
 

@@ -7,7 +7,8 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from tensorhold._cli import output, words
+from tensorhold import _words as words
+from tensorhold._cli import output
 from tensorhold._embedded import embedded
 from tensorhold._shared.dtypes import Array
 from tensorhold._shared.errors import TensorholdError

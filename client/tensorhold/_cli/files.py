@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorhold._cli import output, spellings, words
+from tensorhold import _words as words
+from tensorhold._cli import output, spellings
 from tensorhold._cli.options import Device, Dtype, IfVersion, Json, Server, name_argument, option
 from tensorhold._shared.errors import InvalidArgumentError, quote
 from tensorhold._shared.index import parse_index, select

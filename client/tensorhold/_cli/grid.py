@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tensorhold._cli import words
+from tensorhold import _words as words
 from tensorhold._files.drafts import drafting
 from tensorhold._shared.dtypes import Array, is_number
 from tensorhold._shared.errors import InvalidArgumentError, attempt

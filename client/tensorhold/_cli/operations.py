@@ -4,7 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorhold._cli import output, spellings, words
+from tensorhold import _words as words
+from tensorhold._cli import output, spellings
 from tensorhold._cli.options import Device, Dtype, IfVersion, Json, Name, Server, option
 from tensorhold._records import Stats, parse_info
 from tensorhold._shared.errors import InvalidArgumentError

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from tensorhold._cli.words import visible
-from tensorhold._shared.dtypes import EXTENDED, dtype_name
+from tensorhold._shared.dtypes import dtype_name, is_extended
+from tensorhold._words import visible
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -92,7 +92,7 @@ def facts(pairs: Sequence[tuple[str, str]]) -> None:
 
 def print_values(values: Any) -> None:
     array = np.asarray(values)
-    array = array.astype(np.float32) if array.dtype in EXTENDED else array
+    array = array.astype(np.float32) if is_extended(array.dtype) else array
     lines([line] for line in np.array2string(array, int(min(width(), 120)), threshold=array.size).split("\n"))
 
 

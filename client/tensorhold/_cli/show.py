@@ -7,7 +7,8 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from tensorhold._cli import output, words
+from tensorhold import _words as words
+from tensorhold._cli import output
 from tensorhold._cli.options import Json, Name, Server, option
 from tensorhold._records import Stats, parse_info
 from tensorhold._shared.dtypes import Array, is_float, is_number

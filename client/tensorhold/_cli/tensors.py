@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tensorhold._cli import output, words
+from tensorhold import _words as words
+from tensorhold._cli import output
 from tensorhold._cli.options import Json, Prefix, Server, name_argument, option
 from tensorhold._records import Commit
 from tensorhold._shared.errors import InvalidArgumentError, NotFoundError, quote

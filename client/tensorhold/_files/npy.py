@@ -12,7 +12,7 @@ from numpy.lib import format as npy_format
 from tensorhold._files.drafts import drafting
 from tensorhold._files.entries import Incoming, Outgoing
 from tensorhold._files.sources import Decoded, Stretch, open_input, size_of, truncated
-from tensorhold._shared.dtypes import EXTENDED, DType, as_dtype
+from tensorhold._shared.dtypes import DType, as_dtype, is_extended
 from tensorhold._shared.errors import InvalidArgumentError, quote
 from tensorhold._shared.spec import Spec, make_spec
 
@@ -61,7 +61,7 @@ def read(path: Path, stack: ExitStack) -> list[Incoming]:
 
 
 def check_dtype(tensor: Outgoing) -> None:
-    if tensor.spec.dtype in EXTENDED:
+    if is_extended(tensor.spec.dtype):
         raise InvalidArgumentError(
             f"{quote(tensor.key)} is {tensor.spec.dtype}, which NumPy's formats have no type for. "
             "Save it as .safetensors, or with dtype float32"

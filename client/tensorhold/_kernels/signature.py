@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from tensorhold._shared import launches
-from tensorhold._shared.dtypes import EXTENDED, DType, as_dtype, cast, dtype_name, integer_range
+from tensorhold._shared.dtypes import DType, as_dtype, cast, dtype_name, integer_range, is_extended
 from tensorhold._shared.errors import InvalidArgumentError
 from tensorhold._shared.messages import dtype_code
 from tensorhold.v1.kernel_pb2 import Kernel
@@ -81,7 +81,7 @@ def parameter_message(parameter: Parameter) -> Kernel.Parameter:
 def scalar_bytes(position: int, dtype: DType, value: Any) -> bytes:
     """A float parameter takes any real number, and an integer one only integers that fit."""
     if isinstance(value, np.generic | np.ndarray) and not value.ndim:
-        value = float(value) if value.dtype in EXTENDED else value.item()
+        value = float(value) if is_extended(value.dtype) else value.item()
     whole = dtype.kind in "biu"
     if not isinstance(value, int if whole else int | float | complex if dtype.kind == "c" else int | float):
         raise InvalidArgumentError(f"parameter {position + 1} takes one {dtype}, not a {type(value).__name__}")

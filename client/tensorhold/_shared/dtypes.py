@@ -1,8 +1,8 @@
 """The element types that a tensor may have, and the one rule for casting between them."""
 
+from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,25 +17,35 @@ UINT8, INT64, UINT64 = np.dtype(np.uint8), np.dtype(np.int64), np.dtype(np.uint6
 FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 
 INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
-# NumPy knows these only through ml_dtypes, and DLPack's NumPy side not at all.
-EXTENDED: tuple[DType, ...] = tuple(
-    np.dtype(kind) for kind in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2)
-)
-FLOATS: tuple[DType, ...] = (FLOAT16, FLOAT32, FLOAT64, *EXTENDED)
-NUMBERS: tuple[DType, ...] = (BOOL, *INTEGERS, *FLOATS)
-FIXED: tuple[DType, ...] = (*NUMBERS, np.dtype(np.complex64), np.dtype(np.complex128))
+_NATIVE_FLOATS = (FLOAT16, FLOAT32, FLOAT64)
+_NATIVE: tuple[DType, ...] = (BOOL, *INTEGERS, *_NATIVE_FLOATS, np.dtype(np.complex64), np.dtype(np.complex128))
+_CANONICAL = {dtype: dtype for dtype in _NATIVE}
+_EXTENDED_NAMES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 
-_FLOATS, _NUMBERS = frozenset(FLOATS), frozenset(NUMBERS)
-_CANONICAL = {dtype: dtype for dtype in FIXED}
+
+@cache
+def extended() -> tuple[DType, ...]:
+    """The floats that NumPy knows only through ml_dtypes, whose import takes longer than all of ours."""
+    import ml_dtypes
+
+    return tuple(np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED_NAMES)
+
+
+def numbers() -> tuple[DType, ...]:
+    return BOOL, *INTEGERS, *_NATIVE_FLOATS, *extended()
+
+
+def is_extended(dtype: DType) -> bool:
+    return dtype.type.__name__ in _EXTENDED_NAMES
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype in _FLOATS
+    return dtype.kind == "f" or is_extended(dtype)
 
 
 def is_number(dtype: DType) -> bool:
     """Whether the server computes on this type. The others are only stored and moved."""
-    return dtype in _NUMBERS
+    return dtype.kind in "biuf" or is_extended(dtype)
 
 
 def is_text(dtype: DType) -> bool:
@@ -52,19 +62,21 @@ def dtype_name(dtype: DType) -> str:
 
 def as_dtype(kind: Any) -> DType:
     """The supported, native-order dtype that a name, a NumPy type or a torch dtype stands for."""
-    if isinstance(kind, np.dtype) and kind in _CANONICAL:
-        return _CANONICAL[kind]
+    if isinstance(kind, np.dtype) and (known := _CANONICAL.get(kind)) is not None:
+        return known
     if type(kind).__module__ == "torch":
         kind = str(kind).removeprefix("torch.")
-    if isinstance(kind, str) and kind.strip().lower() in np.sctypeDict:
-        kind = kind.strip().lower()
+    if isinstance(kind, str) and (name := kind.strip().lower()) in _EXTENDED_NAMES:
+        return extended()[_EXTENDED_NAMES.index(name)]
+    if isinstance(kind, str) and name in np.sctypeDict:
+        kind = name
     try:
         dtype: DType = np.dtype(kind)
     except (TypeError, ValueError, SyntaxError):
         raise _unsupported(kind) from None
     if not dtype.isnative:
         dtype = dtype.newbyteorder("=")
-    if is_text(dtype) and 1 <= text_length(dtype) <= limits.TEXT_LENGTH:
+    if is_extended(dtype) or (is_text(dtype) and 1 <= text_length(dtype) <= limits.TEXT_LENGTH):
         return dtype
     if dtype not in _CANONICAL:
         raise _unsupported(dtype)
@@ -72,7 +84,7 @@ def as_dtype(kind: Any) -> DType:
 
 
 def _unsupported(kind: object) -> InvalidArgumentError:
-    names = ", ".join(dtype.name for dtype in FIXED)
+    names = ", ".join([*map(str, _NATIVE), *_EXTENDED_NAMES])
     return InvalidArgumentError(
         f"dtype {quote(str(kind))} is not supported. Use one of {names}, "
         f"or text from U1 or S1 up to a length of {limits.TEXT_LENGTH}"
@@ -92,7 +104,7 @@ def cast(values: Array, dtype: DType) -> Array:
     if values.dtype == dtype:
         return values
     with np.errstate(all="ignore"):
-        if values.dtype in EXTENDED:
+        if is_extended(values.dtype):
             values = values.astype(FLOAT32)  # exact, and ml_dtypes cannot cast between all of its own
         if dtype.kind not in "iu" or values.dtype == BOOL:
             return values.astype(dtype)
@@ -121,4 +133,4 @@ def to_stored_only(values: Array, dtype: DType) -> Array:
 
 def raw_bytes(array: Array) -> Array:
     """A C-contiguous array's memory, as flat uint8."""
-    return array.reshape(-1).view(UINT8)
+    return np.frombuffer(array, UINT8)

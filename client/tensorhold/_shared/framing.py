@@ -2,9 +2,11 @@
 
 import array
 import os
+import select
 import socket
 import struct
 from collections.abc import Sequence
+from time import perf_counter
 
 from tensorhold._shared import limits
 from tensorhold._shared.errors import InvalidArgumentError, OutOfMemoryError
@@ -17,6 +19,9 @@ MORE, LAST, ERROR, DESCRIPTORS = range(4)
 _HEADER = struct.Struct("<BBHI")  # kind, method, descriptors, length
 _MOST_DESCRIPTORS = 253
 _READ_BYTES = 1 << 16
+# Putting a core to sleep and waking it costs more than a small call does. So while the other side keeps
+# answering this promptly, poll for that long first.
+_SPIN_SECONDS = 100e-6
 
 
 class Line:
@@ -27,6 +32,10 @@ class Line:
         self._max_descriptors = max_descriptors
         self._control_bytes = socket.CMSG_SPACE(4 * min(max_descriptors, _MOST_DESCRIPTORS))
         self._flags = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_NOSIGNAL), int(socket.MSG_CTRUNC)
+        self._prompt = False  # the last wait was short
+        poller = select.poll()
+        poller.register(connection, select.POLLIN)
+        self._poll = poller.poll
         self._unread = b""
         self._descriptors: list[int] = []
 
@@ -70,7 +79,11 @@ class Line:
         close_all(self._descriptors)
 
     def _read(self) -> None:
+        started = perf_counter()
+        while self._prompt and not self._poll(0) and perf_counter() < started + _SPIN_SECONDS:
+            os.sched_yield()
         data, control, flags, _ = self.socket.recvmsg(_READ_BYTES, self._control_bytes, self._flags[0])
+        self._prompt = perf_counter() < started + 1.5 * _SPIN_SECONDS
         for _, _, packed in control:
             self._descriptors += array.array("i", packed)
         if flags & self._flags[2] or len(self._descriptors) > self._max_descriptors:

@@ -16,21 +16,20 @@ from tensorhold.v1 import tensor_pb2 as pb
 UNNAMED = "<unnamed>/"
 
 _TEXT_CODES: dict[str, Any] = {"U": pb.D_TYPE_UNICODE, "S": pb.D_TYPE_BYTES}
-_CODES: dict[DType, Any] = {dtype: pb.DType.Value(f"D_TYPE_{dtype.name.upper()}") for dtype in dtypes.FIXED}
-_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_NAMES = {code: name.removeprefix("D_TYPE_").lower() for name, code in pb.DType.items() if code}
 
 
 def dtype_code(dtype: DType) -> Any:
-    return _TEXT_CODES.get(dtype.kind) or _CODES[dtype]
+    return _TEXT_CODES.get(dtype.kind) or pb.DType.Value(f"D_TYPE_{dtype.name.upper()}")
 
 
 def parse_dtype(code: int, text_length: int = 0) -> DType:
     for kind, text_code in _TEXT_CODES.items():
         if code == text_code:
             return dtypes.as_dtype(f"{kind}{text_length}")
-    if code not in _DTYPES:
+    if code not in _NAMES:
         raise InvalidArgumentError(f"dtype {code} is not one of the DType values" if code else "no dtype is set")
-    return _DTYPES[code]
+    return dtypes.as_dtype(_NAMES[code])
 
 
 @lru_cache(maxsize=4096)

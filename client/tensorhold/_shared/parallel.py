@@ -31,6 +31,9 @@ if hasattr(os, "register_at_fork"):
 def run(work: Callable[[Item], object], items: Iterable[Item]) -> None:
     """Call `work` on every item. The caller works too, so a busy pool delays nobody."""
     items = list(items)
+    if len(items) == 1:
+        work(items[0])
+        return
     pending = iter(items)
 
     def drain() -> None:

@@ -6,6 +6,7 @@ A file is the header's length in 8 bytes, the header in JSON, and then the array
 import json
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
 from tensorhold._shared.dtypes import DType, as_dtype
@@ -22,8 +23,7 @@ _NAMES = {
     "F8_E5M2": "float8_e5m2",
     "C64": "complex64",
 }
-DTYPES: dict[str, DType] = {code: as_dtype(name) for code, name in _NAMES.items()}
-CODES: dict[DType, str] = {dtype: code for code, dtype in DTYPES.items()}  # text and complex128 have none
+_CODES = {name: code for code, name in _NAMES.items()}
 
 METADATA_KEY = "__metadata__"
 _LENGTH_BYTES = 8
@@ -36,6 +36,12 @@ class Header(NamedTuple):
     nbytes: int  # where the first array starts
 
 
+@lru_cache(maxsize=64)
+def code_of(dtype: DType) -> str | None:
+    """Text and complex128 have none."""
+    return _CODES.get(dtype.name)
+
+
 def encode_header(arrays: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
     """For arrays whose storage follows in this order. With the widest dtypes first, each is aligned."""
     fields: dict[str, object] = {METADATA_KEY: dict(metadata)} if metadata else {}
@@ -43,10 +49,10 @@ def encode_header(arrays: Mapping[str, Spec], metadata: Mapping[str, str]) -> by
     for key, spec in arrays.items():
         if key == METADATA_KEY:
             raise InvalidArgumentError(f"safetensors reserves the name {METADATA_KEY!r}")
-        if spec.dtype not in CODES:
+        if (code := code_of(spec.dtype)) is None:
             raise InvalidArgumentError(f"safetensors has no type for {quote(key)}, which is {spec}")
         start, end = end, end + spec.nbytes
-        fields[key] = {"dtype": CODES[spec.dtype], "shape": spec.storage_shape, "data_offsets": (start, end)}
+        fields[key] = {"dtype": code, "shape": spec.storage_shape, "data_offsets": (start, end)}
     text = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _MOST_HEADER_BYTES:
@@ -80,12 +86,12 @@ def read_header(file: BinaryIO) -> Header:
 def _arrays(fields: dict[str, Any]) -> tuple[dict[str, Spec], int]:
     arrays, end = {}, 0
     for key, field in sorted(fields.items(), key=lambda item: item[1]["data_offsets"]):
-        if field["dtype"] not in DTYPES:
+        if field["dtype"] not in _NAMES:
             raise InvalidArgumentError(f"{quote(key)} has the unsupported dtype {quote(str(field['dtype']))}")
         shape: Shape = tuple(field["shape"])
         if not all(type(extent) is int for extent in shape):
             raise TypeError(f"the shape of {key} is not all integers")
-        arrays[key] = spec = make_spec(DTYPES[field["dtype"]], shape)
+        arrays[key] = spec = make_spec(as_dtype(_NAMES[field["dtype"]]), shape)
         if field["data_offsets"] != [end, end + spec.nbytes]:
             raise InvalidArgumentError(f"the bytes of {quote(key)} do not follow the last array's, or fit {spec}")
         end += spec.nbytes

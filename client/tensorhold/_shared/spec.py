@@ -26,6 +26,9 @@ class Spec:
     storage_shape: Shape = field(compare=False)
     nbytes: int = field(compare=False)
 
+    def __hash__(self) -> int:
+        return hash(self.shape)  # every call looks specs up in caches, and the other fields seldom tell them apart
+
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)} {self.shape}" + (f" {self.layout}" if self.layout else "")
 
@@ -95,6 +98,12 @@ def make_spec(dtype: DType, shape: Shape, layout: Layout | str | None = None) ->
         raise InvalidArgumentError(f"shape {shape} has a negative extent")
     if isinstance(layout, str):
         layout = parse_layout(layout, len(shape)) if layout else None
+    return _interned(dtype, shape, layout)
+
+
+@lru_cache(maxsize=4096)
+def _interned(dtype: DType, shape: Shape, layout: Layout | None) -> Spec:
+    """Equal specs are then nearly always one object, and compare at once."""
     storage = shape
     if layout is not None:
         if len(layout.axes) != len(shape):

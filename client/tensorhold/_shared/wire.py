@@ -1,7 +1,9 @@
 """The RPCs, and their messages as bytes. Bulk data is cut and joined here without passing through protobuf."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.message import DecodeError, Message
@@ -17,7 +19,8 @@ Stream: TypeAlias = Generator[bytes, None, bytes]
 
 CHUNK_BYTES = 1 << 20
 _WORTH_NOT_COPYING = 8 << 10
-_DATA_TAG = 15 << 3 | 2  # of the `data` field, in each message that has one
+_DATA_FIELD = 15  # in each message that has one
+_DATA_TAG = _DATA_FIELD << 3 | 2
 
 SERVICE = store_pb2.DESCRIPTOR.services_by_name["TensorStoreService"]
 
@@ -72,22 +75,28 @@ def decode_with_data(kind: type[Kind], raw: Bytes) -> tuple[Kind, Bytes]:
     return message, message.data
 
 
-def _with_data(pieces: list[Bytes], nbytes: int, rest: bytes) -> bytes:
-    if not nbytes:
-        return rest
-    header = bytearray((_DATA_TAG,))
+@lru_cache(maxsize=1024)
+def _field_header(number: int, nbytes: int) -> bytes:
+    header = bytearray((number << 3 | 2,))
     while nbytes > 0x7F:
         header.append(nbytes & 0x7F | 0x80)
         nbytes >>= 7
-    header.append(nbytes)
-    return b"".join((header, *pieces, rest))
+    return bytes((*header, nbytes))
+
+
+def nested(number: int, message: bytes) -> bytes:
+    """A serialized message as field `number`, up to 15, of another. Serialized messages merge when joined."""
+    return _field_header(number, len(message)) + message
+
+
+def _with_data(pieces: list[Bytes], nbytes: int, rest: bytes) -> bytes:
+    return b"".join((_field_header(_DATA_FIELD, nbytes), *pieces, rest)) if nbytes else rest
 
 
 def stream(heads: Sequence[bytes], pieces: Iterable[Bytes], nbytes: int, tail: bytes = b"") -> Stream:
     """The messages `heads`, then `nbytes` of data from `pieces`, in as few messages as will do.
 
-    The last head shares a message with the first chunk, and `tail` with the last: serialized messages
-    merge when joined.
+    The last head shares a message with the first chunk, and `tail` with the last.
     """
     yield from heads[:-1]
     head = heads[-1]
@@ -121,27 +130,45 @@ def pages(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[lis
     yield page
 
 
-class Spread:
-    """Deals a stream's data out to its arrays, through `write(array, start, piece)`."""
+class Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
 
-    def __init__(self, sizes: Sequence[int], write: Callable[[int, int, memoryview], None]) -> None:
-        self.expected, self.received = sum(sizes), 0
-        self._sizes, self._write = sizes, write
-        self._array = self._start = 0
+
+Target = TypeVar("Target", bound=Sized)
+_NBYTES = attrgetter("nbytes")
+
+
+def total_bytes(items: Iterable[Sized]) -> int:
+    return sum(map(_NBYTES, items))
+
+
+class Spread(Generic[Target]):
+    """Deals a stream's data out to its targets, through `write(target, start, piece)`."""
+
+    __slots__ = ("_missing", "_start", "_target", "_targets", "_total", "_write")
+
+    def __init__(self, targets: Sequence[Target], write: Callable[[Target, int, memoryview], None]) -> None:
+        self._total = self._missing = total_bytes(targets)
+        self._targets, self._write = targets, write
+        self._target = self._start = 0
 
     def feed(self, data: Bytes) -> None:
-        self.received += len(data)
-        if self.received > self.expected:
-            raise InvalidArgumentError(f"more data came than the {self.expected} bytes that were declared")
-        view, array, start = memoryview(data), self._array, self._start
-        while view:
-            room = self._sizes[array] - start
-            piece, view = view[:room], view[room:]
-            if piece:
-                self._write(array, start, piece)
-            array, start = (array + 1, 0) if len(piece) == room else (array, start + len(piece))
-        self._array, self._start = array, start
+        view, at, end = memoryview(data), 0, len(data)
+        self._missing -= end
+        if self._missing < 0:
+            raise InvalidArgumentError(f"more data came than the {self._total} bytes that were declared")
+        while at < end:
+            target, start = self._targets[self._target], self._start
+            stop = at + target.nbytes - start
+            if stop > at:
+                self._write(target, start, view[at:stop])
+            if stop > end:
+                self._start += end - at
+            else:
+                self._target, self._start = self._target + 1, 0
+            at = stop
 
     def finish(self) -> None:
-        if self.received < self.expected:
-            raise InvalidArgumentError(f"only {self.received} of the {self.expected} bytes declared came")
+        if self._missing:
+            raise InvalidArgumentError(f"only {self._total - self._missing} of the {self._total} bytes declared came")

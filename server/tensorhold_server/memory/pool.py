@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from tensorhold._shared.sizes import format_size, round_up
+from tensorhold._shared.sizes import format_size
 from tensorhold_server.devices.base import ALIGNMENT, Device, Slab, Span
 from tensorhold_server.ranges import FreeRanges
 
@@ -38,7 +38,7 @@ class Buffer(Span):
 
 
 def room_for(nbytes: int) -> int:
-    return round_up(nbytes or 1, ALIGNMENT)
+    return (nbytes + ALIGNMENT - 1) & -ALIGNMENT or ALIGNMENT
 
 
 class _Idle(NamedTuple):
@@ -57,6 +57,7 @@ class Pool:
         self.reserve_limit = limit + limit // 8 + 2 * device.slab_bytes + (128 << 20)
         self.used = self.held = self.reserved = 0
         self.mirrors: dict[Buffer, Buffer] = {}  # those that lie here, oldest first, and their originals
+        self._largest_shared = device.slab_bytes // 4
         self._shared: dict[int, Slab] = {}
         self._free = FreeRanges()
         self._idle: list[_Idle] = []
@@ -69,12 +70,12 @@ class Pool:
         return slab.file is not None
 
     def slab_size(self, room: int) -> int:
-        return self.device.slab_bytes if self._shares(room) else room
+        return self.device.slab_bytes if room <= self._largest_shared else room
 
     def take(self, nbytes: int) -> Buffer | None:
         """A buffer in a slab that is there already, if any has room."""
         room = room_for(nbytes)
-        if self._shares(room) and (place := self._free.take(room)) is not None:
+        if room <= self._largest_shared and (place := self._free.take(room)) is not None:
             number, offset = divmod(place, _SLAB_SPACING)
             return Buffer(self._shared[number], offset, nbytes, self, place)
         wanted = self.slab_size(room)
@@ -85,7 +86,7 @@ class Pool:
 
     def take_from(self, slab: Slab, nbytes: int) -> Buffer:
         room = room_for(nbytes)
-        if not self._shares(room):
+        if room > self._largest_shared:
             return Buffer(slab, 0, nbytes, self, None)
         number = next(self._numbers)
         self._shared[number] = slab
@@ -96,7 +97,7 @@ class Pool:
         """Take a buffer back. Returns whether that left its slab idle."""
         self.used -= buffer.nbytes
         if buffer.place is not None:
-            if self._free.give(buffer.place, buffer.room) < buffer.slab.nbytes:
+            if self._free.give(buffer.place, room_for(buffer.nbytes)) < buffer.slab.nbytes:
                 return False
             self._free.remove(buffer.place - buffer.offset)
             del self._shared[buffer.place // _SLAB_SPACING]
@@ -116,6 +117,3 @@ class Pool:
             f"{format_size(self.limit)} is free ({format_size(self.held)} is held by tensors, and "
             f"{format_size(self.used - self.held)} is pinned by views and calls under way)"
         )
-
-    def _shares(self, room: int) -> bool:
-        return room <= self.device.slab_bytes // 4

@@ -8,7 +8,7 @@ from typing import BinaryIO
 from xxhash import xxh3_64
 
 from tensorhold._shared.dtypes import UINT8
-from tensorhold._shared.safetensors_format import CODES, encode_header
+from tensorhold._shared.safetensors_format import code_of, encode_header
 from tensorhold._shared.spec import Spec, make_spec
 from tensorhold_server.persistence.contents import pieces
 from tensorhold_server.persistence.directory import Directory
@@ -62,7 +62,7 @@ def _write(out: BinaryIO, ledger: Ledger, draft: Draft) -> None:
 
 def _as_array(spec: Spec) -> Spec:
     """Where safetensors lacks the dtype, its bytes."""
-    return spec if spec.dtype in CODES else make_spec(UINT8, (spec.nbytes,))
+    return spec if code_of(spec.dtype) else make_spec(UINT8, (spec.nbytes,))
 
 
 def _start_writeback(out: BinaryIO, start: int) -> int:

@@ -18,7 +18,7 @@ Serve: TypeAlias = Callable[[Store, wire.Method, Call], wire.Stream]
 
 log = logging.getLogger(__name__)
 
-# A handler returns its response, or a wire.Stream of serialized ones.
+# A handler returns its response, perhaps serialized, or a wire.Stream of serialized ones.
 _HANDLERS: dict[str, Callable[[Store, Call, Any], Any]] = {
     "Create": names.create,
     "CopyFromHost": uploads.copy_from_host,
@@ -48,7 +48,9 @@ def serve(store: Store, method: wire.Method, call: Call) -> wire.Stream:
             else:
                 request = wire.decode(method.request, raw)
             response = _HANDLERS[method.name](store, call, request)
-            last: bytes = (yield from response) if method.streams else response.SerializeToString()
+            if method.streams:
+                response = yield from response
+            last: bytes = response if type(response) is bytes else response.SerializeToString()
         if call.owner and (pidfd := call.pidfd()) is not None:
             store.lifetimes.bind(call.owner, pidfd)
         return last

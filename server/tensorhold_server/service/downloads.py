@@ -1,6 +1,7 @@
 """CopyToHost."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from tensorhold._shared import wire
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
@@ -10,71 +11,70 @@ from tensorhold._shared.spec import make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Buffer, Pins, Pool
+from tensorhold_server.memory import Buffer, Memory, Pins, Pool
 from tensorhold_server.registry import check_version, group_version, require
 from tensorhold_server.service import reads, writes
 from tensorhold_server.service.call import Call, Store
-from tensorhold_server.service.fields import Ref, check_batch, if_version, parse_ref
+from tensorhold_server.service.fields import Ref, check_batch, parse_ref
 from tensorhold_server.value import Value
 
 
 def copy_to_host(store: Store, call: Call, request: pb.CopyToHostRequest) -> wire.Stream:
-    form = request.WhichOneof("form")
+    form, pins = request.WhichOneof("form"), call.pins
     lending = form == "view" and call.lends and not request.view.copy
     if form == "view" and request.dtype:
         raise InvalidArgumentError("a view shows storage as it is, and takes no dtype")
-    refs, values = _snapshot(store, call, request, lending)
-    items = [(ref.name, value) for ref, value in zip(refs, values, strict=True)]
-    converts = form in ("index", "layout") or bool(request.dtype)
-    operands = []
-    for ref, value in zip(refs, values, strict=True):
-        if not (converts or lending or ref.diff) and value.spec.shape == value.spec.storage_shape:
-            operands.append(Operand(value.spec, value.data))
-            continue
-        with attempt("view" if form == "view" else "read", ref.name):
-            if form != "view":
-                operands.append(_converted(call.pins, value, ref.diff, request))
-            elif lending:
-                operands.append(_lendable(call.pins, value, ref.diff, request.view))
-            else:
-                operands.append(reads.operand_of(call.pins, value, ref.diff))
-    if not lending:
-        return reads.deliver(call, pb.CopyToHostResponse, items, operands)
-    live: set[Buffer] = {each.buffer for each, value in zip(operands, values, strict=True) if value.live}
-    return reads.lend(call, pb.CopyToHostResponse, items, operands, live)
+    converts = bool(form and form != "view") or bool(request.dtype)
+    homes: dict[Pool, Pool] = {}  # where the tensors of each device are lent
+    parts, buffers, live = [], [], set()
+    for name, diff, value in _snapshot(store, call, request, lending):
+        spec, buffer = value.spec, value.data
+        if lending and buffer.pool not in homes:
+            homes[buffer.pool] = _view_pool(store.memory, buffer.pool, request.view)
+        if diff or converts or (homes[buffer.pool] is not buffer.pool if lending else spec.layout and not form):
+            with attempt("view" if form == "view" else "read", name):
+                if form == "view":
+                    buffer = _viewed(pins, value, diff, homes.get(buffer.pool, buffer.pool))
+                else:
+                    spec, buffer = _converted(pins, value, diff, request)
+        if value.live:
+            live.add(buffer)
+        parts.append(reads.tensor_head(name, value) + reads.array_head(spec))
+        buffers.append(buffer)
+    heads = parts if len(parts) == 1 else list(map(b"".join, wire.pages(parts, len)))
+    return reads.lend(call, heads, buffers, live) if lending else reads.deliver(call, heads, buffers)
 
 
-def _snapshot(
-    store: Store, call: Call, request: pb.CopyToHostRequest, lending: bool
-) -> tuple[Sequence[Ref], list[Value]]:
-    check_batch(request.tensors)
-    refs = [parse_ref(ref) for ref in request.tensors]
-    names = [ref.name for ref in refs]
+def _snapshot(store: Store, call: Call, request: pb.CopyToHostRequest, lending: bool) -> list[tuple[str, bool, Value]]:
+    """Each name asked for, whether for its diff, and its value."""
     prefix = request.prefix if request.HasField("prefix") else None
+    asked = request.tensors
+    check_batch(len(asked))
+    refs = list(map(parse_ref, asked))
+    names = [ref.name for ref in refs]
     if refs and prefix is not None:
         raise InvalidArgumentError("a download takes tensors or a prefix, and not both")
     if lending:
         _give_live_tensors_their_diffs(store, call, refs)
-
-    def newer() -> dict[str, Value] | None:
-        with Pins(store.memory) as pins:  # so that a waiter holds nothing
-            values = store.registry.snapshot(pins, names, prefix).values
-            if group_version(values.values()) <= request.wait.newer_than or not all(n in values for n in names):
-                return None
-            call.pins.add([buffer for value in values.values() for buffer in value.buffers])
-            return values
-
     if request.HasField("wait"):
+        newer = partial(_newer, store, call, names, prefix, request.wait.newer_than)
         found = reads.wait_for(store, call, names if prefix is None else [prefix], request.wait, newer)
     else:
         found = store.registry.snapshot(call.pins, names, prefix).values
-    if prefix is None:
-        values = [require(found.get(ref.name), ref.name, ref.if_version) for ref in refs]
-    else:
-        refs, values = list(map(Ref, found)), list(found.values())
     if request.HasField("if_version"):
-        check_version(group_version(values), if_version(request))
-    return refs, values
+        check_version(group_version(found.values()), request.if_version)
+    if prefix is not None:
+        return [(name, False, value) for name, value in found.items()]
+    return [(name, diff, require(found.get(name), name, version)) for name, diff, version in refs]
+
+
+def _newer(store: Store, call: Call, names: list[str], prefix: str | None, version: int) -> dict[str, Value] | None:
+    with Pins(store.memory) as pins:  # so that a waiter holds nothing
+        values = store.registry.snapshot(pins, names, prefix).values
+        if group_version(values.values()) <= version or not all(name in values for name in names):
+            return None
+        call.pins.add([buffer for value in values.values() for buffer in value.buffers])
+        return values
 
 
 def _give_live_tensors_their_diffs(store: Store, call: Call, refs: Sequence[Ref]) -> None:
@@ -105,26 +105,21 @@ def _converted(pins: Pins, value: Value, diff: bool, request: pb.CopyToHostReque
     return Operand(wanted, moves.zeros(pins, pins.memory.host, wanted.nbytes, passing=True))
 
 
-def _lendable(pins: Pins, value: Value, diff: bool, view: pb.CopyToHostRequest.View) -> Operand:
-    spec, buffer = reads.operand_of(pins, value, diff)
-    pool = _view_pool(pins, buffer, view)
-    if value.live and pool is not buffer.pool:
+def _viewed(pins: Pins, value: Value, diff: bool, pool: Pool) -> Buffer:
+    if value.live and pool is not value.data.pool:
         raise FailedPreconditionError(
-            f"it is live on {buffer.device.name}, and a view on {pool.device.name} would be a copy that "
+            f"it is live on {value.data.device.name}, and a view on {pool.device.name} would be a copy that "
             "misses later writes. Use copy_to_host"
         )
-    return Operand(spec, moves.mirror(pins, buffer, pool))
+    return moves.mirror(pins, reads.operand_of(pins, value, diff).buffer, pool)
 
 
-def _view_pool(pins: Pins, buffer: Buffer, view: pb.CopyToHostRequest.View) -> Pool:
-    memory = pins.memory
+def _view_pool(memory: Memory, home: Pool, view: pb.CopyToHostRequest.View) -> Pool:
     if view.device:
         return reads.lending_pool(memory, view.device)
-    if buffer.pool.lends and not (view.on_gpu and buffer.pool is memory.host):
-        return buffer.pool
     if not view.on_gpu:
-        return memory.host
-    for pool in memory.pools.values():
+        return home if home.lends else memory.host
+    for pool in (home, *memory.pools.values()):
         if pool.lends and pool is not memory.host:
             return pool
     raise FailedPreconditionError("this server has no CUDA GPU to lend it on. View it as numpy or torch")

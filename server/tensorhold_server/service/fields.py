@@ -1,12 +1,14 @@
 """Reading and writing the fields that several RPCs share."""
 
+import itertools
 import math
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tensorhold._shared import limits
+from tensorhold._shared import limits, wire
 from tensorhold._shared.errors import InvalidArgumentError, quote
 from tensorhold._shared.messages import UNNAMED, check_name, spec_message
 from tensorhold._shared.spec import Shape, Spec
@@ -36,7 +38,7 @@ def parse_ref(message: Any) -> Ref:
 
 def parse_attributes(call: Call, parent: Any) -> Attributes:
     """From a message with an `attributes` field. Call it just before the commit: the ttl starts now."""
-    if not parent.HasField("attributes"):
+    if parent is None or not parent.HasField("attributes"):
         return _PLAIN
     message: pb.Attributes = parent.attributes
     metadata = dict(message.metadata)
@@ -73,25 +75,33 @@ def check_deleting_prefix(prefix: str) -> None:
         )
 
 
-def check_batch(items: Sequence[object]) -> None:
-    if len(items) > limits.BATCH_TENSORS:
+def check_batch(count: int) -> None:
+    if count > limits.BATCH_TENSORS:
         raise InvalidArgumentError(f"a batch has at most {limits.BATCH_TENSORS} tensors")
 
 
 def describe(name: str, value: Value) -> pb.TensorInfo:
-    info = pb.TensorInfo(
-        name=name, spec=spec_message(value.spec), device=value.data.pool.device.name, version=value.version
-    )
-    if value.attributes.metadata or value.live or value.diff:
-        info.metadata.update(value.attributes.metadata)
-        info.live, info.has_diff = value.live, value.diff is not None
-    return info
+    return pb.TensorInfo.FromString(described(name, value))
 
 
-def described_size(item: tuple[str, Value]) -> int:
-    """A bound on the bytes that a tensor's description takes in a response."""
-    name, value = item
-    size = 4 * len(name) + 20 * len(value.spec.shape) + 120
-    if metadata := value.attributes.metadata:
-        size += sum(4 * (len(key) + len(text)) + 12 for key, text in metadata.items())
-    return size
+def described(name: str, value: Value) -> bytes:
+    """A serialized TensorInfo. Most of it is the same for many tensors, and is serialized once."""
+    common = _common_info(value.spec, value.data.pool.device.name, value.live, value.diff is not None)
+    own = pb.TensorInfo(name=name, version=value.version, metadata=value.attributes.metadata or None)
+    return own.SerializeToString() + common
+
+
+@lru_cache(maxsize=4096)
+def _common_info(spec: Spec, device: str, live: bool, has_diff: bool) -> bytes:
+    return pb.TensorInfo(spec=spec_message(spec), device=device, live=live, has_diff=has_diff).SerializeToString()
+
+
+def upload_response(version: int, tensor: bytes | None) -> bytes:
+    response = store_pb2.CopyFromHostResponse(version=version).SerializeToString()
+    return response + wire.nested(store_pb2.CopyFromHostResponse.TENSOR_FIELD_NUMBER, tensor) if tensor else response
+
+
+def first_page(values: Mapping[str, Value]) -> list[pb.TensorInfo]:
+    """As many descriptions as one response holds."""
+    page = next(wire.pages(itertools.starmap(described, values.items()), len))
+    return list(map(pb.TensorInfo.FromString, page))

@@ -39,7 +39,7 @@ def create(store: Store, call: Call, request: pb.CreateRequest) -> pb.CreateResp
 
 
 def commit(store: Store, call: Call, request: pb.CommitRequest) -> pb.CommitResponse:
-    fields.check_batch(range(len(request.copies) + len(request.deletes)))
+    fields.check_batch(len(request.copies) + len(request.deletes))
     prefix = request.delete_prefix if request.HasField("delete_prefix") else None
     if prefix is not None:
         fields.check_deleting_prefix(prefix)
@@ -104,11 +104,8 @@ def list_tensors(store: Store, call: Call, request: pb.ListRequest) -> pb.ListRe
             value = store.registry.peek(ref.name)
         return pb.ListResponse(tensors=[fields.describe(ref.name, require(value, ref.name, ref.if_version))])
     found = store.registry.page(request.prefix, request.page_token, _PAGE_TENSORS + 1).values
-    page = next(wire.pages(found.items(), fields.described_size))[:_PAGE_TENSORS]
-    return pb.ListResponse(
-        tensors=[fields.describe(name, value) for name, value in page],
-        next_page_token=page[-1][0] if len(page) < len(found) else "",
-    )
+    page = fields.first_page(found)[:_PAGE_TENSORS]
+    return pb.ListResponse(tensors=page, next_page_token=page[-1].name if len(page) < len(found) else "")
 
 
 def watch(store: Store, call: Call, request: pb.WatchRequest) -> wire.Stream:

@@ -121,7 +121,8 @@ def reduce(store: Store, call: Call, request: pb.ReduceRequest) -> wire.Stream:
             return wire.stream([pb.ReduceResponse(tensors=[tensor]).SerializeToString()], (), 0)
         value, src = reads.read(store, call, ref)
         results = moves.reduce(call.pins, src.buffer, planned(src.spec), request.ddof)
-        return reads.deliver(call, pb.ReduceResponse, [(ref.name, value)], results)
+        head = reads.tensor_head(ref.name, value) + b"".join(reads.array_head(spec) for spec, _ in results)
+        return reads.deliver(call, [head], [buffer for _, buffer in results])
 
 
 def update(store: Store, call: Call, request: pb.UpdateRequest) -> pb.UpdateResponse:

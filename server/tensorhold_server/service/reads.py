@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,14 +15,14 @@ from tensorhold._shared.errors import (
     UnavailableError,
 )
 from tensorhold._shared.messages import spec_message
-from tensorhold._shared.spec import make_spec
+from tensorhold._shared.spec import Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, Memory, Pins, Pool, loans
 from tensorhold_server.registry import require
 from tensorhold_server.service.call import Call, Store
-from tensorhold_server.service.fields import Ref, describe, described_size
+from tensorhold_server.service.fields import Ref, described
 from tensorhold_server.value import Value
 
 Found = TypeVar("Found")
@@ -29,6 +30,9 @@ Found = TypeVar("Found")
 _LEND_ABOVE = 128 << 10  # bytes: less is sooner sent than mapped
 _STAGE_UP_TO = 64 << 20  # bytes: a GPU's are sooner copied to the host and lent than sent
 _READ_BYTES = 8 << 20
+_TENSORS = pb.CopyToHostResponse.TENSORS_FIELD_NUMBER
+_ARRAYS = pb.CopyToHostResponse.ARRAYS_FIELD_NUMBER
+_LOAN = pb.CopyToHostResponse.LOAN_FIELD_NUMBER
 
 
 def read(store: Store, call: Call, ref: Ref) -> tuple[Value, Operand]:
@@ -67,50 +71,38 @@ def sleep(store: Store, call: Call, timeout: float | None = None) -> None:
     call.sleep(None if timeout is None else min(timeout, 86400))
 
 
-def deliver(
-    call: Call, response: type[Any], items: Sequence[tuple[str, Value]], operands: Sequence[Operand]
-) -> wire.Stream:
-    """Send operands for the client to keep. On the same host it copies large ones out of a loan."""
-    buffers = [operand.buffer for operand in operands]
-    nbytes = sum([buffer.nbytes for buffer in buffers])
+def deliver(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.Stream:
+    """Send buffers for the client to keep. On the same host it copies large ones out of a loan."""
+    nbytes = wire.total_bytes(buffers)
     if call.lends and nbytes > _LEND_ABOVE:
         host = call.pins.memory.host
         if sum(buffer.nbytes for buffer in buffers if buffer.pool is not host) <= _STAGE_UP_TO:
-            return lend(call, response, items, [moves.moved(call.pins, each, host, passing=True) for each in operands])
-    return wire.stream(_heads(response, items, operands), _pieces(buffers), nbytes)
+            staged = [
+                each if each.pool is host else moves.clone(call.pins, each, host, passing=True) for each in buffers
+            ]
+            return lend(call, heads, staged)
+    return wire.stream(heads, _pieces(buffers), nbytes)
 
 
-def lend(
-    call: Call,
-    response: type[Any],
-    items: Sequence[tuple[str, Value]],
-    operands: Sequence[Operand],
-    shared: Collection[Buffer] = (),
-) -> wire.Stream:
-    *heads, last = _heads(response, items, operands)
-    yield from heads
-    loan = loans.lend([operand.buffer for operand in operands], call.fds, shared)
-    return last + bytes(response(loan=loan).SerializeToString())
+def lend(call: Call, heads: list[bytes], buffers: Sequence[Buffer], shared: Collection[Buffer] = ()) -> wire.Stream:
+    yield from heads[:-1]
+    return heads[-1] + wire.nested(_LOAN, loans.lend(buffers, call.fds, shared).SerializeToString())
 
 
-def _heads(response: type[Any], items: Sequence[tuple[str, Value]], operands: Sequence[Operand]) -> list[bytes]:
-    arrays = [
-        spec_message(spec if spec.layout is None else make_spec(spec.dtype, spec.storage_shape)) for spec, _ in operands
-    ]
-    if len(items) == 1:
-        return [response(tensors=(describe(*items[0]),), arrays=arrays).SerializeToString()]
-    heads, start = [], 0
-    for page in wire.pages(items, described_size):
-        tensors = [describe(name, value) for name, value in page]
-        heads.append(response(tensors=tensors, arrays=arrays[start : start + len(page)]).SerializeToString())
-        start += len(page)
-    return heads
+def tensor_head(name: str, value: Value) -> bytes:
+    """This and `array_head` are parts of a CopyToHostResponse, or of a ReduceResponse, which reads the same."""
+    return wire.nested(_TENSORS, described(name, value))
+
+
+@lru_cache(maxsize=4096)
+def array_head(spec: Spec) -> bytes:
+    return wire.nested(_ARRAYS, spec_message(make_spec(spec.dtype, spec.storage_shape)).SerializeToString())
 
 
 def _pieces(buffers: Sequence[Buffer]) -> Iterator[memoryview]:
     for buffer in buffers:
-        if (host := moves.host_bytes(buffer)) is not None:
-            yield host.data
+        if (host := buffer.slab.host) is not None:
+            yield host.data[buffer.offset : buffer.offset + buffer.nbytes]
             continue
         for start in range(0, buffer.nbytes, _READ_BYTES):
             piece = np.empty(min(_READ_BYTES, buffer.nbytes - start), np.uint8)

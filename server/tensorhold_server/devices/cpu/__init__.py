@@ -23,7 +23,7 @@ from tensorhold_server.plan.states import State
 
 class CpuDevice(Device):
     name = "cpu"
-    slab_bytes = 4 << 20
+    slab_bytes = 16 << 20
     reduce_states = 1 << 18
     tuned_from = 1 << 17  # elements in a box or a sweep; NumPy runs smaller ones
 

@@ -40,8 +40,8 @@ class SharedMemory:
         self._numbers = itertools.count()
 
     def allocate(self, nbytes: int) -> Slab:
-        nbytes = round_up(nbytes, PAGE)
         room = round_up(nbytes, HUGE_PAGE)
+        nbytes = room if room - nbytes <= nbytes // 16 else round_up(nbytes, PAGE)  # a tail of small pages is slow
         try:
             with self._lock:
                 while (place := self._free.take(room)) is None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorhold._shared.dtypes import EXTENDED, FLOAT16, FLOAT32, Array, DType, is_float, is_number
+from tensorhold._shared.dtypes import FLOAT16, FLOAT32, Array, DType, is_extended, is_float, is_number
 from tensorhold._shared.spec import Shape
 from tensorhold_server.devices.cpu.kernels.calls import Call, Kernel
 from tensorhold_server.devices.cpu.kernels.recipes import NEAR, VECTOR_BYTES, Loop, Move
@@ -102,7 +102,7 @@ def _casts_exactly(src: DType, dst: DType, compute: DType | None) -> bool:
         return False
     result = src if compute is None else compute
     return (
-        dst not in (FLOAT16, *EXTENDED)
+        not (dst == FLOAT16 or is_extended(dst))
         or result == FLOAT32
         or result.itemsize <= 2
         or (dst == FLOAT16 and not is_float(result))

@@ -4,12 +4,12 @@ import ml_dtypes
 import numpy as np
 from llvmlite import ir
 
-from tensorhold._shared.dtypes import BOOL, EXTENDED, FLOAT16, FLOAT32, FLOAT64, UINT8, DType, integer_range
+from tensorhold._shared.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT8, DType, extended, integer_range
 from tensorhold_server.devices.cpu.kernels.access import held_as
 from tensorhold_server.devices.cpu.kernels.target import converts_halves
 from tensorhold_server.devices.cpu.kernels.vectors import Vector, vector_type
 
-_BFLOAT16, _E4M3, _E5M2 = EXTENDED
+_BFLOAT16, _E4M3, _E5M2 = extended()
 _UINT16, _UINT32 = np.dtype(np.uint16), np.dtype(np.uint32)
 
 

@@ -1,0 +1,133 @@
+"""The request stream of a CopyFromHost: declarations, then data, then the commit."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorhold._shared import wire
+from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError
+from tensorhold._shared.layout import parse_layout
+from tensorhold._shared.messages import parse_spec
+from tensorhold._shared.spec import Shape, Spec, make_spec
+from tensorhold.v1 import store_pb2 as pb
+from tensorhold.v1.tensor_pb2 import TensorInfo
+from tensorhold_server.memory import Buffer, Pool, loans
+from tensorhold_server.service import fields, reads
+from tensorhold_server.service.call import Call
+
+_CACHED_BYTES = 256  # of a declaration
+_SMALL_PIECE = 64 << 10  # bytes: sooner copied here than through the device
+
+
+class HostArray(NamedTuple):
+    """A declaration, but for its name."""
+
+    plain: Spec | None  # None where no bytes are sent
+    layout: str
+    shape: Shape
+    diff: bool
+    if_version: int | None
+    same_as: int | None
+
+    def spec(self, like: Spec | None = None) -> Spec:
+        """The spec whose storage form the array is: for an existing tensor, if it is to be `like` one."""
+        plain = self.plain
+        if plain is None:
+            raise InvalidArgumentError("the array has no spec")
+        if not (self.layout or self.shape):
+            return plain
+        if like is not None and self.layout:
+            spec = like.with_layout(self.layout).with_dtype(plain.dtype)
+        elif self.layout and not self.shape and parse_layout(self.layout).split:
+            spec = _with_full_blocks(plain, self.layout)
+        else:
+            spec = make_spec(plain.dtype, self.shape or plain.shape, self.layout)
+        if plain.shape not in (spec.storage_shape, (spec.nbytes // spec.dtype.itemsize,)):
+            raise InvalidArgumentError(
+                f"{spec} is stored as shape {spec.storage_shape}, and the array has {plain.shape}"
+            )
+        return spec
+
+
+def _with_full_blocks(plain: Spec, text: str) -> Spec:
+    layout = parse_layout(text, len(plain.shape) - 1)
+    if len(plain.shape) != len(layout.axes) + 1:
+        raise InvalidArgumentError(
+            f"layout {layout} stores {len(layout.axes) + 1} axes, and the array has shape {plain.shape}. To have "
+            f"it packed, give its own layout and store_as='{layout}'; if it is packed, give its logical shape"
+        )
+    shape = list(plain.shape[:-1])
+    shape[layout.axes.index(layout.split)] *= layout.block
+    return make_spec(plain.dtype, tuple(shape), layout)
+
+
+def _parse_array(serialized: bytes) -> HostArray:
+    array = pb.CopyFromHostRequest.HostArray.FromString(serialized)
+    plain = parse_spec(array.spec) if array.HasField("spec") else None
+    if plain and plain.layout:
+        raise InvalidArgumentError("an array's layout goes in its own `layout` field, and not in its spec")
+    same_as = array.same_as if array.HasField("same_as") else None
+    return HostArray(plain, array.layout, tuple(array.shape), array.diff, fields.if_version(array), same_as)
+
+
+_parse_common_array = lru_cache(maxsize=4096)(_parse_array)
+
+
+class Upload:
+    __slots__ = ("_call", "_latest", "_lend_on", "arrays", "names")
+
+    def __init__(self, call: Call, first: pb.CopyFromHostRequest) -> None:
+        """Read all of the declarations."""
+        self._call, self._latest = call, first
+        self.names: list[str] = []
+        self.arrays: list[HostArray] = []
+        while True:
+            declared = self._latest.arrays
+            fields.check_batch(len(self.names) + len(declared))
+            for array in declared:
+                self.names.append(array.name)
+                array.name = ""  # the rest is the same for many arrays, and is parsed once
+                rest = array.SerializeToString()
+                self.arrays.append(_parse_common_array(rest) if len(rest) < _CACHED_BYTES else _parse_array(rest))
+            self._lend_on = self._latest.lend_on
+            if call.data or self._lend_on or self._latest.commit:
+                return
+            self._next()
+
+    def staging_pool(self, destination: Pool) -> Pool:
+        if not self._lend_on:
+            return destination
+        if not self._call.lends:
+            raise FailedPreconditionError("only the local socket lends memory: send the bytes in `data`")
+        return reads.lending_pool(self._call.pins.memory, self._lend_on)
+
+    def fill(self, buffers: Sequence[Buffer], tensor: TensorInfo | None = None) -> None:
+        """Return once the client has filled the buffers and committed."""
+        call = self._call
+        if self._lend_on:
+            loan = loans.lend(buffers, call.fds, set(buffers))
+            call.reply_early(pb.CopyFromHostResponse(loan=loan, tensor=tensor).SerializeToString())
+            buffers = ()
+        spread = wire.Spread(buffers, _write)
+        spread.feed(call.data)
+        while not self._latest.commit:
+            if self._next().arrays:
+                raise InvalidArgumentError("an array was declared after the data began")
+            spread.feed(call.data)
+        spread.finish()
+
+    def _next(self) -> pb.CopyFromHostRequest:
+        if (raw := self._call.receive()) is None:
+            raise InvalidArgumentError("the upload ended without `commit`, so nothing was written")
+        self._latest, self._call.data = wire.decode_with_data(pb.CopyFromHostRequest, raw)
+        return self._latest
+
+
+def _write(buffer: Buffer, start: int, piece: memoryview) -> None:
+    if (host := buffer.slab.host) is not None and len(piece) < _SMALL_PIECE:
+        start += buffer.offset
+        host.data[start : start + len(piece)] = piece
+    else:
+        buffer.device.write(buffer, start, np.frombuffer(piece, np.uint8))
