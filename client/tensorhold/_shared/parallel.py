@@ -1,10 +1,13 @@
 """One pool of threads for work that releases the GIL: copies, and the server's CPU kernels."""
 
+import ctypes
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import TypeVar
 
 import numpy as np
@@ -20,10 +23,39 @@ _SMALL_BYTES = 128 << 10
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(CORES - 1, 1), "tensorhold-compute")
+def _libc() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)
 
 
+class _Pool:
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._threads: list[int] = []
+
+    def submit(self, jobs: Sequence[Callable[[], None]]) -> None:
+        with suppress(RuntimeError):  # the system has no more threads, or the interpreter is exiting
+            while len(self._threads) < len(jobs):
+                thread = threading.Thread(target=self._serve, name="tensorhold-compute", daemon=True)
+                thread.start()
+                self._threads.append(thread.native_id or 0)
+        if sys.platform == "linux" and threading.get_native_id() not in self._threads:
+            self._keep_off_this_core()
+        for job in jobs[: len(self._threads)]:
+            self._jobs.put(job)
+
+    def _keep_off_this_core(self) -> None:
+        """In a virtual machine an idle core looks busy, so Linux would often wake a thread on its waker's."""
+        with suppress(OSError):  # there is no other core
+            others = os.sched_getaffinity(os.getpid()) - {_libc().sched_getcpu()}
+            for thread in self._threads:
+                os.sched_setaffinity(thread, others)
+
+    def _serve(self) -> None:
+        while True:
+            self._jobs.get()()
+
+
+_pool = cache(_Pool)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
@@ -31,25 +63,33 @@ if hasattr(os, "register_at_fork"):
 def run(work: Callable[[Item], object], items: Iterable[Item]) -> None:
     """Call `work` on every item. The caller works too, so a busy pool delays nobody."""
     items = list(items)
-    if len(items) == 1:
-        work(items[0])
+    if len(items) < 2:
+        for item in items:
+            work(item)
         return
     pending = iter(items)
+    errors: list[BaseException] = []
 
-    def drain() -> None:
+    def assist(turn: threading.Lock) -> None:
+        if turn.acquire(blocking=False):
+            try:
+                for item in pending:
+                    work(item)
+            except BaseException as error:
+                errors.append(error)
+            turn.release()
+
+    turns = [threading.Lock() for _ in range(min(CORES, len(items)) - 1)]
+    try:
+        _pool().submit([partial(assist, turn) for turn in turns])
         for item in pending:
             work(item)
-
-    helpers: list[Future[None]] = []
-    try:
-        with suppress(RuntimeError):  # no threads start once the interpreter is exiting
-            helpers.extend(_pool().submit(drain) for _ in range(min(CORES, len(items)) - 1))
-        drain()
     finally:
-        started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)  # even after an error, since they write to memory that the caller will free
-    for helper in started:
-        helper.result()
+        # Even after an error, since helpers write to memory that the caller will free.
+        for turn in turns:
+            turn.acquire()  # waits for a helper that has begun, and turns away one that has not
+    if errors:
+        raise errors.pop()
 
 
 def run_by_size(work: Callable[[int], object], sizes: Sequence[int]) -> None:
