@@ -19,7 +19,6 @@ _FAMILIES = {
     "MNN_C4": ("CN*", 4),
 }
 _LONGEST = 64
-_LONGEST = 64
 _PACKED = re.compile(r"NC([1-9][0-9]{0,5})HW\1")
 _LETTERS = re.compile(r"([A-Z]{1,26})(?:([1-9][0-9]{0,5})([A-Z]))?")
 
@@ -38,7 +37,7 @@ def parse_layout(text: str, like: str | int = 4) -> Layout:
     """Read any spelling. `like`, the letters or the rank of the tensor, settles a name such as CAFFE."""
     if len(text) > _LONGEST or not text.isascii():  # the cache keeps the text, and "ß".upper() is "SS"
         raise _unknown(text, f"it is not up to {_LONGEST} ASCII characters")
-    word = text.strip().upper().replace("-", "_") if len(text) <= _LONGEST else ""
+    word = text.strip().upper().replace("-", "_")
     if word in _FAMILIES:
         layout = _of_family(*_FAMILIES[word], like)
     elif match := _PACKED.fullmatch(word):
