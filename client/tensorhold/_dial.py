@@ -67,7 +67,12 @@ def dial(endpoint: Endpoint) -> tuple[Transport, InfoResponse]:
     if not (token.isascii() and token.isprintable()):
         raise AuthError("the token has characters other than printable ASCII")
     address = card.address if card and not endpoint.tls else endpoint.address
-    remote, info = _greeted(GrpcTransport(address, token, endpoint.tls, endpoint.timeout))
+    try:
+        remote, info = _greeted(GrpcTransport(address, token, endpoint.tls, endpoint.timeout))
+    except AuthError:
+        if card is None and cards.find_card(endpoint.address):  # the server started just now
+            return dial(endpoint)
+        raise
     if endpoint.transport == "grpc":
         return remote, info
     local = _same_server(info, endpoint)
