@@ -35,7 +35,7 @@ class Download(NamedTuple):
     arrays: list[Any]
 
 
-class _Head(NamedTuple):
+class Head(NamedTuple):
     tensors: list[TensorInfo]
     specs: list[Spec]
     loan: Loan | None
@@ -67,7 +67,7 @@ def patiently(connection: Connection, request: Any, action: Callable[[Transport]
 def copies(connection: Connection, request: pb.CopyToHostRequest, out: Any = None) -> Download:
     def transfer(transport: Transport) -> Download:
         with transport.open(_COPY_TO_HOST, request.SerializeToString(), waits=request.HasField("wait")) as exchange:
-            return _copied(exchange, _COPY_TO_HOST, _head(exchange, _COPY_TO_HOST), out)
+            return _copied(exchange, _COPY_TO_HOST, read_head(exchange, _COPY_TO_HOST), out)
 
     return patiently(connection, request, transfer)
 
@@ -75,7 +75,7 @@ def copies(connection: Connection, request: pb.CopyToHostRequest, out: Any = Non
 def reduced(connection: Connection, request: pb.ReduceRequest) -> Download:
     def transfer(transport: Transport) -> Download:
         with transport.open(_REDUCE, request.SerializeToString(), owned=owned) as exchange:
-            return _copied(exchange, _REDUCE, _head(exchange, _REDUCE))
+            return _copied(exchange, _REDUCE, read_head(exchange, _REDUCE))
 
     owned = bool(request.into.attributes.owner)
     return connection.run(transfer, repeatable=not request.HasField("into"))
@@ -93,7 +93,7 @@ def views(connection: Connection, request: pb.CopyToHostRequest, kind: str, devi
         if copy is False and transport.name != "local":
             raise FailedPreconditionError("cannot view without a copy over gRPC: only the local socket lends memory")
         with transport.open(_COPY_TO_HOST, request.SerializeToString(), waits=request.HasField("wait")) as exchange:
-            head = _head(exchange, _COPY_TO_HOST)
+            head = read_head(exchange, _COPY_TO_HOST)
             if head.loan is not None and not copy:
                 places = _mappings.places(head.loan, _mappings.map_loan(head.loan, exchange.fds))
                 lent = zip(places, head.specs, strict=True)
@@ -107,7 +107,7 @@ def views(connection: Connection, request: pb.CopyToHostRequest, kind: str, devi
     return patiently(connection, request, transfer)
 
 
-def _head(exchange: Exchange, method: wire.Method) -> _Head:
+def read_head(exchange: Exchange, method: wire.Method) -> Head:
     """The responses up to the first data or the loan."""
     tensors: list[TensorInfo] = []
     specs: list[Spec] = []
@@ -116,11 +116,11 @@ def _head(exchange: Exchange, method: wire.Method) -> _Head:
         tensors += response.tensors
         specs += map(parse_spec, response.arrays)
         if data or response.HasField("loan"):
-            return _Head(tensors, specs, None if data else response.loan, data)
-    return _Head(tensors, specs, None, b"")
+            return Head(tensors, specs, None if data else response.loan, data)
+    return Head(tensors, specs, None, b"")
 
 
-def _copied(exchange: Exchange, method: wire.Method, head: _Head, out: Any = None) -> Download:
+def _copied(exchange: Exchange, method: wire.Method, head: Head, out: Any = None) -> Download:
     target = None if out is None else _checked_out(out, head.specs[0])
     if target is not None and (head.loan is not None or target.flags.c_contiguous):
         arrays = [target]

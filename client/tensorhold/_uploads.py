@@ -26,28 +26,32 @@ COMMIT = pb.CopyFromHostRequest(commit=True).SerializeToString()
 _LEND_ABOVE = 128 << 10  # bytes: less is sooner sent than mapped
 _STAGE_UP_TO = 64 << 20  # bytes for a GPU that may pass through the server's host memory at once
 _ARRAYS_A_MESSAGE = 2000
+_METADATA_A_MESSAGE = 256 << 10  # bytes
 
 
 class Upload:
     """The arrays of one CopyFromHost. Declare them, then `send`."""
 
-    __slots__ = ("_device", "_owned", "_requests", "_sources")
+    __slots__ = ("_device", "_metadata_bytes", "_owned", "_requests", "_sources")
 
     def __init__(self, first: Request, device: str, owned: bool = False) -> None:
         self._requests, self._device, self._owned = [first], device, owned
         self._sources: list[Source] = []
+        self._metadata_bytes = 0  # of the arrays in the last request
 
     def declare(self, name: str, source: Source | int, **fields: Any) -> None:
         """An integer is the position of an earlier array, whose bytes this one shares."""
         arrays = self._requests[-1].arrays
-        if len(arrays) == _ARRAYS_A_MESSAGE:
+        if len(arrays) == _ARRAYS_A_MESSAGE or self._metadata_bytes > _METADATA_A_MESSAGE:
             self._requests.append(pb.CopyFromHostRequest())
-            arrays = self._requests[-1].arrays
+            arrays, self._metadata_bytes = self._requests[-1].arrays, 0
         if isinstance(source, int):
             arrays.add(name=name, same_as=source, **fields)
         else:
             arrays.add(name=name, spec=spec_message(source.spec), **fields)
             self._sources.append(source)
+        if fields.get("metadata"):
+            self._metadata_bytes += arrays[-1].ByteSize()
 
     def send(self, connection: Connection) -> pb.CopyFromHostResponse:
         heads = [request.SerializeToString() for request in self._requests]

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import tensorhold as th
+from tensorhold import _uploads
+from tensorhold._requests import Life
+from tensorhold._sources import as_source
 from tests.files.bits import assert_same
 from tests.servers import python
 
@@ -71,6 +74,34 @@ def test_layouts_and_metadata_are_kept_and_blocks_are_undone(host_store, tmp_pat
     back = host_store.get_many("out/")
     assert_same(back, {"packed": array, "deep/plain": array})
     assert [(info.layout, info.metadata) for info in back.infos.values()] == [(None, metadata), ("NCW", metadata)]
+
+
+@pytest.mark.parametrize("file", MANY)
+def test_each_tensor_gets_its_own_metadata_back_and_the_callers_wins(host_store, tmp_path, file):
+    saved = {"a": {"unit": "m", "by": "file"}, "b": {"unit": "s", "by": "file"}, "c": {"by": "file"}}
+    for key, metadata in saved.items():
+        host_store.put(f"in/{key}", [1], metadata=metadata)
+    host_store.save(tmp_path / file, prefix="in/")
+    for given in ({}, {"by": "caller"}):
+        host_store.load(tmp_path / file, prefix="out/", metadata=given)
+        assert [info.metadata for info in host_store.list("out/")] == [own | given for own in saved.values()]
+
+
+def test_a_load_carries_more_metadata_than_one_message_holds(host_store, tmp_path):
+    saved = [{"note": f"{number:03}" * 5000} for number in range(300)]
+    for number, metadata in enumerate(saved):
+        host_store.put(f"in/{number:03}", [1], metadata=metadata)
+    host_store.save(tmp_path / "x.safetensors", prefix="in/")
+    host_store.load(tmp_path / "x.safetensors", prefix="out/")
+    assert [info.metadata for info in host_store.list("out/")] == saved
+
+
+def test_the_server_limits_an_arrays_own_metadata(host_store):
+    upload = _uploads.putting(Life(), None, False, None, None)
+    upload.declare("x", as_source([1]), metadata={"note": "n" * 16_381})
+    with pytest.raises(th.InvalidArgumentError, match="16385 bytes"):
+        upload.send(host_store._connection)
+    assert "x" not in host_store
 
 
 @pytest.mark.parametrize("file", MANY)

@@ -70,7 +70,7 @@ def _grpc_health(endpoint: Endpoint, *, patient: bool) -> str:
     from tensorhold._transports.grpc import GrpcTransport
 
     with closing(GrpcTransport(endpoint.address, None, endpoint.tls, endpoint.timeout)) as transport:
-        stub: Any = health_pb2_grpc.HealthStub(transport._channel)
+        stub: Any = health_pb2_grpc.HealthStub(transport.channel)
         try:
             response = stub.Check(health_pb2.HealthCheckRequest(), endpoint.timeout, wait_for_ready=patient)
         except grpc.RpcError as error:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from tensorhold._files.sources import FileSource
@@ -13,12 +13,11 @@ Progress: TypeAlias = Callable[[int, int], None]
 """Told the bytes done and the bytes in all, from any thread."""
 
 
-@dataclass(frozen=True, slots=True)
-class Incoming:
+class Incoming(NamedTuple):
     key: str | None  # None where the format has no names
     source: FileSource
     layout: str | None = None
-    metadata: Mapping[str, str] = field(default_factory=dict)
+    metadata: Mapping[str, str] = MappingProxyType({})
     diff: FileSource | None = None
 
 

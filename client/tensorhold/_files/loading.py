@@ -41,12 +41,13 @@ def load(
     if dtype is not None and not is_number(dtype := as_dtype(dtype)):
         raise InvalidArgumentError(f"a load casts only to the types that the server computes on, and not {dtype}")
     with ExitStack() as stack:
-        tensors = _named(_paths(paths), name, stack)
-        life = Life(ttl, owned, _metadata(tensors.values(), metadata or {}))
+        tensors = _with_metadata(_named(_paths(paths), name, stack), metadata)
+        shared = common(tensor.metadata for tensor in tensors.values())
+        life = Life(ttl, owned, shared)
         upload = _uploads.putting(
             life, device, live, store_as, dtype, prefix=prefix, replace=replace, if_version=if_version
         )
-        sources = _declare(upload, tensors, layout)
+        sources = _declare(upload, tensors, layout, shared)
         nbytes = sum(source.spec.nbytes for source in sources)
         if progress:
             _report(sources, nbytes, progress)
@@ -106,36 +107,45 @@ def _natural_order(path: Path) -> tuple[list[str | int], str]:
     return [int(part) if place % 2 else part for place, part in enumerate(parts)], path.name
 
 
-def _metadata(tensors: Iterable[Incoming], given: Mapping[str, str]) -> dict[str, str]:
-    """A commit's tensors all get the same: the caller's, then as much of the files' as they share and as fits."""
+@builder
+def _with_metadata(tensors: Mapping[str, Incoming], given: Mapping[str, str] | None) -> dict[str, Incoming]:
+    """Each with the caller's metadata, and then as much of its own as fits, the shortest entries first."""
 
     def size(entry: tuple[str, str]) -> int:
         return len("{}{}".format(*entry).encode(errors="replace"))
 
-    noted = [tensor.metadata for tensor in tensors]
-    kept, room = dict(given), limits.METADATA_BYTES - sum(map(size, given.items()))
-    for entry in sorted(common(noted).items(), key=size):
-        if entry[0] not in given and (room := room - size(entry)) >= 0:
-            kept.update([entry])
-    if left_out := sorted({key for metadata in noted for key in metadata} - kept.keys()):
-        warnings.warn(
-            f"metadata that is too large, or that differs between tensors, is not loaded: {quote(', '.join(left_out))}",
-            stacklevel=4,
-        )
-    return kept
+    def fitted(own: Mapping[str, str]) -> dict[str, str]:
+        kept = dict(given or {})
+        room = limits.METADATA_BYTES - sum(map(size, kept.items()))
+        for entry in sorted(own.items(), key=size):
+            if entry[0] not in kept and (room := room - size(entry)) >= 0:
+                kept.update([entry])
+        left_out.update(own.keys() - kept.keys())
+        return kept
+
+    left_out: set[str] = set()
+    result = {key: tensor._replace(metadata=fitted(tensor.metadata)) for key, tensor in tensors.items()}
+    if left_out:
+        warnings.warn(f"metadata that is too large is not loaded: {quote(', '.join(sorted(left_out)))}", stacklevel=5)
+    return result
 
 
 @builder
 def _declare(
-    upload: _uploads.Upload, tensors: Mapping[str, Incoming], layout: str | Mapping[str, str] | None
+    upload: _uploads.Upload,
+    tensors: Mapping[str, Incoming],
+    layout: str | Mapping[str, str] | None,
+    shared: Mapping[str, str],
 ) -> list[FileSource]:
     sources = []
     for key, tensor in tensors.items():
         own_layout = (layout if layout is None or isinstance(layout, str) else layout.get(key)) or tensor.layout
-        for source, diff in ((tensor.source, False), (tensor.diff, True)):
-            if source is not None:
-                upload.declare(key, source, layout=own_layout, diff=diff)
-                sources.append(source)
+        metadata = None if tensor.metadata == shared else tensor.metadata
+        upload.declare(key, tensor.source, layout=own_layout, metadata=metadata)
+        sources.append(tensor.source)
+        if tensor.diff is not None:
+            upload.declare(key, tensor.diff, layout=own_layout, diff=True)
+            sources.append(tensor.diff)
     return sources
 
 

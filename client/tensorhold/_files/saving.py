@@ -12,7 +12,7 @@ from typing import Any
 
 from tensorhold import _mappings, _requests
 from tensorhold._connection import Connection
-from tensorhold._downloads import _head
+from tensorhold._downloads import read_head
 from tensorhold._files import formats
 from tensorhold._files.entries import Outgoing, Progress, Transfer
 from tensorhold._shared import wire
@@ -41,7 +41,7 @@ def save(
 ) -> Transfer:
     def transfer(transport: Transport) -> Transfer:
         with transport.open(_METHOD, request.SerializeToString()) as exchange, ExitStack() as stack:
-            head = _head(exchange, _METHOD)
+            head = read_head(exchange, _METHOD)
             if not head.tensors:
                 raise _nothing_under(prefix)
             sizes = [spec.nbytes for spec in head.specs]

@@ -57,7 +57,7 @@ class GrpcTransport(Transport):
         channel = (
             grpc.secure_channel(target, _credentials(tls), options) if tls else grpc.insecure_channel(target, options)
         )
-        self._channel = channel
+        self.channel = channel
         paths = {method: f"/{wire.SERVICE.full_name}/{name}" for name, method in wire.METHODS.items()}
         # On the wire an upload of one message is a unary call, which needs no thread to feed it.
         self._single: dict[str, Any] = {
@@ -90,7 +90,7 @@ class GrpcTransport(Transport):
         return _GrpcExchange(self, method, answer if method.streams else iter((answer,)))
 
     def close(self) -> None:
-        self._channel.close()
+        self.channel.close()
 
     def abandon(self) -> None:
         _inherited.append(self)  # closing or collecting it could wait for threads that only the parent has

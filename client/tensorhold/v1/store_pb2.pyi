@@ -63,7 +63,14 @@ class CreateResponse(_message.Message):
 class CopyFromHostRequest(_message.Message):
     __slots__ = ("put", "assign", "edit", "arrays", "commit", "lend_on", "data")
     class HostArray(_message.Message):
-        __slots__ = ("name", "spec", "layout", "shape", "diff", "if_version", "same_as")
+        __slots__ = ("name", "spec", "layout", "shape", "diff", "if_version", "same_as", "metadata")
+        class MetadataEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
         NAME_FIELD_NUMBER: _ClassVar[int]
         SPEC_FIELD_NUMBER: _ClassVar[int]
         LAYOUT_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +78,7 @@ class CopyFromHostRequest(_message.Message):
         DIFF_FIELD_NUMBER: _ClassVar[int]
         IF_VERSION_FIELD_NUMBER: _ClassVar[int]
         SAME_AS_FIELD_NUMBER: _ClassVar[int]
+        METADATA_FIELD_NUMBER: _ClassVar[int]
         name: str
         spec: _tensor_pb2.TensorSpec
         layout: str
@@ -78,7 +86,8 @@ class CopyFromHostRequest(_message.Message):
         diff: bool
         if_version: int
         same_as: int
-        def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., layout: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., diff: bool = ..., if_version: _Optional[int] = ..., same_as: _Optional[int] = ...) -> None: ...
+        metadata: _containers.ScalarMap[str, str]
+        def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., layout: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., diff: bool = ..., if_version: _Optional[int] = ..., same_as: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
     class Put(_message.Message):
         __slots__ = ("device", "live", "attributes", "store_as", "dtype", "prefix", "replace", "if_version")
         DEVICE_FIELD_NUMBER: _ClassVar[int]

@@ -36,15 +36,19 @@ def parse_ref(message: Any) -> Ref:
     return Ref(message.name, message.diff, if_version(message))
 
 
+def parse_metadata(message: Any) -> Mapping[str, str]:
+    metadata = dict(message.metadata)
+    if (size := sum(len(f"{key}{text}".encode()) for key, text in metadata.items())) > limits.METADATA_BYTES:
+        raise InvalidArgumentError(f"the metadata has {size} bytes, and {limits.METADATA_BYTES} is the most")
+    return metadata or _PLAIN.metadata
+
+
 def parse_attributes(call: Call, parent: Any) -> Attributes:
     """From a message with an `attributes` field. Call it just before the commit: the ttl starts now."""
     if parent is None or not parent.HasField("attributes"):
         return _PLAIN
     message: pb.Attributes = parent.attributes
-    metadata = dict(message.metadata)
-    if (size := sum(len(f"{key}{text}".encode()) for key, text in metadata.items())) > limits.METADATA_BYTES:
-        raise InvalidArgumentError(f"the metadata has {size} bytes, and {limits.METADATA_BYTES} is the most")
-    expires = None
+    metadata, expires = parse_metadata(message), None
     if message.HasField("ttl_seconds"):
         if not 0 < message.ttl_seconds < math.inf:
             raise InvalidArgumentError(f"ttl must be a positive number of seconds, not {message.ttl_seconds}")
@@ -52,7 +56,7 @@ def parse_attributes(call: Call, parent: Any) -> Attributes:
     if len(message.owner.encode()) > _OWNER_BYTES:
         raise InvalidArgumentError(f"an owner has at most {_OWNER_BYTES} bytes")
     call.owner = message.owner or call.owner
-    return Attributes(metadata or _PLAIN.metadata, expires, message.owner)
+    return Attributes(metadata, expires, message.owner)
 
 
 def result_name(target: pb.Target) -> str:

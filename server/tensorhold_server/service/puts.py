@@ -99,7 +99,8 @@ def _new_values(
     for name, array, (spec, buffer) in zip(names, arrays, operands, strict=True):
         value = values.get(name)
         if not array.diff and value is None:
-            values[name] = Value(spec, buffer, None, attributes, live)
+            own = attributes._replace(metadata=array.metadata) if array.metadata else attributes
+            values[name] = Value(spec, buffer, None, own, live)
         elif not array.diff or (value and value.diff):
             raise InvalidArgumentError(f"{quote(name)} is in it twice")
         elif value is None or value.spec != spec:

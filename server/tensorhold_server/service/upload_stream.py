@@ -1,6 +1,6 @@
 """The request stream of a CopyFromHost: declarations, then data, then the commit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ class HostArray(NamedTuple):
     diff: bool
     if_version: int | None
     same_as: int | None
+    metadata: Mapping[str, str]
 
     def spec(self, like: Spec | None = None) -> Spec:
         """The spec whose storage form the array is: for an existing tensor, if it is to be `like` one."""
@@ -69,7 +70,8 @@ def _parse_array(serialized: bytes) -> HostArray:
     if plain and plain.layout:
         raise InvalidArgumentError("an array's layout goes in its own `layout` field, and not in its spec")
     same_as = array.same_as if array.HasField("same_as") else None
-    return HostArray(plain, array.layout, tuple(array.shape), array.diff, fields.if_version(array), same_as)
+    required, metadata = fields.if_version(array), fields.parse_metadata(array)
+    return HostArray(plain, array.layout, tuple(array.shape), array.diff, required, same_as, metadata)
 
 
 _parse_common_array = lru_cache(maxsize=4096)(_parse_array)
