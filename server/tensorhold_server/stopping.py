@@ -1,19 +1,25 @@
 """The process's request to stop: by a signal, by its parent's end, or because a device was lost."""
 
 import logging
-import queue
+import os
 import signal
+from contextlib import suppress
 
 log = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
-_reasons: queue.SimpleQueue[str] = queue.SimpleQueue()  # unlike an Event, it is safe in a signal handler
+_reasons: list[str] = []
+# A lock would sleep through a signal that another thread caught, or that came just before the wait.
+_woken, _wake = os.pipe()
+os.set_blocking(_wake, False)
 failure: str | None = None  # once set, what is in memory cannot be trusted
 
 
 def ask(reason: str) -> None:
-    _reasons.put(reason)
+    _reasons.append(reason)
+    with suppress(BlockingIOError):  # then there is plenty to wake for
+        os.write(_wake, b".")
 
 
 def fail(cause: str) -> None:
@@ -23,6 +29,7 @@ def fail(cause: str) -> None:
 
 
 def on_signals() -> None:
+    signal.set_wakeup_fd(_wake, warn_on_full_buffer=False)
     for number in _SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
             signal.signal(number, lambda number, _: ask(signal.Signals(number).name))
@@ -30,6 +37,8 @@ def on_signals() -> None:
 
 def wait() -> None:
     """Return when asked to stop. Further signals are ignored, so that none cuts the last save short."""
-    log.info("stopping", extra={"reason": _reasons.get()})
+    while not _reasons:
+        os.read(_woken, 1)
+    log.info("stopping", extra={"reason": _reasons[0]})
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)

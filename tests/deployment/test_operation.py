@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 import queue
 import signal
 import urllib.request
@@ -123,3 +124,10 @@ def test_a_lost_device_fails_health_and_ends_the_server_without_a_save(tmp_path)
         assert server.process.wait(60) == 1
         assert "stopped, since cpu failed: an illegal address" in server.log
         assert server.start().connect().get("x").tolist() == [1]
+
+
+def test_a_signal_that_another_thread_catches_stops_the_server():
+    with Server() as server:
+        threads = sorted(map(int, os.listdir(f"/proc/{server.process.pid}/task")))
+        os.kill(threads[1], signal.SIGTERM)  # Linux hands it to the thread named
+        assert server.process.wait(30) == 0
