@@ -1,6 +1,8 @@
 import json
+import resource
 
 import numpy as np
+import psutil
 import pytest
 from safetensors.numpy import load_file
 
@@ -127,3 +129,27 @@ def test_each_kind_of_failure_has_one_line_and_its_exit_code(cli, local_store):
     assert "token" in cli("ls", "--transport", "grpc", "--token", "wrong", code=5)
     assert "version" in cli("reshape", "x", "2x-1", "--if-version", 1, code=6)
     assert "needs" in cli("reshape", "x", 1 << 50, "--resize", code=7)
+
+
+def test_a_tilde_that_names_no_user_is_part_of_a_files_name(cli, local_store, tmp_path):
+    local_store.put("frames", FRAMES)
+    cli("get", "frames", "~draft.npy")
+    cli("show", "frames", "--png", "~draft.png")
+    assert cli.json("put", "~draft.npy")["names"] == ["~draft"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["~draft.npy", "~draft.png"]
+
+
+def test_a_prefix_that_is_not_text_is_a_mistake(cli):
+    assert "surrogates" in cli("get", "\udcff/", "x.npy", code=2)
+
+
+def test_put_takes_more_files_than_the_shell_lets_it_open(cli, tmp_path):
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    count = psutil.Process().num_fds() + 30
+    for path in (paths := [tmp_path / f"{number}.npy" for number in range(count)]):
+        np.save(path, [1])
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, usual[1]))
+    try:
+        assert len(cli.json("put", *paths)["names"]) == count
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)

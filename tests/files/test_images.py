@@ -149,3 +149,9 @@ def test_photographs_are_read_as_scikit_image_reads_them(host_store):
     host_store.load([Path(data.__file__).with_name(f"{name}.{suffix}") for name, suffix in files.items()])
     for name in files:
         assert_equal(host_store.get(name), np.atleast_3d(getattr(data, name)()))
+
+
+def test_a_grey_first_page_does_not_cost_later_ones_their_colour_or_alpha(loaded, tmp_path):
+    Image.fromarray(GREY[..., 0]).save(tmp_path / "x.tif", save_all=True, append_images=[Image.fromarray(PIXELS)])
+    first = np.concatenate([GREY, GREY, GREY, np.full_like(GREY, 255)], axis=-1)
+    assert_equal(loaded(tmp_path / "x.tif", "NHWC"), np.stack([first, PIXELS]))

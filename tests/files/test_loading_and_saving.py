@@ -188,3 +188,17 @@ def test_transfers_hold_a_small_part_of_the_file_and_report_progress(host_store,
 def test_importing_the_package_loads_no_library_for_files_or_terminals():
     child = python("print(sorted({'PIL', 'typer', 'rich', 'safetensors', 'tensorhold._files'} & set(sys.modules)))")
     assert child.communicate()[0] == "[]\n"
+
+
+@pytest.mark.parametrize("path", ["", "a\0.npy", "\ud800.npy", None])
+def test_what_is_no_path_is_refused(local_store, path):
+    for transfer in (local_store.load, local_store.save):
+        with pytest.raises(th.InvalidArgumentError, match=r"not a path|wrong type"):
+            transfer(path)
+
+
+def test_a_save_below_a_file_names_the_path_and_not_the_draft(local_store, tmp_path):
+    local_store.put("x", [1])
+    (tmp_path / "file").touch()
+    with pytest.raises(NotADirectoryError, match=r"file/x\.npy"):
+        local_store.save(tmp_path / "file/x.npy")

@@ -1,4 +1,5 @@
 import io
+import os
 import zipfile
 
 import ml_dtypes
@@ -116,3 +117,28 @@ def test_bfloat16_is_refused_unless_it_is_cast(local_store, tmp_path, file):
     local_store.save(tmp_path / file, dtype="float32")
     local_store.load(tmp_path / file)
     assert_same(local_store.get_many(""), {"x": np.array([1.5, -2], "f4")})
+
+
+def test_only_the_finders_own_files_in_an_archive_are_passed_over(local_store, tmp_path):
+    np.savez(path := tmp_path / "x.npz", **{"__MACOSX/w": np.ones(1)})
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("__MACOSX/._w.npy", b"resource fork")
+    assert local_store.load(path) == ["__MACOSX/w"]
+
+
+def test_a_member_with_a_second_array_is_refused(refused, tmp_path):
+    with zipfile.ZipFile(tmp_path / "x.npz", "w") as archive, archive.open("a.npy", "w") as member:
+        np.save(member, np.ones(1))
+        np.save(member, np.ones(1))
+    refused(tmp_path / "x.npz", "bytes after its array")
+
+
+@pytest.mark.parametrize("dtype", ["<f8", ">f8"])
+def test_a_file_written_over_during_its_load_is_refused(refused, tmp_path, dtype):
+    def write_over(done, total):
+        np.save(paths[1], np.ones(100, dtype))
+
+    for path in (paths := [tmp_path / "a.npy", tmp_path / "b.npy"]):
+        np.save(path, np.zeros(100, dtype))
+        os.utime(path, (0, 0))  # the clock may not tick before the next write
+    refused(paths, "written to while", progress=write_over)

@@ -118,3 +118,25 @@ def test_a_set_of_shards_is_replaced_whole_or_not_at_all(host_store, tmp_path):
     assert len(os.listdir(tmp_path)) == 3
     host_store.load(index, prefix="again/")
     assert_same(host_store.get_many("again/"), {"a": np.ones(9), "b": np.ones(9)})
+
+
+def test_shards_are_kept_under_a_name_with_a_no_break_space(local_store, tmp_path):
+    local_store.put("x", np.arange(3))
+    local_store.save(path := tmp_path / "at 9\N{NARROW NO-BREAK SPACE}PM.safetensors.index.json")
+    local_store.load(path, prefix="back/")
+    assert local_store.get("back/x").tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("stem", ["a:1", "a\\b"])
+def test_shards_that_no_index_may_name_are_not_written(local_store, tmp_path, stem):
+    local_store.put("x", np.arange(3))
+    with pytest.raises(th.InvalidArgumentError, match="on every system"):
+        local_store.save(tmp_path / f"{stem}.safetensors.index.json")
+    assert not os.listdir(tmp_path)
+
+
+def test_a_folder_with_a_checkpoint_both_whole_and_in_shards_is_refused(host_store, refused, tmp_path):
+    host_store.put("x", np.arange(3))
+    for name in ("model.safetensors.index.json", "model.safetensors"):
+        host_store.save(tmp_path / name)
+    refused(tmp_path, "it has both")

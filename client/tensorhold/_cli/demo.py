@@ -1,7 +1,6 @@
 """`demo`: the main job, on a private server, with every result checked against NumPy."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -10,6 +9,7 @@ import typer
 from tensorhold import _words as words
 from tensorhold._cli import output
 from tensorhold._embedded import embedded
+from tensorhold._files.paths import as_path
 from tensorhold._shared.dtypes import Array
 from tensorhold._shared.errors import TensorholdError
 from tensorhold._shared.sizes import format_size
@@ -83,7 +83,7 @@ def _photographs(paths: Sequence[str]) -> Array:
 
     squares = []
     for path in paths:
-        pixels = next(pictures.decode(pictures.describe(Path(path).expanduser())))
+        pixels = next(pictures.decode(pictures.describe(as_path(path))))
         colour = pictures.with_channels(pixels, 3)
         if colour.dtype != np.uint8:
             colour = np.nan_to_num(colour.astype(np.float64), posinf=0, neginf=0).clip(0)

@@ -1,6 +1,7 @@
 """`put` and `get`."""
 
 import math
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -41,6 +42,7 @@ def put(
     """Load files into the store, in one commit."""
     from tensorhold._files.loading import load
 
+    _allow_open_files(len(paths))
     with server.connect() as store, output.progress_bar() as progress:
         done = load(
             store._connection,
@@ -98,6 +100,15 @@ def get(
                 progress=progress,
             )
     _report("Saved", done, f"to {path}", as_json)
+
+
+def _allow_open_files(count: int) -> None:
+    """A load keeps its files open, and `*.npy` may name more than a shell's usual limit."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + count, hard), hard))
 
 
 def _read(store: Store, name: str, index: str | None, dtype: str | None, if_version: int | None) -> object:

@@ -5,11 +5,11 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tensorhold._files.paths import as_path
 from tensorhold._shared.errors import InvalidArgumentError, TensorholdError, UnavailableError
 from tensorhold._store import Store, connect
 
@@ -60,7 +60,7 @@ class Server:
             raise InvalidArgumentError("--tls-client-cert and --tls-client-key go together")
         import grpc
 
-        return grpc.ssl_channel_credentials(*(Path(file).expanduser().read_bytes() if file else None for file in files))
+        return grpc.ssl_channel_credentials(*(as_path(file).read_bytes() if file else None for file in files))
 
 
 def connected(command: Callable[..., None]) -> Callable[..., None]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from tensorhold import _words as words
 from tensorhold._cli import output
 from tensorhold._cli.options import Json, Name, Server, option
+from tensorhold._files.paths import as_path
 from tensorhold._records import Stats, parse_info
 from tensorhold._shared.dtypes import Array, is_float, is_number
 from tensorhold._tensor import Tensor
@@ -45,7 +45,7 @@ def show(
         if png is not None:
             from tensorhold._cli.grid import draw
 
-            drawn = draw(tensor, Path(png).expanduser())
+            drawn = draw(tensor, as_path(png))
     info = parse_info(tensor._latest.info)
     if as_json:
         output.print_json({"tensor": info, "first": first, "stats": stats, "histogram": histogram})

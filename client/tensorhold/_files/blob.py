@@ -49,10 +49,11 @@ def read(path: Path, stack: ExitStack) -> list[Incoming]:
                 f"it is truncated, or not a Caffe blob: shape {spec.shape} needs {spec.size:,} values, "
                 f"and its {role} has {len(values):,}"
             )
-        return Decoded(path, spec, lambda: np.asarray(values, spec.dtype).reshape(spec.shape))
+        return Decoded(path, spec, file, lambda: np.asarray(values, spec.dtype).reshape(spec.shape))
 
+    file = open_input(path, stack)
     try:
-        blob = _Blob.FromString(open_input(path, stack).read())
+        blob = _Blob.FromString(file.read())
     except DecodeError:
         raise InvalidArgumentError("it is truncated, or not a Caffe blob: protobuf cannot parse it") from None
     legacy = any(map(blob.HasField, _LEGACY_AXES))

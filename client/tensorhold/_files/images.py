@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tensorhold._files.entries import Incoming
-from tensorhold._files.pictures import Picture, decode, describe, with_channels
+from tensorhold._files.pictures import Picture, channels_for, decode, describe, with_channels
 from tensorhold._files.sources import FileSource
 from tensorhold._shared import parallel
 from tensorhold._shared.dtypes import Array
@@ -18,8 +18,8 @@ class _Frames(FileSource):
     """Of one picture, or of several that have one frame each."""
 
     def __init__(self, path: Path, pictures: Sequence[Picture], *, batch: bool) -> None:
-        first, counts = pictures[0], {picture.channels for picture in pictures}
-        self._pictures, self._channels = pictures, (3 if max(counts) > 2 else 1) + bool(counts & {2, 4})
+        first = pictures[0]
+        self._pictures, self._channels = pictures, channels_for({picture.channels for picture in pictures})
         shape = (len(pictures) * first.frames, first.height, first.width, self._channels)
         super().__init__(path, make_spec(first.dtype, shape if batch else shape[1:]))
 

@@ -13,6 +13,7 @@ from tensorhold import _requests, _uploads
 from tensorhold._connection import Connection
 from tensorhold._files import formats
 from tensorhold._files.entries import Incoming, Progress, Transfer, common
+from tensorhold._files.paths import as_path
 from tensorhold._files.sources import FileSource
 from tensorhold._requests import Life, builder
 from tensorhold._shared import limits
@@ -40,6 +41,7 @@ def load(
 ) -> Transfer:
     if dtype is not None and not is_number(dtype := as_dtype(dtype)):
         raise InvalidArgumentError(f"a load casts only to the types that the server computes on, and not {dtype}")
+    prefix = _requests.text(prefix, "a prefix")
     with ExitStack() as stack:
         tensors = _with_metadata(_named(_paths(paths), name, stack), metadata)
         shared = common(tensor.metadata for tensor in tensors.values())
@@ -56,7 +58,7 @@ def load(
 
 @builder
 def _paths(paths: Any) -> list[Path]:
-    return [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    return list(map(as_path, [paths] if isinstance(paths, str | os.PathLike) else paths))
 
 
 def _named(paths: Sequence[Path], name: str | None, stack: ExitStack) -> dict[str, Incoming]:
@@ -90,6 +92,8 @@ def _read_folder(folder: Path, stack: ExitStack) -> list[Incoming]:
     paths = sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=_natural_order)
     for suffix in (formats.INDEX_SUFFIX, ".safetensors"):
         if found := [path for path in paths if formats.has_suffix(path, suffix)]:
+            # An index beside a whole file of its name: either may be the stale one.
+            found += [path for path in paths if f"{path.name}.index.json" == found[0].name]
             if len(found) > 1:
                 raise InvalidArgumentError(f"it has both {quote(found[0].name)} and {quote(found[1].name)}. Name one")
             with attempt("load", str(found[0])):

@@ -47,17 +47,17 @@ def read_header(file: IO[bytes], size: int) -> Header:
     header = Header(make_spec(as_dtype(dtype), shape), dtype, "F" if fortran else "C", file.tell())
     if size < (needed := header.offset + header.spec.nbytes):
         raise truncated(needed, size)
+    if extra := size - needed:
+        raise InvalidArgumentError(f"it has {extra:,} bytes after its array. Save several arrays with numpy.savez")
     return header
 
 
 def read(path: Path, stack: ExitStack) -> list[Incoming]:
     file = open_input(path, stack)
     spec, dtype, order, offset = header = read_header(file, size_of(file))
-    if extra := size_of(file) - offset - spec.nbytes:
-        raise InvalidArgumentError(f"it has {extra:,} bytes after its array. Save several arrays as .npz")
     if header.is_native or not spec.nbytes:
         return [Incoming(None, Stretch(path, spec, file, offset))]
-    return [Incoming(None, Decoded(path, spec, lambda: np.memmap(file, dtype, "r", offset, spec.shape, order)))]
+    return [Incoming(None, Decoded(path, spec, file, lambda: np.memmap(file, dtype, "r", offset, spec.shape, order)))]
 
 
 def check_dtype(tensor: Outgoing) -> None:

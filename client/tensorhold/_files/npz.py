@@ -1,6 +1,7 @@
 """NumPy's .npz: a zip archive of .npy files. A member's comment keeps its layout and metadata."""
 
 import json
+import re
 import time
 import zipfile
 import zlib
@@ -65,7 +66,7 @@ def read(path: Path, stack: ExitStack) -> list[Incoming]:
         raise InvalidArgumentError(f"it is truncated, or not a zip archive: {error}") from None
     tensors = []
     for member in archive.infolist():
-        if member.is_dir() or member.filename.startswith("__MACOSX/"):
+        if member.is_dir() or re.match(r"__MACOSX/(.*/)?\._", member.filename):
             continue
         noted = member.comment.startswith(_NOTE) and parse_json(member.comment[len(_NOTE) :], "a member's note")
         key = member.filename.removesuffix(".npy")

@@ -1,13 +1,13 @@
 """One image file as upright pixels, through Pillow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageError
 
 from tensorhold._files.formats import IMAGE_SUFFIXES
 from tensorhold._files.sources import open_input
@@ -76,6 +76,8 @@ def describe(path: Path) -> Picture:
         width, height = image.size
         if image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
             width, height = height, width  # Pillow has done this for a TIFF
+        if image.format == "TIFF":  # each page has a mode of its own
+            channels = channels_for({_pixel(image)[0] for _ in ImageSequence.Iterator(image)})
         return Picture(path, frames, height, width, channels, dtype)
 
 
@@ -129,6 +131,11 @@ def _deep_colour(high: ImageFile.ImageFile, low: ImageFile.ImageFile) -> Array:
     if rawmode == "LA;16B":
         return _upright(low).view(">u2")
     return np.stack([_upright(low), _upright(high)], axis=-1).view("<u2")[..., 0]
+
+
+def channels_for(counts: Set[int]) -> int:
+    """The fewest that lose no colour and no alpha of images with these."""
+    return (3 if max(counts) > 2 else 1) + bool(counts & {2, 4})
 
 
 def with_channels(pixels: Array, channels: int) -> Array:

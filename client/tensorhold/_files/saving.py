@@ -15,6 +15,7 @@ from tensorhold._connection import Connection
 from tensorhold._downloads import read_head
 from tensorhold._files import formats
 from tensorhold._files.entries import Outgoing, Progress, Transfer
+from tensorhold._files.paths import as_path
 from tensorhold._shared import wire
 from tensorhold._shared.dtypes import UINT8
 from tensorhold._shared.errors import InvalidArgumentError, NotFoundError, UnavailableError, attempt, quote
@@ -58,7 +59,7 @@ def save(
         names = list(dict.fromkeys(info.name for info in head.tensors))
         return Transfer(names, sum(sizes), max(info.version for info in head.tensors))
 
-    file = Path(path).expanduser()
+    file = as_path(path)
     with attempt("save", str(file)):
         write = _writer(file, max_shard_size)
         request = _request(connection, file, _requests.text(prefix, "a prefix"), name, dtype, if_version)
@@ -74,6 +75,7 @@ def _writer(path: Path, max_shard_size: int | str | None) -> Callable[[Path, Seq
     return partial(write, shard_bytes=parse_size(str(max_shard_size)))
 
 
+@_requests.builder
 def _request(
     connection: Connection, path: Path, prefix: str, name: str | None, dtype: Any, if_version: int | None
 ) -> pb.CopyToHostRequest:

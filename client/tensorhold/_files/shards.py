@@ -34,9 +34,14 @@ def _weight_map(path: Path) -> dict[str, str]:
     if not isinstance(shard_of, dict) or not all_text(shard_of):
         raise InvalidArgumentError("it has no weight_map from tensors' names to files' names")
     for shard in set(shard_of.values()):
-        if shard in ("", "..") or PureWindowsPath(shard).name != shard or not shard.isprintable():
-            raise InvalidArgumentError(f"shard {quote(shard)} is not the name of a file beside the index")
+        _check_shard(shard)
     return shard_of
+
+
+def _check_shard(shard: str) -> None:
+    """On any system, since checkpoints travel."""
+    if shard in ("", "..") or PureWindowsPath(shard).name != shard or re.search("[\0\ud800-\udfff]", shard):
+        raise InvalidArgumentError(f"shard {quote(shard)} is not the name of a file beside the index, on every system")
 
 
 def write(path: Path, tensors: Sequence[Outgoing], shard_bytes: int = 5 << 30) -> None:
@@ -46,6 +51,7 @@ def write(path: Path, tensors: Sequence[Outgoing], shard_bytes: int = 5 << 30) -
     shards = _shard_paths(path, stem, len(groups))
     if any(shard.exists() for shard in shards):
         shards = _shard_paths(path, f"{stem}-{secrets.token_hex(4)}", len(groups))
+    _check_shard(shards[0].name)  # or the index could not be read back
     index = {
         "metadata": {"total_size": sum(tensor.spec.nbytes for tensor in tensors)},
         "weight_map": {each.key: shard.name for shard, group in zip(shards, groups, strict=True) for each in group},

@@ -68,17 +68,31 @@ class FileSource(Source):
     def _read(self) -> Iterator[memoryview]: ...
 
 
-class Stretch(FileSource):
+class _InOpenFile(FileSource):
+    """Being open keeps a file from being replaced, but not from being written over, as numpy.save does."""
+
+    def __init__(self, path: Path, spec: Spec, file: BinaryIO) -> None:
+        super().__init__(path, spec)
+        self._file, self._written_at = file, os.fstat(file.fileno()).st_mtime_ns
+
+    def _check(self, *, whole: bool = True) -> None:
+        if not whole:
+            raise InvalidArgumentError("it was truncated while it was being read")
+        if os.fstat(self._file.fileno()).st_mtime_ns != self._written_at:
+            raise InvalidArgumentError("it was written to while it was being read")
+
+
+class Stretch(_InOpenFile):
     """Bytes that lie in the file just as the store keeps them."""
 
     def __init__(self, path: Path, spec: Spec, file: BinaryIO, offset: int) -> None:
-        super().__init__(path, spec)
-        self._file, self._offset = file, offset
+        super().__init__(path, spec, file)
+        self._offset = offset
 
     def fill(self, out: Array) -> None:
         def read(start: int) -> None:
             part = memory[start : start + _SHARE_BYTES]
-            self._check(os.preadv(self._file.fileno(), [part], self._offset + start), len(part))
+            self._check(whole=os.preadv(self._file.fileno(), [part], self._offset + start) == len(part))
             self.advance(len(part))
 
         memory = raw_bytes(out).data
@@ -89,26 +103,26 @@ class Stretch(FileSource):
         self._file.seek(self._offset)
         for left in range(self.spec.nbytes, 0, -CHUNK_BYTES):
             piece = self._file.read(wanted := min(left, CHUNK_BYTES))
-            self._check(len(piece), wanted)
+            self._check(whole=len(piece) == wanted)
             yield memoryview(piece)
 
-    @staticmethod
-    def _check(got: int, wanted: int) -> None:
-        if got != wanted:
-            raise InvalidArgumentError("it was truncated while it was being read")
 
-
-class Decoded(FileSource):
+class Decoded(_InOpenFile):
     """An array that its library gives whole, in any strides or byte order. It is held only while it is copied."""
 
-    def __init__(self, path: Path, spec: Spec, decode: Callable[[], Any]) -> None:
-        super().__init__(path, spec)
+    def __init__(self, path: Path, spec: Spec, file: BinaryIO, decode: Callable[[], Any]) -> None:
+        super().__init__(path, spec, file)
         self._decode = decode
 
     def fill(self, out: Array) -> None:
         with self._attempt:
+            self._check()
             parallel.copy(out, self._decode())
+            self._check()
         self.advance(out.nbytes)
 
     def _read(self) -> Iterator[memoryview]:
-        return iter(HostSource(self._decode()).pieces())
+        self._check()
+        for piece in HostSource(self._decode()).pieces():
+            self._check()
+            yield piece
