@@ -6,7 +6,7 @@ import pytest
 
 import tensorhold as th
 from tests import needs
-from tests.kernels.twins import twin
+from tests.kernels.twins import LENT, twin
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,7 +35,7 @@ def server_on(_shared_compile_cache):
 def gated(local_store):
     """Starts a launch that adds 1 to `y[0]`, but not until `open()` is called."""
     with th.connect(local_store.address) as other:
-        gate = other.create("gate", 1 << 21, live=True)  # large enough to be lent, and not staged
+        gate = other.create("gate", LENT, live=True)  # a staged copy would never open
         view = gate.view()
 
         def launch(store, y):

@@ -11,7 +11,7 @@ import tensorhold as th
 from tensorhold_server.kernels import workers
 from tensorhold_server.kernels.job import Definition, Job
 from tests import needs
-from tests.kernels.twins import IN, IN_OUT, OPENCL, twin
+from tests.kernels.twins import IN, IN_OUT, LENT, OPENCL, twin
 from tests.servers import Server, eventually, python
 
 GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
@@ -33,7 +33,7 @@ def assert_fails_alone(store, launch, message):
     ("device", "door", "count", "at"),
     [
         pytest.param("cpu", "local", 8, 1024, id="the next page"),
-        pytest.param("cpu", "grpc", 1 << 19, -1, id="just before a large tensor"),
+        pytest.param("cpu", "grpc", LENT, -1, id="just before a large tensor"),
         pytest.param("opencl:0", "local", 8, 1 << 50, id="a wild address"),
         pytest.param("cuda:0", "local", 8, 1 << 42, id="an illegal GPU address", marks=pytest.mark.gpu),
     ],
@@ -46,7 +46,7 @@ def test_a_write_out_of_bounds_fails_its_launch_and_changes_no_tensor(store, cou
 
 @pytest.mark.parametrize(("device", "door"), [("cpu", "local"), pytest.param("cuda:0", "local", marks=pytest.mark.gpu)])
 def test_an_input_is_read_only(store):
-    target, also = store.create("target", 1 << 19), store.create("also", 8)
+    target, also = store.create("target", LENT), store.create("also", 8)
     poke = twin(store, "poke", [IN, IN_OUT, "int64"])
     assert_fails_alone(store, lambda: poke(target, also, 0, global_size=1), "fault")
 
@@ -59,6 +59,15 @@ def test_a_short_overrun_neither_writes_nor_reads_a_neighbour(store):
     twin(store, "peek")(first, out, 64, global_size=64)
     assert not out[...].any()
     assert all((row == 7).all() for row in store.get_many("row/").values())
+
+
+def test_a_short_overrun_of_a_lent_tensor_reads_no_deleted_tensors_bytes(local_store, settled):
+    local_store.put("secret", np.full(LENT + 64, 7, "float32"))
+    local_store.delete("secret")
+    settled(local_store)
+    x, out = local_store.put("x", np.ones(LENT, "float32")), local_store.create("out", 64)
+    twin(local_store, "peek")(x, out, LENT - 1, global_size=64)
+    assert out[...].tolist() == [1] + [0] * 63
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU])

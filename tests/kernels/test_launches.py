@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tests.kernels.twins import IN, OUT, twin
+from tests.kernels.twins import IN, LENT, OPENCL, OUT, SIGNATURES, twin
 
 
 def numbers(*shape, seed=0):
@@ -12,7 +12,7 @@ def numbers(*shape, seed=0):
     return np.random.default_rng(seed).integers(-99, 99, shape).astype("float32")
 
 
-@pytest.mark.parametrize("count", [1000, (1 << 19) + 1], ids=["small", "with a slab of its own"])
+@pytest.mark.parametrize("count", [1000, LENT], ids=["small", "with a slab of its own"])
 def test_saxpy_matches_numpy(store, count, settled):
     a, b = numbers(count), numbers(count, seed=1)
     x, y = store.put("x", a), store.put("y", b)
@@ -67,6 +67,12 @@ def test_ids_run_from_the_offset_and_cuda_refuses_one(store, device):
         assert out[...].tolist() == [[0] * 4, [0] * 4, [0, 1021, 1022, 0]]
 
 
+def test_a_source_file_may_begin_with_a_byte_order_mark(local_store):
+    x = local_store.put("x", np.ones(4, "float32"))
+    local_store.kernel("\ufeff" + OPENCL, "saxpy", SIGNATURES["saxpy"])(x, x, 2, 4, global_size=4)
+    assert x.sum() == 12
+
+
 def test_a_global_size_of_zero_does_nothing(store):
     out = store.put("out", np.ones(4, "int32"))
     version = out.version
@@ -119,7 +125,7 @@ def test_two_written_mentions_of_a_tensor_share_one_copy(store):
     assert x[...].tolist() == [-1, 1, -1]
 
 
-@pytest.mark.parametrize("count", [64, 1 << 19])
+@pytest.mark.parametrize("count", [64, LENT])
 def test_an_output_starts_from_zeros_in_reused_memory(store, count):
     x, out = store.put("x", np.ones(count, "float32")), store.put("out", np.ones(count, "float32"))
     store.put("secret", np.full(count, 7, "float32"))
@@ -154,7 +160,7 @@ def test_views_and_copies_keep_the_old_contents_and_metadata_stays(store):
     assert (y.sum(), view.sum(), copy.sum(), y.metadata) == (16, 8, 8, {"unit": "m"})
 
 
-@pytest.mark.parametrize("count", [8, 1 << 19])
+@pytest.mark.parametrize("count", [8, LENT])
 def test_a_live_tensor_is_written_in_place(local_store, count):
     y = local_store.put("y", np.ones(count, "float32"), live=True)
     view = y.view()

@@ -3,8 +3,11 @@
 from pathlib import Path
 
 import tensorhold as th
+from tensorhold_server.devices.cpu import CpuDevice
 
 OPENCL, CUDA = (Path(__file__).with_suffix(suffix).read_text() for suffix in (".cl", ".cu"))
+
+LENT = CpuDevice.slab_bytes // 16 + 1  # the fewest float32s that have a slab to themselves, and so are not staged
 
 IN, OUT, IN_OUT = th.In("float32"), th.Out("float32"), th.InOut("float32")
 SCALARS = ["int8", "uint8", "int16", "uint32", "int64", "uint64", "float32", "float64", "complex64"]

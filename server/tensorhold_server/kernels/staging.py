@@ -35,6 +35,9 @@ def staged(pins: Pins, pool: Pool, slots: Sequence[Slot]) -> Iterator[tuple[list
         for number, slot in enumerate(slots)
         if (own := slot.result or slot.start) and own.pool is lender and own.place is None
     }
+    for own in lent.values():
+        if own.slab.host is not None:  # its last page is lent whole, and may end in a deleted tensor's bytes
+            own.slab.host[own.nbytes : round_up(own.nbytes, PAGE)] = 0
     fds: list[int] = []
     with ExitStack() as stack:
         for writable in (False, True):  # a GPU maps a whole slab one way

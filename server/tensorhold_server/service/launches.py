@@ -162,7 +162,7 @@ def _dtype_name(code: int) -> str:
 
 def _definition(kernel: pb.Kernel) -> Definition:
     signature = tuple((each.kind, "" if each.kind == LOCAL else _dtype_name(each.dtype)) for each in kernel.parameters)
-    return Definition(kernel.source, kernel.name, signature)
+    return Definition(kernel.source.removeprefix("\N{BYTE ORDER MARK}"), kernel.name, signature)
 
 
 def _watch(store: Store, call: Call) -> Callable[[], None]:
