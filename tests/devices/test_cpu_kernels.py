@@ -12,6 +12,7 @@ from tensorhold._shared.spec import make_spec
 from tensorhold_server.devices.base import Span
 from tensorhold_server.devices.cpu import CpuDevice, general
 from tensorhold_server.plan.map import Affine, plan_gather, plan_reorder, plan_scatter
+from tensorhold_server.plan.reduce import plan_reduce
 from tests import oracle
 from tests.devices import test_maps, test_reductions
 from tests.devices.conftest import Rig
@@ -137,6 +138,44 @@ def test_odd_shapes_of_any_type_reduce(rig, shape, layout, axes, op, dtype):
 def test_narrow_accumulators_hold_the_greatest_values(rig, value, op, axis):
     array = np.full((1_100_000, 20), value)
     test_reductions.check(rig, array if axis == 0 else array.reshape(20, -1), op, (axis,))
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "shape", "axes"),
+    [
+        ("sum", "float32", (3, 20_001), (0,)),
+        ("mean", "int8", (7, 5, 131), (1,)),
+        ("mean", "bfloat16", (70, 9, 11), (1, 2)),
+        ("max", "bool", (2, 1001), (0,)),
+        ("min", "int16", (1001, 3), (1,)),
+        ("argmax", "float16", (5, 4, 303), (0, 1)),
+        ("sumsq", "float64", (999,), (0,)),
+    ],
+    ids=str,
+)
+def test_a_kernel_that_finishes_its_result_gives_the_bits_that_the_host_would(rig, op, dtype, shape, axes):
+    array = sample(shape, dtype)
+    plan = plan_reduce(make_spec(array.dtype, shape), op, axes)
+    (expected,) = rig.reduce(plan, array)
+    result = rig.upload(noise(expected.shape, expected.dtype))
+    assert rig.device.reduce_into(plan, rig.upload(array), result)
+    assert_same_bits(rig.download(result, expected.dtype, expected.shape), expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "layout", "axes"),
+    [
+        ("var", (4, 50), None, (0,)),
+        ("sum", (4, 5, 60), None, (0, 2)),
+        ("sum", (70_000,), None, (0,)),
+        ("max", (2, 8, 5, 20), "NCHW4c", (0,)),
+    ],
+    ids=["moments", "two loops", "two chunks", "outputs in another order"],
+)
+def test_states_that_need_more_work_are_left_to_the_host(rig, op, shape, layout, axes):
+    array = sample(shape)
+    plan = plan_reduce(make_spec(array.dtype, shape, layout), op, axes)
+    assert not rig.device.reduce_into(plan, rig.upload(array), rig.upload(array))
 
 
 def test_stats_far_from_zero_do_not_cancel_after_a_leading_nan(rig):

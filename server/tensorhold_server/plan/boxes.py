@@ -44,7 +44,9 @@ class Track(NamedTuple):
     block: int = 1
 
     def offset(self, i: Position) -> Position:
-        position = self.start + i * self.step
+        position: Position = i if (self.start, self.step) == (0, 1) else self.start + i * self.step
+        if self.block == 1:  # each step is a pass over a gather's rows
+            return position * self.stride
         offset: Position = position // self.block * self.stride + position % self.block
         return offset
 

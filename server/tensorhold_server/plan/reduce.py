@@ -133,6 +133,16 @@ def _short_part(plan: ReducePlan, limit: int) -> Part | None:
 
 
 @lru_cache(maxsize=1024)
+def single_sweep(plan: ReducePlan) -> Sweep | None:
+    """The sweep that has one state for each output, in their order, where there is such a one."""
+    part = _short_part(plan, max(plan.src.size, 1))
+    if part is None or len(steps := tuple(part.steps)) != 1:
+        return None
+    sweep, out = steps[0][:2]
+    return sweep if sweep.length == plan.reduced and out.strides == dense_steps(sweep.shape) else None
+
+
+@lru_cache(maxsize=1024)
 def _boxes(spec: Spec, ranges: tuple[range, ...], axes: Shape, tagged: bool) -> tuple[Box, ...]:
     out_steps = iter(dense_steps([len(picked) for axis, picked in enumerate(ranges) if axis not in axes]))
     tag_steps = iter(dense_steps([spec.shape[axis] for axis in axes]))

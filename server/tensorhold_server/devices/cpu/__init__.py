@@ -14,10 +14,10 @@ from tensorhold_server.devices.cpu.kernels.library import Library
 from tensorhold_server.devices.cpu.shared_memory import SharedMemory, usable_memory
 from tensorhold_server.devices.cpu.tiling import trimmed
 from tensorhold_server.devices.cpu.tuned_map import fit_map
-from tensorhold_server.devices.cpu.tuned_reduce import fit_reduce
+from tensorhold_server.devices.cpu.tuned_reduce import fit_finished, fit_reduce
 from tensorhold_server.devices.cpu.warming import common_recipes
 from tensorhold_server.plan.map import MapPlan
-from tensorhold_server.plan.reduce import Sweep
+from tensorhold_server.plan.reduce import ReducePlan, Sweep
 from tensorhold_server.plan.states import State
 
 
@@ -70,6 +70,15 @@ class CpuDevice(Device):
             # NumPy would round differently, so a reduction waits for its kernel.
             return launch.run(self.kernels.get(launch.recipe), sweep, source)
         return general.reduce(sweep, source)
+
+    def reduce_into(self, plan: ReducePlan, src: Span, dst: Span) -> bool:
+        """Whether a kernel could write the finished result. With many outputs, states cost more than the sweep."""
+        if plan.src.size < self.tuned_from or not (fitted := fit_finished(plan)):
+            return False
+        sweep, launch = fitted
+        result = _elements(dst, plan.results[0].dtype).reshape(1, *sweep.shape)
+        launch.write(self.kernels.get(launch.recipe), sweep, _elements(src, sweep.dtype), result)
+        return True
 
 
 def _bytes(span: Span) -> Array:

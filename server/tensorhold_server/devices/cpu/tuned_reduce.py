@@ -19,7 +19,7 @@ from tensorhold_server.devices.cpu.kernels.recipes import (
     floor_power,
 )
 from tensorhold_server.plan.boxes import Walk
-from tensorhold_server.plan.reduce import Sweep
+from tensorhold_server.plan.reduce import ReducePlan, Sweep, single_sweep
 from tensorhold_server.plan.states import State
 
 _FIELD_BYTES = 8
@@ -33,7 +33,6 @@ class ReduceLaunch(NamedTuple):
     nest: tuple[Loop, ...]
 
     def run(self, kernel: Kernel, sweep: Sweep, src: Array) -> State:
-        values = Walk(sweep.offset, (sweep.stride, *sweep.strides)).view(src, (sweep.length, *sweep.shape))
         moments, wide = (INT64, FLOAT64, FLOAT64), sweep.wide
         dtypes = {
             "argmin": (wide, INT64),
@@ -42,9 +41,23 @@ class ReduceLaunch(NamedTuple):
             "stats": (*moments, wide, wide, INT64),
         }.get(sweep.kind, (wide,))
         fields = np.empty((len(dtypes), -(-sweep.length // self.nest[-2].block), *sweep.shape), INT64)
-        nbytes = values.nbytes + fields.nbytes
-        run_together([Call(kernel, self.nest, nbytes, values, fields, fields.strides[0])])
+        self.write(kernel, sweep, src, fields)
         return tuple(field.view(dtype) for field, dtype in zip(fields, dtypes, strict=True))
+
+    def write(self, kernel: Kernel, sweep: Sweep, src: Array, out: Array) -> None:
+        values = Walk(sweep.offset, (sweep.stride, *sweep.strides)).view(src, (sweep.length, *sweep.shape))
+        run_together([Call(kernel, self.nest, values.nbytes + out.nbytes, values, out, out.strides[0])])
+
+
+@lru_cache(maxsize=1024)
+def fit_finished(plan: ReducePlan) -> tuple[Sweep, ReduceLaunch] | None:
+    """A launch that writes the result itself, where no states need merging."""
+    sweep = None if plan.kind in ("moments", "stats") else single_sweep(plan)
+    if sweep is None or (launch := fit_reduce(sweep)) is None or launch.nest[-2].block < sweep.length:
+        return None
+    dtype = plan.results[0].dtype
+    nest = tuple(loop._replace(dst=loop.dst // _FIELD_BYTES * dtype.itemsize) for loop in launch.nest)
+    return sweep, ReduceLaunch(launch.recipe._replace(result=dtype, averages=plan.op == "mean"), nest)
 
 
 def fit_reduce(sweep: Sweep) -> ReduceLaunch | None:

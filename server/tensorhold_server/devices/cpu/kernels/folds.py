@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorhold._shared.dtypes import FLOAT64, INT64, DType, is_float
-from tensorhold_server.devices.cpu.kernels.access import Pattern, Place, prefetch, read, write
+from tensorhold_server.devices.cpu.kernels.access import Pattern, Place, held_as, prefetch, read, write
 from tensorhold_server.devices.cpu.kernels.casts import decode
 from tensorhold_server.devices.cpu.kernels.recipes import VECTOR_BYTES, Fold
 from tensorhold_server.devices.cpu.kernels.vectors import INT, Value, Vector, step
@@ -48,7 +48,12 @@ def define(module: Any, fold: Fold) -> None:
             size //= 2
             low, high = ({f: v.take(range(at, at + size)) for f, v in lanes.items()} for at in (0, size))
             lanes = _combine(low, high, ordered=False)
-        for field in _state(fold, lanes, start, count):
+        fields = _state(fold, lanes, start, count)
+        if fold.result is not None:
+            last = fields[-1]
+            last = last.astype(FLOAT64) / last.splat(count).astype(FLOAT64) if fold.averages else last
+            fields = [last.astype(held_as(fold.result))]
+        for field in fields:
             write(Pattern(builder, [address], [[Place(0, lane) for lane in range(fold.width)]]), [field])
             address = builder.add(address, field_bytes)
 

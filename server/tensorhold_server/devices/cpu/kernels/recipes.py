@@ -42,6 +42,8 @@ class Fold(NamedTuple):
     depth_stride: int
     width: int
     width_stride: int
+    result: DType | None = None  # in which to write a state's last field alone, as the finished result
+    averages: bool = False  # that result
 
     @property
     def slots(self) -> int:
