@@ -85,6 +85,13 @@ class Server:
             self.process.kill()
             self.process.wait()
 
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
     def connect(self, transport="auto", **options):
         return th.connect(self.address, transport=transport, **options)
 

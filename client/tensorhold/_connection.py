@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 
 from tensorhold._dial import Endpoint, dial
 from tensorhold._shared import wire
-from tensorhold._shared.errors import FailedPreconditionError, UnavailableError
+from tensorhold._shared.errors import DeadlineError, FailedPreconditionError, TensorholdError, UnavailableError
 from tensorhold._transports import NotSentError, Transport
 from tensorhold.v1.store_pb2 import InfoResponse
 
@@ -41,6 +41,9 @@ class Connection:
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection, (replace(self._portable(), token=None),)
 
+    def __deepcopy__(self, memo: object) -> "Connection":
+        return self
+
     @property
     def binds_owner(self) -> bool:
         return bool(self._transport and self._transport.binds_owner)
@@ -64,11 +67,13 @@ class Connection:
             transport = self._transport
             try:
                 return action(transport or (transport := self._dial()))
+            except DeadlineError as error:
+                raise error if repeatable or not transport else in_doubt(error) from None
             except UnavailableError as error:
                 if self._transport is transport:
                     self._transport = None
                 if transport and not repeatable and not isinstance(error, NotSentError):
-                    raise UnavailableError(f"{error}. The write may or may not have happened") from None
+                    raise in_doubt(error) from None
                 if math.isnan(give_up):
                     default = self.endpoint.timeout or RECONNECT_SECONDS
                     give_up = time.monotonic() + (default if patience is None else patience)
@@ -111,11 +116,14 @@ class Connection:
         self.backlog, self.on_close = {}, []
 
 
-def unary(
-    transport: Transport, method: wire.Method, request: Message, *, owned: bool = False, waits: bool = False
-) -> Any:
+def unary(transport: Transport, method: wire.Method, request: Message, *, owned: bool = False, waits: float = 0) -> Any:
     with transport.open(method, request.SerializeToString(), owned=owned, waits=waits) as exchange:
         return wire.decode(method.response, exchange.receive() or b"")
+
+
+def in_doubt(error: DeadlineError | UnavailableError) -> TensorholdError:
+    kind = DeadlineError if isinstance(error, DeadlineError) else UnavailableError
+    return kind(f"{error}. The write may or may not have happened")
 
 
 def _after_fork() -> None:

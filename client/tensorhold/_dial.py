@@ -37,6 +37,8 @@ class Endpoint:
 
 
 def make_endpoint(address: Any, token: str | None, tls: Any, timeout: float | None, transport: str) -> Endpoint:
+    if not isinstance(address, str | os.PathLike | None) or not isinstance(token, str | None):
+        raise InvalidArgumentError("the address and the token are strings, as in connect('host:7420', token='...')")
     text = os.fspath(address or os.environ.get("TENSORHOLD_ADDRESS") or "localhost").strip()
     if "://" in text and not text.startswith("unix:"):
         raise InvalidArgumentError(f"write the address {text!r} with no scheme, and choose TLS with tls=")
@@ -44,7 +46,7 @@ def make_endpoint(address: Any, token: str | None, tls: Any, timeout: float | No
         text = os.path.abspath(os.path.expanduser(text.removeprefix("unix://").removeprefix("unix:")))
     else:
         text = cards.join_address(*cards.split_address(text))
-    if timeout is not None and not timeout > 0:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise InvalidArgumentError(f"timeout is a positive number of seconds or None, not {timeout}")
     endpoint = Endpoint(text, token, tls, None if timeout == math.inf else timeout, str(transport).lower())
     if endpoint.transport not in ("auto", "grpc", "local"):

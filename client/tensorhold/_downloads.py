@@ -42,6 +42,13 @@ class Head(NamedTuple):
     data: wire.Bytes
 
 
+def waiting(request: Any) -> float:
+    """How long the server may rightly hold the request."""
+    if not request.HasField("wait"):
+        return 0
+    return request.wait.timeout_seconds if request.wait.HasField("timeout_seconds") else math.inf
+
+
 def patiently(connection: Connection, request: Any, action: Callable[[Transport], Result]) -> Result:
     """Run a read. If it has a `wait`, carry on across restarts of the server until that times out."""
     if not request.HasField("wait"):
@@ -66,7 +73,7 @@ def patiently(connection: Connection, request: Any, action: Callable[[Transport]
 
 def copies(connection: Connection, request: pb.CopyToHostRequest, out: Any = None) -> Download:
     def transfer(transport: Transport) -> Download:
-        with transport.open(_COPY_TO_HOST, request.SerializeToString(), waits=request.HasField("wait")) as exchange:
+        with transport.open(_COPY_TO_HOST, request.SerializeToString(), waits=waiting(request)) as exchange:
             return _copied(exchange, _COPY_TO_HOST, read_head(exchange, _COPY_TO_HOST), out)
 
     return patiently(connection, request, transfer)
@@ -92,7 +99,7 @@ def views(connection: Connection, request: pb.CopyToHostRequest, kind: str, devi
     def transfer(transport: Transport) -> Download:
         if copy is False and transport.name != "local":
             raise FailedPreconditionError("cannot view without a copy over gRPC: only the local socket lends memory")
-        with transport.open(_COPY_TO_HOST, request.SerializeToString(), waits=request.HasField("wait")) as exchange:
+        with transport.open(_COPY_TO_HOST, request.SerializeToString(), waits=waiting(request)) as exchange:
             head = read_head(exchange, _COPY_TO_HOST)
             if head.loan is not None and not copy:
                 places = _mappings.places(head.loan, _mappings.map_loan(head.loan, exchange.fds))
@@ -136,12 +143,12 @@ def _copied(exchange: Exchange, method: wire.Method, head: Head, out: Any = None
 
 
 def _checked_out(out: Any, spec: Spec) -> Array:
-    array = as_numpy(out)
+    # Any other kind of array may well give NumPy a copy, which would be filled in vain.
+    is_torch = type(out).__module__.startswith("torch") and out.is_cpu and not (out.is_conj() or out.is_neg())
+    if not (isinstance(out, np.ndarray) or is_torch) or not (array := as_numpy(out)).flags.writeable:
+        raise InvalidArgumentError("out must be a writable NumPy array, or a torch tensor on the CPU")
     if (array.dtype, array.shape) != (spec.dtype, spec.shape):
         raise InvalidArgumentError(f"out is {array.dtype} {array.shape}, and the result is {spec}")
-    copied = not hasattr(out, "shape") or str(getattr(out, "device", "cpu")) != "cpu"
-    if copied or not array.flags.writeable:
-        raise InvalidArgumentError("out must be a writable array on the host")
     return array
 
 

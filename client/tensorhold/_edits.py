@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from tensorhold import _downloads, _gpu, _mappings, _requests, _uploads
-from tensorhold._connection import Connection
+from tensorhold._connection import Connection, in_doubt
 from tensorhold._kinds import copied_as_kind
 from tensorhold._mappings import HostMapping
 from tensorhold._shared import wire
-from tensorhold._shared.errors import FailedPreconditionError
+from tensorhold._shared.errors import DeadlineError, FailedPreconditionError, UnavailableError
 from tensorhold._shared.framing import LAST, close_all
-from tensorhold._shared.messages import parse_spec
+from tensorhold._shared.messages import if_version, parse_spec
 from tensorhold._transports import Transport
 from tensorhold._transports.local import LocalExchange, LocalTransport
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold.v1.tensor_pb2 import Target, TensorInfo, TensorRef
+from tensorhold.v1.tensor_pb2 import TensorInfo, TensorRef
 
 _open: dict[HostMapping, list[int]] = {}  # with their descriptors
 
@@ -31,8 +31,6 @@ def edit(
     device = _lender(connection, tensor, kind)
     if device is None:
         way = _on_a_copy(connection, ref, tensor, kind, keep, seen)
-    elif tensor.live and device == tensor.device:
-        way = _live(connection, ref, kind, seen)
     else:
         way = _on_a_loan(connection, ref, device, kind, keep, seen)
     with way as array:
@@ -74,14 +72,6 @@ def _on_a_copy(
 
 
 @contextmanager
-def _live(connection: Connection, ref: TensorRef, kind: str, seen: Callable[[TensorInfo], object]) -> Iterator[Any]:
-    """A copy committed later would undo what other processes wrote meanwhile. So write it directly."""
-    yield _downloads.views(connection, _requests.download(ref), kind, None, copy=False).arrays[0]
-    touch = pb.CommitRequest.Copy(source=TensorRef(name=ref.name), into=Target(name=ref.name), rename=True)
-    seen(connection.call("Commit", pb.CommitRequest(copies=[touch])).tensor)  # a new version, for waiters
-
-
-@contextmanager
 def _on_a_loan(
     connection: Connection,
     ref: TensorRef,
@@ -91,7 +81,7 @@ def _on_a_loan(
     seen: Callable[[TensorInfo], object],
 ) -> Iterator[Any]:
     request = pb.CopyFromHostRequest(edit=pb.CopyFromHostRequest.Edit(keep=keep), lend_on=device)
-    request.arrays.add(name=ref.name, diff=ref.diff, if_version=ref.if_version if ref.HasField("if_version") else None)
+    request.arrays.add(name=ref.name, diff=ref.diff, if_version=if_version(ref))
 
     def borrow(transport: Transport) -> tuple[LocalExchange, pb.CopyFromHostResponse]:
         if not isinstance(transport, LocalTransport):
@@ -105,11 +95,8 @@ def _on_a_loan(
 
     exchange, offer = connection.run(borrow, repeatable=True)
     with exchange:
-        (mapping,), spec, pid = (
-            _mappings.map_loan(offer.loan, exchange.fds),
-            parse_spec(offer.tensor.spec),
-            os.getpid(),
-        )
+        (mapping,) = _mappings.map_loan(offer.loan, exchange.fds)
+        spec, pid = parse_spec(offer.tensor.spec), os.getpid()
         if isinstance(mapping, HostMapping):
             _open[mapping] = exchange.fds
         try:
@@ -121,8 +108,11 @@ def _on_a_loan(
         if os.getpid() != pid:
             raise FailedPreconditionError("an edit is committed by the process that began it, and not by its child")
         close_all(exchange.fds)
-        exchange.send(LAST, _uploads.COMMIT)
-        seen(wire.decode(pb.CopyFromHostResponse, exchange.receive() or b"").tensor)
+        try:
+            exchange.send(LAST, _uploads.COMMIT)
+            seen(wire.decode(pb.CopyFromHostResponse, exchange.receive() or b"").tensor)
+        except (DeadlineError, UnavailableError) as error:
+            raise in_doubt(error) from None
 
 
 def _freeze_in_child() -> None:

@@ -43,10 +43,10 @@ def identity(x: Any) -> Hashable:
     return owner.ordinal(array), owner.placement(array), *describe(array)
 
 
-def to_host(x: Any) -> Array:
+def to_host(x: Any, index: Any = ...) -> Array:
     owner, array = adopt(x)
     owner.synchronize(owner.ordinal(array))
-    return owner.download(array)
+    return owner.download(array if index is ... else array[index])
 
 
 def from_host(array: Array, kind: str, ordinal: int | None = None) -> Any:
@@ -123,9 +123,7 @@ class GpuMapping:
         """Neither CuPy nor torch checks bounds, and a stray access would cost the process its GPU."""
         self._require_mapped()
         if not 0 <= offset <= self._mapping.nbytes - nbytes:
-            raise OutOfRangeError(
-                f"{nbytes} bytes at {offset} leave a mapping of {self._mapping.nbytes} bytes"
-            )
+            raise OutOfRangeError(f"{nbytes} bytes at {offset} leave a mapping of {self._mapping.nbytes} bytes")
         return self._mapping.address + offset
 
     def _require_mapped(self) -> None:

@@ -1,6 +1,7 @@
 """The part of a Tensor that needs no call: what the last reply said of it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from tensorhold import _ownership, _requests
@@ -31,8 +32,9 @@ class Latest:
         if info.version >= self.info.version:  # replies to two threads may cross
             self.info = info
 
-    def free_when_dropped(self) -> None:
-        _ownership.free_with(self, self.connection, self.info.name)
+    def free_when_dropped(self) -> Callable[[], object]:
+        """Returns what frees it sooner."""
+        return _ownership.free_with(self, self.connection, self.info.name)
 
 
 class Handle:
@@ -50,6 +52,9 @@ class Handle:
         from tensorhold._notebook import tensor_html
 
         return tensor_html(self)
+
+    def __bool__(self) -> bool:
+        return True  # it is a handle, whatever its shape and elements
 
     def __len__(self) -> int:
         if not self.shape:
@@ -144,7 +149,8 @@ class Handle:
 
     def count(self, start: int = 0, end: int | None = None) -> int:
         """The product of the extents of axes `start` to `end - 1`. Negative axes count from the end."""
-        first, last = (axis + self.ndim * (axis < 0) for axis in (start, self.ndim if end is None else end))
+        axes = _requests.integers((start, self.ndim if end is None else end))
+        first, last = (axis + self.ndim * (axis < 0) for axis in axes)
         if not 0 <= first <= last <= self.ndim:
             raise OutOfRangeError(f"axes {start} to {end} are not a range within shape {self.shape}")
         return math.prod(self.shape[first:last])
@@ -156,7 +162,7 @@ class Handle:
     def offset(self, n: int, c: int = 0, h: int = 0, w: int = 0) -> int:
         """Where `at[n, c, h, w]` lies in storage, in elements."""
         spec = self._spec
-        index = list(element_index(spec, (n, c, h, w)))
+        index = list(element_index(spec, _requests.integers((n, c, h, w))))
         if (split := spec.split_axis) is not None:
             index[split], lane = divmod(index[split], spec.storage_shape[-1])
             index.append(lane)

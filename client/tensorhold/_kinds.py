@@ -8,18 +8,20 @@ from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentEr
 
 Kind: TypeAlias = Literal["numpy", "torch", "cupy"]
 
+_DEVICES = {"numpy": ("cpu",), "torch": ("cpu", "cuda"), "cupy": ("cuda",)}
+
 
 def check_kind(kind: str, device: str | None = None) -> str:
     name = str(kind).lower()
-    if name not in ("numpy", "torch", "cupy"):
+    if name not in _DEVICES:
         raise InvalidArgumentError(f"kind is 'numpy', 'torch' or 'cupy', not {kind!r}")
-    if device is not None and name != "torch" and (name == "cupy") != on_gpu(device):
+    if device is not None and device.partition(":")[0] not in _DEVICES[name]:
         raise InvalidArgumentError(f"a {name} array cannot lie on {device}")
     return name
 
 
 def on_gpu(device: str) -> bool:
-    return device.strip().lower().startswith("cuda")
+    return device.startswith("cuda")
 
 
 def _torch() -> Any:
@@ -45,8 +47,8 @@ def as_kind(array: Array, kind: str) -> Any:
 
 def copied_as_kind(array: Array, kind: str, device: str | None, home: str) -> Any:
     """The caller's own array, on the device asked for, or else on the same sort as the tensor's `home`."""
-    if device is None:
-        wants_gpu = kind == "cupy" or (kind == "torch" and on_gpu(home) and _torch().cuda.is_available())
-    else:
-        wants_gpu = on_gpu(device)
-    return _gpu.from_host(array, kind) if wants_gpu else as_kind(array, kind)
+    if device is not None and on_gpu(device):
+        return _gpu.from_host(array, kind, int(device.partition(":")[2]))
+    if device is None and (kind == "cupy" or (kind == "torch" and on_gpu(home) and _torch().cuda.is_available())):
+        return _gpu.from_host(array, kind)
+    return as_kind(array, kind)

@@ -13,6 +13,7 @@ from tensorhold._kinds import as_kind
 from tensorhold._shared import libc
 from tensorhold._shared.dtypes import DType
 from tensorhold._shared.errors import OutOfMemoryError
+from tensorhold._shared.framing import close_all
 from tensorhold._shared.spec import Shape
 from tensorhold.v1.tensor_pb2 import Loan
 
@@ -45,6 +46,10 @@ class HostMapping:
         self.close.detach()
         self.close = weakref.finalize(self, _unmap_in, os.getpid(), self._address, self._nbytes)
 
+    def disarm(self) -> None:
+        """End the loan, but leave harmless memory in its place."""
+        libc.remap_file(self._address, -1, 0, self._nbytes, _PRIVATE | libc.MAP_ANONYMOUS)
+
     def freeze(self) -> None:
         """Keep later writes from the store. The descriptor must still be open."""
         libc.remap_file(self._address, self._fd, self._offset, self._nbytes, _PRIVATE)
@@ -76,14 +81,18 @@ def map_loan(loan: Loan, fds: list[int]) -> list[Mapping]:
 def borrowed(loan: Loan, fds: list[int]) -> Iterator[list[tuple[Mapping, int]]]:
     """Each array's mapping and offset, for a copy that ends with the block."""
     mappings = map_loan(loan, fds)
+    close_all(fds)  # a child would inherit them, and the pin with them
+    on_host = [mapping for mapping in mappings if isinstance(mapping, HostMapping)]
+    for mapping in on_host:
+        mapping.hide_from_children()
     try:
-        for mapping in mappings:
-            if isinstance(mapping, HostMapping):
-                mapping.hide_from_children()
         yield places(loan, mappings)
-    finally:
-        for mapping in mappings:
-            mapping.close()
+    except BaseException:
+        for mapping in on_host:  # the traceback, or a thread that is still copying, may yet touch its arrays
+            mapping.disarm()
+        raise
+    for each in mappings:
+        each.close()
 
 
 def places(loan: Loan, mappings: list[Mapping]) -> list[tuple[Mapping, int]]:

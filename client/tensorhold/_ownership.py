@@ -7,6 +7,7 @@ import secrets
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -26,7 +27,7 @@ class _Process:
     def __init__(self) -> None:
         self.owner = secrets.token_hex(16)
         self.lock = threading.Lock()
-        self.calling = threading.RLock()  # a fork during a gRPC call would leave the child unable to make any
+        self.held_for_fork: dict[int, list[threading.RLock]] = {}  # by the thread that forks
         self.renewals: dict[str, _Renewal] = {}
         self.unnamed: weakref.WeakKeyDictionary[Connection, _Unnamed] = weakref.WeakKeyDictionary()
         self.dropped: queue.SimpleQueue[Connection] | None = None
@@ -40,8 +41,8 @@ def owner() -> str:
 
 
 def _quietly(connection: Connection, name: str, request: Message) -> Message | None:
-    """A call that nobody waits for. If it fails, the server's lease does the job later."""
-    with _process.calling, suppress(TensorholdError):
+    """A call that nobody waits for, so nobody is told if it fails."""
+    with suppress(TensorholdError):
         response: Message = connection.attempt(
             lambda transport: unary(transport, wire.METHODS[name], request), repeatable=True, patience=0
         )
@@ -55,13 +56,15 @@ class _Renewal:
     def __init__(self, endpoint: Endpoint) -> None:
         self.connection = Connection(replace(endpoint, timeout=RECONNECT_SECONDS))
         self.wanted = True
+        self.calling = threading.RLock()
         threading.Thread(target=self._run, name="tensorhold renewal", daemon=True).start()
 
     def _run(self) -> None:
         lease, heard = RECONNECT_SECONDS, time.monotonic()
         while True:
             self.wanted = False
-            response = _quietly(self.connection, "Renew", pb.RenewRequest(owner=owner()))
+            with self.calling:
+                response = _quietly(self.connection, "Renew", pb.RenewRequest(owner=owner()))
             held = time.monotonic() < heard + lease
             if isinstance(response, pb.RenewResponse):
                 held, lease, heard = response.held, response.lease_seconds, time.monotonic()
@@ -70,8 +73,7 @@ class _Renewal:
                     del _process.renewals[self.connection.endpoint.address]
                     break
             time.sleep(lease / (4 if response else 16))
-        with _process.calling:
-            self.connection.close()
+        self.connection.close()
 
 
 def keep_alive(connection: Connection) -> None:
@@ -90,6 +92,7 @@ class _Unnamed:
         self.connection = weakref.ref(connection)
         self.alive: set[str] = set()
         self.dropped: list[str] = []
+        self.calling = threading.RLock()
         connection.on_close.append(self.close)
 
     def drop(self, name: str, connection: Connection, process: _Process) -> None:
@@ -101,11 +104,12 @@ class _Unnamed:
             process.dropped.put(connection)
 
     def settle(self) -> None:
-        with _process.calling:
+        with self.calling:
             if connection := self.connection():
                 while names := self.dropped[:10_000]:
                     deletes = [TensorRef(name=name) for name in names]
-                    _quietly(connection, "Commit", pb.CommitRequest(deletes=deletes, missing_ok=True))
+                    if _quietly(connection, "Commit", pb.CommitRequest(deletes=deletes, missing_ok=True)) is None:
+                        return  # the next call tries again
                     self.alive.difference_update(names)
                     del self.dropped[: len(names)]
                 connection.backlog.pop(self.settle, None)
@@ -115,7 +119,7 @@ class _Unnamed:
         self.settle()
 
 
-def free_with(handle: object, connection: Connection, name: str) -> None:
+def free_with(handle: object, connection: Connection, name: str) -> Callable[[], object]:
     """Delete a nameless result when its handle goes: before the next call, or sooner in the background."""
     with _process.lock:
         if connection not in _process.unnamed:
@@ -125,7 +129,9 @@ def free_with(handle: object, connection: Connection, name: str) -> None:
             _process.dropped = queue.SimpleQueue()
             threading.Thread(target=_settle_dropped, name="tensorhold cleanup", daemon=True).start()
     unnamed.alive.add(name)
-    weakref.finalize(handle, unnamed.drop, name, connection, _process).atexit = False
+    drop = weakref.finalize(handle, unnamed.drop, name, connection, _process)
+    drop.atexit = False
+    return drop
 
 
 def _settle_dropped() -> None:
@@ -144,14 +150,23 @@ def _release_all() -> None:
         _quietly(renewal.connection, "Renew", pb.RenewRequest(owner=owner(), release=True))
 
 
+def _pause_for_fork() -> None:
+    """gRPC prepares for a fork only while no thread is in a call. A stalled server gets a moment, no more."""
+    with _process.lock:
+        locks = [each.calling for each in _process.renewals.values()]
+        locks += [each.calling for each in _process.unnamed.values()]
+    _process.held_for_fork[threading.get_ident()] = [lock for lock in locks if lock.acquire(timeout=0.1)]
+
+
+def _resume() -> None:
+    for lock in _process.held_for_fork.pop(threading.get_ident()):
+        lock.release()
+
+
 def _start_afresh() -> None:
     global _process
     _process = _Process()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _process.calling.acquire(),
-        after_in_parent=lambda: _process.calling.release(),
-        after_in_child=_start_afresh,
-    )
+    os.register_at_fork(before=_pause_for_fork, after_in_parent=_resume, after_in_child=_start_afresh)

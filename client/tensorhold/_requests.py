@@ -3,16 +3,26 @@
 import functools
 import math
 import operator
+import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensorhold import _ownership
+from tensorhold._shared.devices import canonical_name
 from tensorhold._shared.dtypes import as_dtype, is_text
 from tensorhold._shared.errors import InvalidArgumentError, TensorholdError, quote
 from tensorhold._shared.index import parse_index
-from tensorhold._shared.messages import check_name, dtype_code, index_message, scalar_message, spec_message
+from tensorhold._shared.messages import (
+    OPS,
+    UNNAMED,
+    check_name,
+    dtype_code,
+    index_message,
+    scalar_message,
+    spec_message,
+)
 from tensorhold._shared.spec import Shape, make_spec
 from tensorhold._sources import as_numpy
 from tensorhold.v1 import store_pb2 as pb
@@ -68,6 +78,9 @@ def parse_shape(shape: ShapeLike) -> Shape:
     return extents
 
 
+integers = builder(parse_shape)
+
+
 def cast_code(dtype: Any) -> Any:
     if dtype is None:
         return None
@@ -77,7 +90,7 @@ def cast_code(dtype: Any) -> Any:
 
 
 def device_name(device: Any) -> str | None:
-    return None if device is None else str(device)
+    return canonical_name(str(device)) if device else None
 
 
 @builder
@@ -87,8 +100,8 @@ def ref(name: str, diff: bool = False, if_version: int | None = None) -> TensorR
 
 @builder
 def target(name: str | None, if_version: int | None, life: Life) -> Target:
-    """With no name, the server chooses one."""
-    return Target(name="" if name is None else check_name(text(name)), if_version=if_version, attributes=life.message())
+    name = UNNAMED + secrets.token_hex(12) if name is None else check_name(text(name))
+    return Target(name=name, if_version=if_version, attributes=life.message())
 
 
 @builder
@@ -120,7 +133,9 @@ def create(
     life: Life,
     exist_ok: bool,
 ) -> pb.CreateRequest:
-    spec = make_spec(as_dtype(dtype), parse_shape(shape), layout and text(layout, "a layout"))
+    spec = make_spec(
+        as_dtype("float32" if dtype is None else dtype), parse_shape(shape), layout and text(layout, "a layout")
+    )
     return pb.CreateRequest(
         name=text(name),
         spec=spec_message(spec),
@@ -187,8 +202,10 @@ def _per_channel(values: Any) -> list[Scalar]:
     if values is None:
         return []
     array = as_numpy(values)
-    if not array.size or array.size not in (1, *array.shape):
-        raise InvalidArgumentError(f"scale and bias are a number or one for each channel, not shape {array.shape}")
+    if not array.size or (array.size > 1 and array.ndim > 1):
+        raise InvalidArgumentError(
+            f"scale and bias are a number or a flat list of one for each channel, not shape {array.shape}"
+        )
     return [scalar_message(value) for value in np.ravel(array).tolist()]
 
 
@@ -208,9 +225,8 @@ def _axes(axes: AxisLike | None) -> pb.Axes | None:
 def reduce(
     tensor: TensorRef, into: Target | None, op: str, axis: AxisLike | None, keepdims: bool, ddof: float
 ) -> pb.ReduceRequest:
-    names = [name.removeprefix("REDUCE_OP_").lower() for name in pb.ReduceOp.keys()[1:]]
-    if text(op, "an op").lower() not in names:
-        raise InvalidArgumentError(f"{quote(op)} is not an op. The ops are {', '.join(names)}")
+    if text(op, "an op").lower() not in OPS.values():
+        raise InvalidArgumentError(f"{quote(op)} is not an op. The ops are {', '.join(OPS.values())}")
     return pb.ReduceRequest(
         tensor=tensor,
         op=f"REDUCE_OP_{op.upper()}",

@@ -2,18 +2,20 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorhold import _gpu
 from tensorhold._shared import parallel
-from tensorhold._shared.dtypes import Array, as_dtype, is_extended, raw_bytes
+from tensorhold._shared.dtypes import FLOAT64, UINT64, Array, DType, as_dtype, is_extended, is_text, raw_bytes
 from tensorhold._shared.errors import InvalidArgumentError, TensorholdError
 from tensorhold._shared.spec import Spec, make_spec
 from tensorhold._shared.tiles import tiles
 from tensorhold._shared.wire import CHUNK_BYTES
+
+_GPU_PART_BYTES = 16 << 20
 
 
 class Source(ABC):
@@ -64,13 +66,19 @@ class GpuSource(Source):
         self.array, self.spec = array, make_spec(*_gpu.describe(array))
 
     def pieces(self) -> Iterable[memoryview]:
-        return HostSource(_gpu.to_host(self.array)).pieces()
+        return (piece for _, part in self._parts() for piece in HostSource(part).pieces())
 
     def fill(self, out: Array) -> None:
-        parallel.copy(out, _gpu.to_host(self.array))
+        for cut, part in self._parts():
+            parallel.copy(out[cut], part)
 
     def identity(self) -> Hashable:
         return _gpu.identity(self.array)
+
+    def _parts(self) -> Iterable[tuple[Any, Array]]:
+        """On the host, a bounded part at a time."""
+        for tile in tiles(self.spec.shape, _GPU_PART_BYTES // self.spec.dtype.itemsize):
+            yield tile or ..., _gpu.to_host(self.array, tile or ...)
 
 
 def as_source(x: Any) -> Source:
@@ -78,7 +86,21 @@ def as_source(x: Any) -> Source:
         return HostSource(x)
     if isinstance(x, Source):
         return x
+    if type(x) is bytes:
+        return HostSource(np.frombuffer(x, np.uint8))
     return GpuSource(x) if not hasattr(x, "copy_to_host") and _gpu.is_gpu_array(x) else HostSource(as_numpy(x))
+
+
+def as_literal(values: bytes | Sequence[Any], dtype: DType) -> Any:
+    """Python's own values, read as suits a tensor of that dtype."""
+    if isinstance(values, bytes):
+        return np.asarray(values) if is_text(dtype) else values
+    array = as_numpy(values)
+    if dtype == UINT64 and array.dtype == FLOAT64:  # as NumPy reads integers from 2^63 beside smaller ones
+        exact = np.array(values, object)
+        if all(type(value) is int and value >= 0 for value in exact.flat):
+            return exact.astype(UINT64)
+    return array
 
 
 def as_numpy(x: Any) -> Array:

@@ -17,6 +17,7 @@ from tensorhold._shared import wire
 from tensorhold._shared.dtypes import Array
 from tensorhold._shared.errors import InvalidArgumentError, NotFoundError, attempt
 from tensorhold._tensor import Tensor
+from tensorhold._transports import Transport
 from tensorhold._watch import Watch
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1 import tensor_pb2
@@ -337,8 +338,10 @@ class Store:
         self._connection.close()
 
     def _look_up(self, request: pb.ListRequest) -> Tensor:
-        method, waits = wire.METHODS["List"], request.HasField("wait")
-        found = _downloads.patiently(self._connection, request, lambda via: unary(via, method, request, waits=waits))
+        def ask(transport: Transport) -> Any:
+            return unary(transport, wire.METHODS["List"], request, waits=_downloads.waiting(request))
+
+        found = _downloads.patiently(self._connection, request, ask)
         return Tensor(Latest(self._connection, found.tensors[0]))
 
     def _copy(self, src: str, into: tensor_pb2.Target, rename: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """Tensor: a handle on a name, whose operations run where the elements lie."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from numbers import Real
 from typing import Any, Protocol, Self
@@ -15,7 +15,8 @@ from tensorhold._records import Stats
 from tensorhold._requests import AxisLike, Life, ShapeLike
 from tensorhold._shared.dtypes import Array, is_extended, is_number
 from tensorhold._shared.errors import InvalidArgumentError
-from tensorhold._shared.messages import scalar_message
+from tensorhold._shared.messages import UNNAMED, scalar_message
+from tensorhold._sources import as_literal
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Target, TensorInfo, TensorRef
 
@@ -29,6 +30,8 @@ def _reduction(op: str, meaning: str) -> _Reduction:
         # np.mean(t) and its kin pass their own options along. Any that is set, only NumPy can honour.
         numpy_only = {name: options.pop(name, None) for name in ("dtype", "out", "where", "initial", "mean")}
         if given := {name: value for name, value in numpy_only.items() if value is not None}:
+            if not hasattr(np, op) or isinstance(axis, str):
+                raise InvalidArgumentError(f"{', '.join(given)}= is only for NumPy's own ops and axis numbers")
             return getattr(np, op)(self.copy_to_host(), axis, keepdims=keepdims, **options, **given)
         return self.reduce(op, axis, keepdims=keepdims, **options)
 
@@ -165,7 +168,7 @@ class Tensor(Handle):
         The result is stored as `into`, which `if_version` then applies to, or else lasts as long as its handle.
         """
         request = _requests.reshape(*self._deriving(into, Life(ttl, owned, metadata), if_version), shape, layout, False)
-        return self._derive("Reshape", request)
+        return self._transform("Reshape", request)
 
     def reshape_(self, shape: ShapeLike, *, layout: str | None = None, if_version: int | None = None) -> Self:
         """`reshape`, in place. The diff follows."""
@@ -196,7 +199,7 @@ class Tensor(Handle):
         stored as `reshape`'s is.
         """
         places = self._deriving(into, Life(ttl, owned, metadata), if_version)
-        return self._derive("Reorder", _requests.reorder(*places, layout, axes, dtype, scale, bias, device))
+        return self._transform("Reorder", _requests.reorder(*places, layout, axes, dtype, scale, bias, device))
 
     def reorder_(
         self,
@@ -235,7 +238,7 @@ class Tensor(Handle):
         life = Life(ttl, owned, metadata)
         if into is not None:
             request = _requests.reduce(*self._deriving(into, life, if_version), op, axis, keepdims, ddof)
-            return self._derived(request.into, _downloads.reduced(self._connection, request).tensors[0])
+            return self._derive(request.into, lambda: _downloads.reduced(self._connection, request).tensors[0])
         if life != Life():
             raise InvalidArgumentError("ttl, owned and metadata are for a stored result: give into= too")
         request = _requests.reduce(self._ref(if_version), None, op, axis, keepdims, ddof)
@@ -301,6 +304,8 @@ class Tensor(Handle):
         return self._seen(self._connection.call(method, request).tensor)
 
     def _upload(self, array: Any, if_version: int | None, **options: Any) -> Self:
+        if isinstance(array, bytes | list | tuple):
+            array = as_literal(array, self.dtype)
         upload = _uploads.assigning(self._ref(if_version), self.device, array, **options)
         return self._seen(upload.send(self._connection).tensor)
 
@@ -314,17 +319,23 @@ class Tensor(Handle):
             return self._ref(if_version), _requests.target(None, None, life._replace(owned=True))
         return self._ref(), _requests.target(into, if_version, life)
 
-    def _derive(self, method: str, request: pb.ReshapeRequest | pb.ReorderRequest) -> "Tensor":
-        response = self._connection.call(method, request, owned=bool(request.into.attributes.owner))
-        return self._derived(request.into, response.tensor)
-
-    def _derived(self, target: Target, info: TensorInfo) -> "Tensor":
-        latest = Latest(self._connection, info)
-        if target.attributes.owner:
+    def _derive(self, into: Target, make: Callable[[], TensorInfo]) -> "Tensor":
+        latest = Latest(self._connection, TensorInfo(name=into.name))
+        # Before the call, which may succeed on the server and yet be interrupted here.
+        drop = latest.free_when_dropped() if into.name.startswith(UNNAMED) else None
+        try:
+            latest.see(make())
+        except BaseException:
+            if drop:
+                drop()
+            raise
+        if into.attributes.owner:
             _ownership.keep_alive(self._connection)
-        if not target.name:
-            latest.free_when_dropped()
         return Tensor(latest)
+
+    def _transform(self, method: str, request: pb.ReshapeRequest | pb.ReorderRequest) -> "Tensor":
+        owned = bool(request.into.attributes.owner)
+        return self._derive(request.into, lambda: self._connection.call(method, request, owned=owned).tensor)
 
 
 class _Elements:

@@ -10,8 +10,8 @@ from tensorhold._requests import Life, builder
 from tensorhold._shared import limits, parallel, wire
 from tensorhold._shared.dtypes import as_dtype, is_number, to_stored_only
 from tensorhold._shared.errors import InvalidArgumentError, attempt
-from tensorhold._shared.framing import LAST, close_all
-from tensorhold._shared.messages import spec_message
+from tensorhold._shared.framing import LAST
+from tensorhold._shared.messages import if_version, spec_message
 from tensorhold._sources import GpuSource, HostSource, Source, as_numpy, as_source
 from tensorhold._transports import Transport
 from tensorhold._transports.local import LocalTransport
@@ -23,9 +23,8 @@ Request: TypeAlias = pb.CopyFromHostRequest
 METHOD = wire.METHODS["CopyFromHost"]
 COMMIT = pb.CopyFromHostRequest(commit=True).SerializeToString()
 
-_LEND_ABOVE = 128 << 10  # bytes: less is sooner sent than mapped
-_STAGE_UP_TO = 64 << 20  # bytes for a GPU that may pass through the server's host memory at once
 _ARRAYS_A_MESSAGE = 2000
+_NO_LIFE = Life()
 _METADATA_A_MESSAGE = 256 << 10  # bytes
 
 
@@ -59,7 +58,7 @@ class Upload:
         nbytes = sum([source.spec.nbytes for source in sources])
 
         def transfer(transport: Transport) -> wire.Bytes | None:
-            device = nbytes > _LEND_ABOVE and transport.name == "local" and self._lender(connection.server, nbytes)
+            device = nbytes > wire.LEND_ABOVE and transport.name == "local" and self._lender(connection.server, nbytes)
             if device and isinstance(transport, LocalTransport):
                 return self._copy_into_loan(transport, heads, device)
             pieces = (piece for source in sources for piece in source.pieces())
@@ -73,12 +72,12 @@ class Upload:
 
     def _lender(self, server: pb.InfoResponse, nbytes: int) -> str | None:
         """The device whose memory to borrow."""
-        name = self._device.strip().lower() or server.devices[0].name
+        name = self._device or server.devices[0].name
         if any(isinstance(source, GpuSource) for source in self._sources):
             for device in server.devices:
-                if device.name in (name, f"{name}:0") and device.gpu_uuid and _gpu.can_map(device.gpu_uuid):
+                if device.name == name and device.gpu_uuid and _gpu.can_map(device.gpu_uuid):
                     return device.name
-        return "cpu" if name == "cpu" or nbytes <= _STAGE_UP_TO else None
+        return "cpu" if name == "cpu" or nbytes <= wire.STAGE_UP_TO else None
 
     def _copy_into_loan(self, transport: LocalTransport, heads: list[bytes], device: str) -> wire.Bytes | None:
         asking = wire.stream(heads, (), 0, pb.CopyFromHostRequest(lend_on=device).SerializeToString())
@@ -86,7 +85,6 @@ class Upload:
             loan = wire.decode(pb.CopyFromHostResponse, exchange.receive() or b"").loan
             with _mappings.borrowed(loan, exchange.fds) as places:
                 _fill(self._sources, places)
-            close_all(exchange.fds)
             exchange.send(LAST, COMMIT)
             return exchange.receive()
 
@@ -112,7 +110,7 @@ def putting(life: Life, device: Any, live: bool, store_as: str | None, dtype: An
     device = _requests.device_name(device)
     cast = None if dtype is None or not is_number(as_dtype(dtype)) else _requests.cast_code(dtype)
     put = None
-    if device or live or store_as or cast or batch or life != (None, False, None):
+    if device or live or store_as or cast or batch or life != _NO_LIFE:
         put = pb.CopyFromHostRequest.Put(
             device=device, live=live, attributes=life.message(), store_as=store_as, dtype=cast, **batch
         )
@@ -142,7 +140,7 @@ def declare_many(upload: Upload, arrays: Mapping[str, Any], dtype: Any, layout: 
 
 
 def _new_source(array: Any, dtype: Any) -> Source:
-    source = as_source(memoryview(array) if type(array) is bytes else array)
+    source = as_source(array)
     if dtype is None or is_number(dtype := as_dtype(dtype)) or dtype == source.spec.dtype:
         return source
     return HostSource(to_stored_only(as_numpy(array), dtype))  # the server casts only what it computes on
@@ -160,7 +158,6 @@ def assigning(
 ) -> Upload:
     """An upload into an existing tensor, which was last seen on `device`."""
     upload = Upload(pb.CopyFromHostRequest(assign=pb.CopyFromHostRequest.Assign(index=index, add=add)), device)
-    guard = tensor.if_version if tensor.HasField("if_version") else None
     with attempt("write to", tensor.name):
-        upload.declare(tensor.name, as_source(array), layout=layout, diff=tensor.diff, if_version=guard)
+        upload.declare(tensor.name, as_source(array), layout=layout, diff=tensor.diff, if_version=if_version(tensor))
     return upload

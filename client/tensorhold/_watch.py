@@ -1,5 +1,6 @@
 """`Store.watch`."""
 
+import math
 from typing import Self
 
 from tensorhold._connection import Connection
@@ -59,7 +60,7 @@ class Watch:
 
     def _subscribe(self, transport: Transport) -> None:
         self._hang_up()
-        self._exchange = transport.open(_METHOD, self._request.SerializeToString(), waits=True)
+        self._exchange = transport.open(_METHOD, self._request.SerializeToString(), waits=math.inf)
         self._request.since = self._receive().version
 
     def _receive(self) -> pb.WatchResponse:

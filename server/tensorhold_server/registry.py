@@ -45,6 +45,8 @@ def check_version(version: int, required: int | None, name: str | None = None) -
 
 
 def require(value: Value | None, name: str, if_version: int | None = None) -> Value:
+    if value is None and name.startswith(UNNAMED):
+        raise NotFoundError("a nameless result lasts only as long as its first handle. Use into= to keep one")
     if value is None:
         raise NotFoundError(f"there is no tensor named {quote(name)}")
     check_version(value.version, if_version, name)

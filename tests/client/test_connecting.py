@@ -104,9 +104,11 @@ def test_bad_options_are_refused(options):
 
 def test_a_frozen_server_is_a_timeout(door):
     with Server() as server, server.connect(door, timeout=1) as store:
-        needs.module("psutil").Process(server.process.pid).suspend()
+        server.freeze()
         with pytest.raises(TimeoutError, match="within 1 s"):
             store.put("t", [1])
+        with pytest.raises(TimeoutError):
+            store.wait("t", timeout=0.01)
 
 
 def test_a_closed_store_says_so(server_on, door):

@@ -174,3 +174,12 @@ def test_four_processes_fit_a_linear_model_and_lose_no_gradient(store):
     assert [worker.communicate() and worker.returncode for worker in workers] == [0] * 4
     np.testing.assert_allclose(weights[:3], [2, -3, 0.5], atol=1e-3)
     assert weights[3] == 4 * 40
+
+
+def test_a_scalar_is_multiplied_by_alpha_before_it_is_rounded(host_store):
+    assert host_store.create("t", 1, "float16").add_(1e5, alpha=1e-3)[0] == 100
+
+
+def test_pythons_own_values_are_read_as_suits_the_tensor(host_store):
+    assert host_store.create("u", 2, "uint64").assign_(..., [2**63 + 1, 1])[0] == 2**63 + 1
+    assert host_store.put("b", b"abc").copy_from_host(b"xyz").copy_to_host().tobytes() == b"xyz"

@@ -5,7 +5,7 @@ import pytest
 
 import tensorhold as th
 from tests import needs
-from tests.servers import eventually, python
+from tests.servers import Server, eventually, python
 
 
 @pytest.fixture(scope="module")
@@ -101,3 +101,14 @@ def test_a_loop_of_nameless_results_needs_room_for_only_one(door):
     with th.embedded(device="cpu", memory="9MiB", transport=door) as store:
         tensor = store.put("t", np.ones(1 << 20, np.float32))
         assert [tensor.reorder(scale=i).mean() for i in range(20)] == list(range(20))
+
+
+def test_a_nameless_result_whose_call_timed_out_is_freed(door):
+    with Server() as server, server.connect(door, timeout=1) as store:
+        tensor = store.put("t", np.ones(1000))
+        server.freeze()
+        with pytest.raises(TimeoutError, match="may or may not have happened"):
+            tensor.reorder(scale=2)
+        server.thaw()
+        time.sleep(0.3)  # for the server to catch up with what it was sent
+        eventually(lambda: store.info().devices["cpu"].used == 8000)

@@ -108,8 +108,7 @@ def test_a_write_that_may_have_happened_is_reported_and_not_repeated(door):
         store.put("t", [0])
         with python(program, server.address, door) as writer:
             writer.stdout.readline()
-            process = needs.module("psutil").Process
-            process(server.process.pid).suspend()
+            server.freeze()
             print(file=writer.stdin, flush=True)
             with pytest.raises(subprocess.TimeoutExpired):
                 writer.wait(1)
@@ -204,3 +203,24 @@ def test_a_stranger_in_its_own_namespaces_with_a_tiny_dev_shm_shares_tensors(set
                 stranger.kill()
             eventually(lambda: "mine" not in store)
             settled(store)
+
+
+def test_interrupts_during_large_copies_crash_nothing(host_store, settled):
+    program = """
+        import signal, time, traceback
+        store, array = th.connect(sys.argv[1], transport=sys.argv[2]), np.ones(8 << 20)
+        tensor, errors = store.put("t", array), []
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for step in range(30):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.001 + step / 10_000)
+                (tensor.copy_to_host, lambda: store.put("t", array), lambda: tensor.reorder(scale=2))[step % 3]()
+                time.sleep(0.02)
+            except KeyboardInterrupt as error:
+                errors.append(traceback.TracebackException.from_exception(error, capture_locals=True))
+        print(tensor.mean()), input()
+    """
+    with python(program, host_store.address, host_store.transport) as client:
+        assert client.stdout.readline() == "1.0\n"
+        client.kill()
+    settled(host_store)

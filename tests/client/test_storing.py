@@ -115,6 +115,8 @@ def test_out_is_filled_in_any_strides_and_must_match(host_store, shape):
     for out in (np.empty(shape, np.float32), np.empty(shape[::-1], np.float32).T):
         assert host_store.get("t", out=out) is out
         assert_same_bits(out, values)
+    with pytest.raises(th.InvalidArgumentError, match="out must be"):
+        host_store.get("t", out=host_store["t"])
     with pytest.raises(th.InvalidArgumentError, match="out is float64"):
         host_store.get("t", out=np.empty(shape))
     assert_same_bits(host_store.get("t", dtype="float64", out=np.empty(shape)), values.astype(float))

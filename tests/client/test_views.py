@@ -194,3 +194,42 @@ def test_gpu_arrays_go_in_and_are_viewed_and_edited_on_the_gpu(server_on, door, 
         assert (library.from_dlpack(tensor).sum().item()) == pytest.approx(2 * values.sum(), rel=1e-3)
         assert_same_bits(tensor.copy_to_host(), values.T * 2)
         assert (store.put("u", values, device="cpu", owned=True).view(kind, device="cuda:0") == given).all()
+
+
+def test_an_edit_of_a_live_tensor_conflicts_with_its_replacement(host_store):
+    tensor = host_store.put("t", np.ones(3), live=True)
+    with tensor.edit(keep=False) as array:
+        array[0] = 5
+    assert tensor.copy_to_host().tolist() == [5, 0, 0]
+    assert not tensor.diff.view(if_version=tensor.version).any()
+    with pytest.raises(th.VersionConflictError), tensor.edit():
+        host_store.put("t", np.ones(3), live=True)
+    assert host_store.copy("t", "t").live
+
+
+def test_a_batch_of_scattered_buffers_is_lent_under_one_lock(local_store, settled):
+    def locks():
+        with open("/proc/self/maps") as maps, open("/proc/locks") as held:
+            inodes = {line.split()[4] for line in maps if "memfd:tensorhold" in line}
+            return sum(line.split()[5].rpartition(":")[2] in inodes for line in held)
+
+    settled(local_store)
+    local_store.put_many({f"{part}/{i}": [i] for i in range(500) for part in "ab"})
+    views = local_store.view_many("a/")
+    assert locks() == 1
+    local_store.delete_many("a/")
+    local_store.put_many({f"c/{i}": [-1] for i in range(500)})
+    assert sorted(int(view[0]) for view in views.values()) == list(range(500))
+    del views
+    settled(local_store)
+
+
+def test_a_buffer_stays_until_the_last_of_its_many_loans_ends(local_store, settled):
+    tensor = local_store.put("t", np.ones(100))
+    views = [tensor.view() for _ in range(9)]
+    for keep in (4, 0):
+        views = [views[keep], *(tensor.view() for _ in range(9))][:1]
+    local_store.delete("t")
+    assert local_store.info().devices["cpu"].pinned == 800
+    del views
+    settled(local_store)

@@ -67,7 +67,8 @@ TRANSFER = """
         array[...] = 0
         store.get("t", out=array)
         extra = peak(os.getpid()) - before[0], peak(server.pid) - before[1] - array.nbytes
-        print(max(extra) <= 64 << 20 or extra, array[-1] == len(array) - 1, array.sum() == len(array) * (len(array) - 1) // 2)
+        last = len(array) - 1
+        print(max(extra) <= 64 << 20 or extra, array[-1] == last, array.sum() == last * (last + 1) // 2)
 """
 
 

@@ -81,6 +81,7 @@ REFUSED = [
     ("CopyToHost", [pb.CopyToHostRequest(tensors=[T], if_version=1)], StatusCode.ABORTED, "version 1 was required"),
     ("Reshape", [pb.ReshapeRequest(tensor=T, shape=[4])], INVALID, "neither"),
     ("Reorder", [pb.ReorderRequest(tensor=T, into={})], INVALID, "cannot be empty"),
+    ("Reorder", [pb.ReorderRequest(tensor=T, into={"name": "<unnamed>/forever"})], INVALID, "reserved"),
     ("Reorder", [pb.ReorderRequest(tensor=T, dtype=11, scale=[{}], in_place=True)], INVALID, "no value"),
     ("Reduce", [pb.ReduceRequest(tensor=T)], INVALID, "op 0"),
     ("Reduce", [pb.ReduceRequest(tensor=T, op=1, axes={"numbers": [1]})], RANGE, "axis 1"),

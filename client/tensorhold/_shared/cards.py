@@ -28,7 +28,7 @@ class Card(NamedTuple):
 def split_address(address: str) -> tuple[str, int]:
     """Read `host:port`, `[::1]:port`, a bare host or a bare `:port`."""
     match = re.fullmatch(r"(?:\[([^\]\s]+)\]|([^:\[\]\s/]*))(?::([0-9]{1,5}))?", address.strip())
-    if not match or int(match[3] or 0) > 65535:
+    if not match or not match[0].isprintable() or int(match[3] or 0) > 65535:
         raise InvalidArgumentError(f"{quote(address)} is not an address: write host:port, or [::1]:port")
     return match[1] or match[2] or "localhost", int(match[3] or DEFAULT_PORT)
 

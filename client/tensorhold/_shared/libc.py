@@ -14,7 +14,7 @@ from tensorhold._shared.sizes import round_up
 PAGE = 4096 if os.name == "nt" else os.sysconf("SC_PAGE_SIZE")
 HUGE_PAGE = 2 << 20
 
-MAP_SHARED, MAP_PRIVATE, MAP_FIXED, _MAP_ANONYMOUS, MAP_NORESERVE = 0x1, 0x2, 0x10, 0x20, 0x4000
+MAP_SHARED, MAP_PRIVATE, MAP_FIXED, MAP_ANONYMOUS, MAP_NORESERVE = 0x1, 0x2, 0x10, 0x20, 0x4000
 MADV_REMOVE, MADV_DONTFORK, MADV_COLLAPSE = 9, 10, 25
 _PROT_NONE, _PROT_READ_WRITE = 0, 3
 _MAP_FAILED = c_void_p(-1).value
@@ -54,7 +54,7 @@ def map_file(fd: int, offset: int, nbytes: int, flags: int) -> int:
     if nbytes < HUGE_PAGE:
         return _checked(_libc().mmap(None, nbytes, _PROT_READ_WRITE, flags, fd, offset))
     room = nbytes + HUGE_PAGE
-    reserve = MAP_PRIVATE | _MAP_ANONYMOUS | MAP_NORESERVE
+    reserve = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE
     start = _checked(_libc().mmap(None, room, _PROT_NONE, reserve, -1, 0))
     address = start + (offset - start) % HUGE_PAGE
     try:

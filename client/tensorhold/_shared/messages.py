@@ -12,8 +12,11 @@ from tensorhold._shared.errors import InvalidArgumentError, quote
 from tensorhold._shared.index import Index, Term, check_row_count, element_index
 from tensorhold._shared.spec import Spec, make_spec
 from tensorhold.v1 import tensor_pb2 as pb
+from tensorhold.v1.store_pb2 import ReduceOp
 
 UNNAMED = "<unnamed>/"
+
+OPS = {code: name.removeprefix("REDUCE_OP_").lower() for name, code in ReduceOp.items() if code}
 
 _TEXT_CODES: dict[str, Any] = {"U": pb.D_TYPE_UNICODE, "S": pb.D_TYPE_BYTES}
 _NAMES = {code: name.removeprefix("D_TYPE_").lower() for name, code in pb.DType.items() if code}
@@ -58,7 +61,7 @@ def _parse_spec(serialized: bytes) -> Spec:
 
 def scalar_message(number: Any) -> pb.Scalar:
     """From a Python or NumPy number, or an array of one."""
-    value = number.item() if math.prod(getattr(number, "shape", (0,))) == 1 else number
+    value = number.item() if hasattr(number, "item") and math.prod(number.shape) == 1 else number
     if isinstance(value, int) and -(1 << 63) <= value < 1 << 64:
         return pb.Scalar(integer=int(value)) if value < 1 << 63 else pb.Scalar(unsigned=value)
     if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1024):
@@ -117,6 +120,11 @@ def _parse_term(term: pb.Index.Term) -> Term:
         case "new_axis":
             return None
     raise InvalidArgumentError("a term of the index is empty")
+
+
+def if_version(message: Any) -> int | None:
+    version: int | None = message.if_version if message.HasField("if_version") else None
+    return version
 
 
 def check_name(name: str) -> str:

@@ -38,8 +38,8 @@ class Transport(ABC):
     binds_owner = False  # whether the server can watch this process, and needs no renewals
 
     @abstractmethod
-    def open(self, method: Method, requests: bytes | Stream, *, owned: bool = False, waits: bool = False) -> Exchange:
-        """Send a call's requests. `owned` says that it makes an owned value; `waits` lifts the timeout."""
+    def open(self, method: Method, requests: bytes | Stream, *, owned: bool = False, waits: float = 0) -> Exchange:
+        """Send a call's requests. `owned` says that it makes an owned value; `waits` adds to the timeout."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -30,6 +30,8 @@ _OPTIONS = [
 # How gRPC begins the details of a call that never had a connection.
 _NEVER_CONNECTED = ("failed to connect", "dns resolution failed", "errors resolving")
 
+_FOREVER = 1e8  # seconds: gRPC overflows on much more
+
 _inherited: list[object] = []
 
 
@@ -69,9 +71,9 @@ class GrpcTransport(Transport):
         }
 
     def open(
-        self, method: wire.Method, requests: bytes | wire.Stream, *, owned: bool = False, waits: bool = False
+        self, method: wire.Method, requests: bytes | wire.Stream, *, owned: bool = False, waits: float = 0
     ) -> Exchange:
-        timeout = None if waits else self._timeout
+        timeout = self._timeout + waits if self._timeout and self._timeout + waits < _FOREVER else None
         failures: list[Exception] = []
         invoke, sent = self._single[method.name], requests
         if not isinstance(requests, bytes):

@@ -49,7 +49,7 @@ class LocalTransport(Transport):
         self._closed = False
         weakref.finalize(self, _close_all, self._lines).atexit = False
 
-    def open(self, method: Method, requests: bytes | Stream, *, owned: bool = False, waits: bool = False) -> Exchange:
+    def open(self, method: Method, requests: bytes | Stream, *, owned: bool = False, waits: float = 0) -> Exchange:
         exchange = LocalExchange(self, method, owned, waits)
         try:
             if not isinstance(requests, bytes):
@@ -66,7 +66,7 @@ class LocalTransport(Transport):
 
     def begin(self, method: Method, requests: Stream, *, owned: bool = False) -> "LocalExchange":
         """As `open`, but leave the upload for the caller to finish."""
-        exchange = LocalExchange(self, method, owned, False)
+        exchange = LocalExchange(self, method, owned, 0)
         try:
             for request in each(requests):
                 exchange.send(MORE, request)
@@ -123,23 +123,23 @@ class LocalTransport(Transport):
 
 
 class LocalExchange(Exchange):
-    __slots__ = ("_done", "_line", "_method", "_owned", "_reusable", "_sent", "_transport", "_untimed", "fds")
+    __slots__ = ("_done", "_line", "_method", "_owned", "_reusable", "_sent", "_transport", "_waits", "_whole", "fds")
 
-    def __init__(self, transport: LocalTransport, method: Method, owned: bool, waits: bool) -> None:
+    def __init__(self, transport: LocalTransport, method: Method, owned: bool, waits: float) -> None:
         self._transport, self._method, self._line = transport, method, transport.borrow()
         self._owned = owned and transport.binds_owner
-        self._sent = 0
+        self._sent = self._whole = False
         self._done = self._reusable = False
-        self._untimed = waits and transport.timeout is not None
+        self._waits = waits
         self.fds = []
-        if self._untimed:
-            framing.limit_silence(self._line.socket, None)
+        if waits and transport.timeout:
+            framing.limit_silence(self._line.socket, transport.timeout + waits)
 
     def __exit__(self, *_: object) -> None:
         if self.fds:
             framing.close_all(self.fds)
         if self._reusable:
-            if self._untimed:
+            if self._waits:
                 framing.limit_silence(self._line.socket, self._transport.timeout)
             self._transport.give_back(self._line)
         else:
@@ -149,7 +149,8 @@ class LocalExchange(Exchange):
         if len(request) > limits.MESSAGE_BYTES:
             raise InvalidArgumentError(f"a request of {len(request)} bytes is over {limits.MESSAGE_BYTES}")
         fds = [libc.own_pidfd()] if self._owned and not self._sent else []
-        self._sent += 1 if kind == LAST else 2
+        self._whole = kind == LAST and not self._sent  # the request is this one frame
+        self._sent = True
         try:
             self._line.send(kind, self._method.number, request, fds)
         except BlockingIOError:
@@ -173,7 +174,7 @@ class LocalExchange(Exchange):
             raise UnavailableError(f"the server at {self._transport.path} went away") from None
         self.fds += fds
         if kind == ERROR:
-            self._reusable = self._sent == 1  # the server closes a line that has requests left unread
+            self._reusable = self._whole  # the server closes a line that has requests left unread
             status, _, message = bytes(response).decode().partition(" ")
             raise ERROR_OF.get(status, TensorholdError)(message)
         self._done = self._reusable = kind == LAST

@@ -2,22 +2,15 @@
 
 import importlib
 import logging
-import re
 from collections.abc import Sequence
 
-from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, quote
+from tensorhold._shared.devices import canonical_name
+from tensorhold._shared.errors import FailedPreconditionError
 from tensorhold_server.devices.base import Device
 
 log = logging.getLogger(__name__)
 
 _EXTRAS = {"cuda": "cuda12 or cuda13", "opencl": "opencl"}
-
-
-def canonical_name(text: str) -> str:
-    match = re.fullmatch(r"cpu|(cuda|opencl)(?::([0-9]{1,4}))?", text.strip().lower())
-    if not match:
-        raise InvalidArgumentError(f"{quote(text)} is not a device: write cpu, cuda:N or opencl:N")
-    return f"{match[1]}:{int(match[2] or 0)}" if match[1] else "cpu"
 
 
 def open_device(name: str) -> Device:

@@ -144,7 +144,7 @@ class CudaDevice(GpuDevice):
         mapping = self._gpu.create(nbytes)
         address = mapping.address
         return _CudaSlab(
-            nbytes=mapping.nbytes, buffer=address, memory=mapping, file=self._ledger, file_offset=address
+            nbytes=mapping.nbytes, buffer=address, memory=mapping, file=self._ledger
         )
 
     def _can_lend(self) -> bool:

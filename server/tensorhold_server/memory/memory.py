@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
+from tensorhold._shared.devices import canonical_name
 from tensorhold._shared.errors import InvalidArgumentError, OutOfMemoryError
 from tensorhold_server.alarm import Alarm
-from tensorhold_server.devices import canonical_name
 from tensorhold_server.devices.base import Device, Slab
-from tensorhold_server.memory.loans import is_mapped
-from tensorhold_server.memory.pool import Buffer, Pool, room_for, stamps
+from tensorhold_server.memory.loans import holder, is_held
+from tensorhold_server.memory.pool import Buffer, Lock, Pool, room_for, stamps
 
 IDLE_SECONDS = 5.0  # that a free slab waits for reuse
 _SWEEP_SECONDS = 0.2
@@ -39,7 +39,7 @@ class Memory:
         # Called before a refusal. It blocks until memory that is only passingly pinned (by a save) is free.
         self.wait_for_room: Callable[[], None] = lambda: None
         self._lock = threading.Lock()
-        self._only_lent: dict[Buffer, None] = {}
+        self._only_lent: dict[Lock, list[Buffer]] = {}  # by the loan that each waits for
         self._sweeper = Alarm("loan sweeper", self._sweep_all)
         self._trimmer = Alarm("slab trimmer", self._trim_all)
 
@@ -109,10 +109,7 @@ class Memory:
     def is_private(self, buffer: Buffer) -> bool:
         """Whether only one name can see it."""
         with self._lock:
-            if buffer.names > 1 or buffer.pins or is_mapped(buffer):
-                return False
-            buffer.lent = False
-            return True
+            return buffer.names == 1 and not buffer.pins and holder(buffer) is None
 
     def written(self, buffer: Buffer) -> None:
         """Its contents changed in place."""
@@ -137,11 +134,11 @@ class Memory:
         """Free the buffers whose last loan has ended; with `most`, look only at that many of the latest."""
         with self._lock:
             suspects = list(itertools.islice(reversed(self._only_lent), most))
-        for buffer in suspects:
+        for lock in suspects:
             with self._lock:
-                if buffer in self._only_lent and not is_mapped(buffer):
-                    del self._only_lent[buffer]
-                    self._give(buffer)
+                if lock in self._only_lent and not is_held(lock):
+                    for buffer in self._only_lent.pop(lock):
+                        self._free(buffer)
 
     def _charge(self, pool: Pool, nbytes: int, limit: int) -> bool:
         with self._lock:
@@ -198,8 +195,8 @@ class Memory:
     def _free(self, buffer: Buffer) -> None:
         if buffer.mirrors:
             self._drop_mirrors(buffer)
-        if buffer.lent and is_mapped(buffer):
-            self._only_lent[buffer] = None
+        if buffer.loans and (lock := holder(buffer, self._only_lent)):
+            self._only_lent.setdefault(lock, []).append(buffer)
             self._sweeper.within(_SWEEP_SECONDS)
         else:
             self._give(buffer)
@@ -222,7 +219,7 @@ class Memory:
 
     def _evict_mirrors(self, pool: Pool) -> None:
         with self._lock:
-            for mirror in [each for each in pool.mirrors if each.pins == 1 and not is_mapped(each)]:
+            for mirror in [each for each in pool.mirrors if each.pins == 1 and holder(each) is None]:
                 self._drop_mirror(mirror)
 
     def _sweep_all(self) -> None:

@@ -17,6 +17,15 @@ stamps = itertools.count(1)
 
 
 @dataclass(eq=False, slots=True)
+class Lock:
+    """A loan, as the lock that its borrowers hold."""
+
+    file: int
+    byte: int
+    held: bool = True  # when last asked
+
+
+@dataclass(eq=False, slots=True)
 class Buffer(Span):
     """It is freed once no name holds it, nothing pins it, and no process maps it."""
 
@@ -24,7 +33,7 @@ class Buffer(Span):
     place: int | None  # in the pool's free ranges, if it shares its slab
     pins: int = 1
     names: int = 0
-    lent: bool = False  # a process may still map it; only the kernel knows
+    loans: list[Lock] | None = None  # some may have ended; only the kernel knows
     mirrors: "dict[Pool, Buffer] | None" = None
     stamp: int = field(default_factory=stamps.__next__)  # no other contents have had it, unless it is live
 

@@ -1,13 +1,12 @@
 """CopyToHost."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from tensorhold._shared import wire
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
-from tensorhold._shared.index import select
+from tensorhold._shared.index import Selection, select
 from tensorhold._shared.messages import parse_dtype, parse_index_message
-from tensorhold._shared.spec import make_spec
+from tensorhold._shared.spec import Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
@@ -15,7 +14,7 @@ from tensorhold_server.memory import Buffer, Memory, Pins, Pool
 from tensorhold_server.registry import check_version, group_version, require
 from tensorhold_server.service import reads, writes
 from tensorhold_server.service.call import Call, Store
-from tensorhold_server.service.fields import Ref, check_batch, parse_ref
+from tensorhold_server.service.fields import check_batch, parse_ref
 from tensorhold_server.value import Value
 
 
@@ -31,7 +30,8 @@ def copy_to_host(store: Store, call: Call, request: pb.CopyToHostRequest) -> wir
         spec, buffer = value.spec, value.data
         if lending and buffer.pool not in homes:
             homes[buffer.pool] = _view_pool(store.memory, buffer.pool, request.view)
-        if diff or converts or (homes[buffer.pool] is not buffer.pool if lending else spec.layout and not form):
+        mirrored = lending and homes[buffer.pool] is not buffer.pool
+        if diff or converts or mirrored or (spec.layout and spec.layout.split and not form):
             with attempt("view" if form == "view" else "read", name):
                 if form == "view":
                     buffer = _viewed(pins, value, diff, homes.get(buffer.pool, buffer.pool))
@@ -55,7 +55,7 @@ def _snapshot(store: Store, call: Call, request: pb.CopyToHostRequest, lending: 
     if refs and prefix is not None:
         raise InvalidArgumentError("a download takes tensors or a prefix, and not both")
     if lending:
-        _give_live_tensors_their_diffs(store, call, refs)
+        refs = [writes.with_storage(store, call, ref) for ref in refs]
     if request.HasField("wait"):
         newer = partial(_newer, store, call, names, prefix, request.wait.newer_than)
         found = reads.wait_for(store, call, names if prefix is None else [prefix], request.wait, newer)
@@ -77,17 +77,6 @@ def _newer(store: Store, call: Call, names: list[str], prefix: str | None, versi
         return values
 
 
-def _give_live_tensors_their_diffs(store: Store, call: Call, refs: Sequence[Ref]) -> None:
-    """A live view is written through, so it cannot be of passing zeros."""
-
-    def with_diff(_: object, value: Value) -> Value:
-        return writes.with_buffer(value, True, value.diff or moves.zeros(call.pins, value.data.pool, value.spec.nbytes))
-
-    for ref in refs:
-        if ref.diff and (value := store.registry.peek(ref.name)) and value.live and value.diff is None:
-            writes.rewrite(store, ref, with_diff)
-
-
 def _converted(pins: Pins, value: Value, diff: bool, request: pb.CopyToHostRequest) -> Operand:
     spec = value.spec
     dtype = parse_dtype(request.dtype, 1) if request.dtype else spec.dtype
@@ -95,6 +84,8 @@ def _converted(pins: Pins, value: Value, diff: bool, request: pb.CopyToHostReque
     buffer = value.buffer(diff)
     if request.HasField("index"):
         picked = select(spec.shape, parse_index_message(request.index, spec))
+        if buffer is not None and dtype == spec.dtype and _is_all_in_order(picked, spec):
+            return Operand(make_spec(dtype, picked.shape), buffer)
         if buffer is not None:
             return moves.gather(pins, Operand(spec, buffer), picked, dtype)
         wanted = make_spec(dtype, picked.shape)
@@ -103,6 +94,10 @@ def _converted(pins: Pins, value: Value, diff: bool, request: pb.CopyToHostReque
         if buffer is not None:
             return moves.reorder(pins, Operand(spec, buffer), wanted, passing=True)
     return Operand(wanted, moves.zeros(pins, pins.memory.host, wanted.nbytes, passing=True))
+
+
+def _is_all_in_order(picked: Selection, spec: Spec) -> bool:
+    return picked.rows is None and picked.ranges == tuple(map(range, spec.storage_shape))
 
 
 def _viewed(pins: Pins, value: Value, diff: bool, pool: Pool) -> Buffer:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import secrets
 import time
 from collections.abc import Mapping
 from functools import lru_cache
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorhold._shared import limits, wire
 from tensorhold._shared.errors import InvalidArgumentError, quote
-from tensorhold._shared.messages import UNNAMED, check_name, spec_message
+from tensorhold._shared.messages import UNNAMED, check_name, if_version, spec_message
 from tensorhold._shared.spec import Shape, Spec
 from tensorhold.v1 import store_pb2
 from tensorhold.v1 import tensor_pb2 as pb
@@ -25,11 +24,6 @@ class Ref(NamedTuple):
     name: str
     diff: bool = False
     if_version: int | None = None
-
-
-def if_version(message: Any) -> int | None:
-    version: int | None = message.if_version if message.HasField("if_version") else None
-    return version
 
 
 def parse_ref(message: Any) -> Ref:
@@ -60,10 +54,11 @@ def parse_attributes(call: Call, parent: Any) -> Attributes:
 
 
 def result_name(target: pb.Target) -> str:
-    """The name asked for, or a new one for a result that will go by itself."""
-    if target.name or not (target.attributes.owner or target.attributes.HasField("ttl_seconds")):
-        return check_name(target.name)
-    return UNNAMED + secrets.token_hex(12)
+    """An unlisted name is only for a result that will go by itself."""
+    if target.attributes.owner or target.attributes.HasField("ttl_seconds"):
+        check_name(target.name.removeprefix(UNNAMED))
+        return target.name
+    return check_name(target.name)
 
 
 def parse_axes(spec: Spec, message: store_pb2.Axes) -> Shape:

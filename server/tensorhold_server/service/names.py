@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tensorhold._shared import wire
 from tensorhold._shared.errors import AlreadyExistsError, InvalidArgumentError, attempt, quote
-from tensorhold._shared.messages import UNNAMED, check_name, parse_spec
+from tensorhold._shared.messages import UNNAMED, check_name, if_version, parse_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves
 from tensorhold_server.registry import Claim, check_version, group_version, require
@@ -54,7 +54,7 @@ def commit(store: Store, call: Call, request: pb.CommitRequest) -> pb.CommitResp
                     raise InvalidArgumentError("a diff goes with its tensor. Fill it with 0 instead")
                 if claim.get(ref.name) or not request.missing_ok:
                     doomed[ref.name] = require(claim.get(ref.name), ref.name, ref.if_version)
-        check_version(group_version(doomed.values()), fields.if_version(request))
+        check_version(group_version(doomed.values()), if_version(request))
         written: dict[str, Value] = {}
         for copy in request.copies:
             with attempt("rename" if copy.rename else "copy", copy.source.name):
@@ -72,10 +72,10 @@ def commit(store: Store, call: Call, request: pb.CommitRequest) -> pb.CommitResp
 def _copied(call: Call, claim: Claim, copy: pb.CommitRequest.Copy) -> Value:
     ref = fields.parse_ref(copy.source)
     source = require(claim.get(ref.name), ref.name, ref.if_version)
-    claim.get(copy.into.name, fields.if_version(copy.into))
+    claim.get(copy.into.name, if_version(copy.into))
     if ref.diff:
         raise InvalidArgumentError("a diff is copied by Reorder, and not renamed")
-    if copy.rename:
+    if copy.rename or (source.live and copy.into.name == ref.name):
         return source.successor(source.spec, source.data, source.diff)
     data, diff = source.data, source.diff
     if source.live:

@@ -3,22 +3,22 @@
 import math
 
 from tensorhold._shared import wire
+from tensorhold._shared.dtypes import is_float
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
 from tensorhold._shared.layout import Layout
-from tensorhold._shared.messages import parse_dtype, parse_index_message, parse_scalar
+from tensorhold._shared.messages import OPS, parse_dtype, parse_index_message, parse_scalar
 from tensorhold._shared.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves, numbers, patches
 from tensorhold_server.engine.moves import Operand
+from tensorhold_server.engine.numbers import Number
 from tensorhold_server.plan.reduce import ReducePlan, plan_reduce
 from tensorhold_server.registry import Claim
 from tensorhold_server.service import reads, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import parse_axes, parse_ref
 from tensorhold_server.value import Value
-
-_OPS = {number: name.removeprefix("REDUCE_OP_").lower() for name, number in pb.ReduceOp.items() if number}
 
 
 def reshape(store: Store, call: Call, request: pb.ReshapeRequest) -> pb.ReshapeResponse:
@@ -103,12 +103,12 @@ def reduce(store: Store, call: Call, request: pb.ReduceRequest) -> wire.Stream:
     ref = parse_ref(request.tensor)
 
     def planned(spec: Spec) -> ReducePlan:
-        if request.op not in _OPS:
+        if request.op not in OPS:
             raise InvalidArgumentError(f"op {request.op} is not one of the ReduceOp values")
-        if not math.isfinite(request.ddof) or (request.ddof and _OPS[request.op] not in ("var", "std")):
+        if not math.isfinite(request.ddof) or (request.ddof and OPS[request.op] not in ("var", "std")):
             raise InvalidArgumentError(f"ddof is a finite number for var and std, not {request.ddof} for this op")
         axes = parse_axes(spec, request.axes) if request.HasField("axes") else None
-        return plan_reduce(spec, _OPS[request.op], axes, request.keepdims)
+        return plan_reduce(spec, OPS[request.op], axes, request.keepdims)
 
     def make(src: Operand) -> Operand:
         if request.op == pb.REDUCE_OP_STATS:
@@ -138,20 +138,23 @@ def update(store: Store, call: Call, request: pb.UpdateRequest) -> pb.UpdateResp
             case "add":
                 index = parse_index_message(request.add.index, spec) if request.add.HasField("index") else None
                 alpha = parse_scalar(request.add.alpha, 1)
-                patch = patches.assign(pins, spec, pool, addend(value), index, alpha)
+                addend, alpha = addend_of(value, alpha)
+                patch = patches.assign(pins, spec, pool, addend, index, alpha)
             case "step":
                 return stepped(claim, value)
             case _:
                 raise InvalidArgumentError("the request sets no op")
         return writes.patched(call, claim, ref, value, patch)
 
-    def addend(value: Value) -> Operand:
+    def addend_of(value: Value, alpha: Number) -> tuple[Operand, Number]:
         if not request.add.HasField("tensor"):
-            number = numbers.scalar(parse_scalar(request.add.scalar), value.spec.dtype)
-            return moves.constant(pins, value.data.pool, number)
+            number = parse_scalar(request.add.scalar)
+            if is_float(value.spec.dtype):  # the product may fit a narrow type where the number does not
+                number, alpha = number * alpha, 1
+            return moves.constant(pins, value.data.pool, numbers.scalar(number, value.spec.dtype)), alpha
         spec, buffer = reads.read(store, call, parse_ref(request.add.tensor))[1]
         # A pin keeps an ordinary buffer from being written while it is read, but not a live one.
-        return Operand(spec, moves.clone(pins, buffer) if value.live and buffer in value.buffers else buffer)
+        return Operand(spec, moves.clone(pins, buffer) if value.live and buffer in value.buffers else buffer), alpha
 
     def stepped(claim: Claim, value: Value) -> Value:
         if ref.diff:

@@ -4,7 +4,7 @@ import operator
 from typing import NamedTuple, TypeAlias
 
 from tensorhold._shared.errors import InvalidArgumentError, attempt, quote
-from tensorhold._shared.messages import check_name, parse_dtype
+from tensorhold._shared.messages import check_name, if_version, parse_dtype
 from tensorhold._shared.spec import Spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers
@@ -45,7 +45,7 @@ def put(store: Store, call: Call, upload: Upload, message: Put | None) -> bytes:
         operands = _receive(store, call, upload, names, options)
         values = _new_values(names, upload.arrays, operands, fields.parse_attributes(call, message), options.live)
 
-        required = None if message is None else fields.if_version(message)
+        required = None if message is None else if_version(message)
         grouped = options.replace or (bool(options.prefix) and required is not None)
         with store.registry.claim(prefix=options.prefix) if grouped else store.registry.claim(values) as claim:
             for name, array in zip(names, upload.arrays, strict=True):
@@ -67,7 +67,11 @@ def _receive(
     for place, array in enumerate(upload.arrays):
         check_name(names[place])
         if array.same_as is None:
-            sent.append(array.spec())
+            try:
+                sent.append(array.spec())
+            except InvalidArgumentError:
+                with attempt("put", names[place]):
+                    raise
         elif array.same_as >= place:
             raise InvalidArgumentError(f"array {place} is the same as array {array.same_as}, not an earlier one")
     stored = [_stored_spec(spec, options) for spec in sent] if converts else sent

@@ -27,8 +27,6 @@ from tensorhold_server.value import Value
 
 Found = TypeVar("Found")
 
-_LEND_ABOVE = 128 << 10  # bytes: less is sooner sent than mapped
-_STAGE_UP_TO = 64 << 20  # bytes: a GPU's are sooner copied to the host and lent than sent
 _READ_BYTES = 8 << 20
 _TENSORS = pb.CopyToHostResponse.TENSORS_FIELD_NUMBER
 _ARRAYS = pb.CopyToHostResponse.ARRAYS_FIELD_NUMBER
@@ -36,9 +34,12 @@ _LOAN = pb.CopyToHostResponse.LOAN_FIELD_NUMBER
 
 
 def read(store: Store, call: Call, ref: Ref) -> tuple[Value, Operand]:
-    """A tensor's current value, pinned, and the part of it that `ref` means."""
-    value = require(store.registry.snapshot(call.pins, (ref.name,)).values.get(ref.name), ref.name, ref.if_version)
-    return value, operand_of(call.pins, value, ref.diff)
+    """A tensor's current value, and the part of it that `ref` means. Only that part stays pinned."""
+    with Pins(store.memory) as both:
+        value = require(store.registry.snapshot(both, (ref.name,)).values.get(ref.name), ref.name, ref.if_version)
+        operand = operand_of(both, value, ref.diff)
+        call.pins.add((operand.buffer,))
+    return value, operand
 
 
 def operand_of(pins: Pins, value: Value, diff: bool) -> Operand:
@@ -74,9 +75,9 @@ def sleep(store: Store, call: Call, timeout: float | None = None) -> None:
 def deliver(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.Stream:
     """Send buffers for the client to keep. On the same host it copies large ones out of a loan."""
     nbytes = wire.total_bytes(buffers)
-    if call.lends and nbytes > _LEND_ABOVE:
+    if call.lends and nbytes > wire.LEND_ABOVE:
         host = call.pins.memory.host
-        if sum(buffer.nbytes for buffer in buffers if buffer.pool is not host) <= _STAGE_UP_TO:
+        if sum(buffer.nbytes for buffer in buffers if buffer.pool is not host) <= wire.STAGE_UP_TO:
             staged = [
                 each if each.pool is host else moves.clone(call.pins, each, host, passing=True) for each in buffers
             ]

@@ -9,7 +9,7 @@ import numpy as np
 from tensorhold._shared import wire
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError
 from tensorhold._shared.layout import parse_layout
-from tensorhold._shared.messages import parse_spec
+from tensorhold._shared.messages import if_version, parse_spec
 from tensorhold._shared.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorInfo
@@ -70,7 +70,7 @@ def _parse_array(serialized: bytes) -> HostArray:
     if plain and plain.layout:
         raise InvalidArgumentError("an array's layout goes in its own `layout` field, and not in its spec")
     same_as = array.same_as if array.HasField("same_as") else None
-    required, metadata = fields.if_version(array), fields.parse_metadata(array)
+    required, metadata = if_version(array), fields.parse_metadata(array)
     return HostArray(plain, array.layout, tuple(array.shape), array.diff, required, same_as, metadata)
 
 

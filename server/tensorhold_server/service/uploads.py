@@ -1,6 +1,6 @@
 """CopyFromHost, and its writes into an existing tensor."""
 
-from tensorhold._shared.errors import InvalidArgumentError, attempt
+from tensorhold._shared.errors import InvalidArgumentError, VersionConflictError, attempt
 from tensorhold._shared.messages import parse_index_message, parse_scalar
 from tensorhold._shared.spec import Spec
 from tensorhold.v1 import store_pb2 as pb
@@ -8,7 +8,7 @@ from tensorhold_server.engine import moves, patches
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pins
 from tensorhold_server.registry import Claim, require
-from tensorhold_server.service import fields, puts, writes
+from tensorhold_server.service import fields, puts, reads, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.upload_stream import Upload
 from tensorhold_server.value import Value
@@ -33,6 +33,8 @@ def _assign(store: Store, call: Call, upload: Upload, request: pb.CopyFromHostRe
     whole = not indexed and alpha is None
     if indexed and array.layout:
         raise InvalidArgumentError("an index is in logical coordinates, so its array takes no layout")
+    if request.HasField("edit") and seen.live and upload.staging_pool(seen.data.pool) is seen.data.pool:
+        return _edit_live(store, call, upload, ref, request.edit.keep)
     if request.HasField("edit"):
         seen, staged = _lend_for_edit(store, call, upload, ref, request.edit.keep)
         ref = ref._replace(if_version=seen.version)
@@ -78,3 +80,23 @@ def _lend_for_edit(store: Store, call: Call, upload: Upload, ref: fields.Ref, ke
             buffer = moves.zeros(call.pins, pool, value.spec.nbytes)
     upload.fill([buffer], fields.describe(ref.name, value))
     return value, Operand(value.spec, buffer)
+
+
+def _edit_live(store: Store, call: Call, upload: Upload, ref: fields.Ref, keep: bool) -> bytes:
+    """A copy committed later would undo what other processes wrote meanwhile. So lend the storage itself."""
+    value, lent = reads.read(store, call, writes.with_storage(store, call, ref))
+    if not value.live:
+        raise VersionConflictError("it was replaced just now")
+    if not keep:
+        moves.clear(call.pins, lent.buffer)
+    upload.fill([lent.buffer], fields.describe(ref.name, value))
+
+    def touch(_: Claim, current: Value) -> Value:
+        if current.buffer(ref.diff) is not lent.buffer:
+            raise VersionConflictError("it was replaced meanwhile")
+        moves.clear_padding(call.pins, lent)
+        store.memory.written(lent.buffer)
+        return writes.with_buffer(current, ref.diff, lent.buffer)
+
+    tensor = writes.rewrite(store, ref._replace(if_version=None), touch)
+    return fields.upload_response(tensor.version, tensor.SerializeToString())

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from tensorhold._shared.errors import OutOfMemoryError
+from tensorhold._shared.messages import UNNAMED, if_version
 from tensorhold.v1.tensor_pb2 import Target, TensorInfo
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
@@ -11,7 +12,7 @@ from tensorhold_server.engine.patches import Patch
 from tensorhold_server.memory import Buffer
 from tensorhold_server.registry import Claim, require
 from tensorhold_server.service.call import Call, Store
-from tensorhold_server.service.fields import Ref, describe, if_version, parse_attributes, result_name
+from tensorhold_server.service.fields import Ref, describe, parse_attributes, result_name
 from tensorhold_server.service.reads import operand_of, read
 from tensorhold_server.value import Value
 
@@ -30,10 +31,11 @@ def derive(store: Store, call: Call, ref: Ref, target: Target, make: Callable[[O
             buffer = moves.clone(call.pins, buffer)
         return Value(spec, buffer, None, parse_attributes(call, target))
 
-    value = None if name == ref.name else made(*read(store, call, ref))
+    # From its own name, no write may come between. For an unlisted one, a client that gave up may delete it.
+    value = None if name == ref.name or name.startswith(UNNAMED) else made(*read(store, call, ref))
     with store.registry.claim((name,)) as claim:
         claim.get(name, if_version(target))
-        value = value or made(*read(store, call, ref))  # from its own name, no write may come between
+        value = value or made(*read(store, call, ref))
         claim.commit({name: value})
     return describe(name, value)
 
@@ -44,6 +46,18 @@ def rewrite(store: Store, ref: Ref, change: Callable[[Claim, Value], Value]) -> 
         value = change(claim, require(claim.get(ref.name), ref.name, ref.if_version))
         claim.commit({ref.name: value})
     return describe(ref.name, value)
+
+
+def with_storage(store: Store, call: Call, ref: Ref) -> Ref:
+    """Give a live tensor a real diff if `ref` means that, since a loan of passing zeros would lose its writes."""
+
+    def with_diff(_: Claim, value: Value) -> Value:
+        return with_buffer(value, True, value.diff or moves.zeros(call.pins, value.data.pool, value.spec.nbytes))
+
+    if ref.diff and (value := store.registry.peek(ref.name)) and value.live and value.diff is None:
+        version = rewrite(store, ref, with_diff).version
+        return ref if ref.if_version is None else ref._replace(if_version=version)
+    return ref
 
 
 def patched(call: Call, claim: Claim, ref: Ref, value: Value, patch: Patch) -> Value:
