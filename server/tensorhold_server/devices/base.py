@@ -21,8 +21,8 @@ class Slab:
 
     nbytes: int
     host: Array | None = None  # its bytes, where the server's CPU can address them
-    # A slab that can be lent stands at `file_offset` in a memfd, whose byte-range locks are the loans.
-    # In host memory that file is the memory itself.
+    # A slab that can be lent has a memfd, whose locks are the loans. In host memory that file is the memory
+    # itself, and the slab stands at `file_offset` in it.
     file: int | None = None
     file_offset: int = 0
 
