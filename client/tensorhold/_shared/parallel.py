@@ -31,6 +31,7 @@ class _Pool:
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._threads: list[int] = []
+        self._placed: tuple[set[int], int] | None = None  # on which cores, and how many threads
 
     def submit(self, jobs: Sequence[Callable[[], None]]) -> None:
         with suppress(RuntimeError):  # the system has no more threads, or the interpreter is exiting
@@ -47,8 +48,10 @@ class _Pool:
         """In a virtual machine an idle core looks busy, so Linux would often wake a thread on its waker's."""
         with suppress(OSError):  # there is no other core
             others = os.sched_getaffinity(os.getpid()) - {_libc().sched_getcpu()}
-            for thread in self._threads:
-                os.sched_setaffinity(thread, others)
+            if self._placed != (placed := (others, len(self._threads))):
+                self._placed = placed
+                for thread in self._threads:
+                    os.sched_setaffinity(thread, others)
 
     def _serve(self) -> None:
         while True:

@@ -2,14 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from tensorhold_server.devices.cpu.kernels.recipes import NEAR, VECTOR_BYTES, Loop, floor_power
+from tensorhold_server.devices.cpu.kernels.recipes import NEAR, VECTOR_BYTES, Loop, Move, floor_power
 from tensorhold_server.plan.boxes import Box, Walk
 
 _MAX_TILE_BYTES = 4096
 _ITEM_BYTES = 128 << 10
-_CROSSED_ROWS = 64  # of `src`, in a work item of a transpose
+_CROSSED_ROWS = 128  # of `src`, in a work item of a transpose
 _STREAM_BYTES = 16 << 20  # a result this large would only push everything else out of the cache
+_AHEAD, _AHEAD_OF_EACH = 8192, 128  # bytes to prefetch along one row, and along each of several
+_SHORT_BYTES = 64 << 10
+_INDEXED_BYTES, _INDEXED_ROWS = 2048, 32  # to prefetch of indexed rows, and the most of them
+
+
+class Prefetch(NamedTuple):
+    src: int  # bytes ahead of the tile
+    dst: int
+    rows: int  # indexed rows ahead, in place of those
+    lines: int  # of the next work item, for each tile of a transpose
 
 
 def trimmed(box: Box) -> tuple[Box, ...]:
@@ -68,6 +79,21 @@ def nest_loops(loops: list[Loop], rows: Loop | None, tile_bytes: int) -> tuple[L
     across = min(max(_CROSSED_ROWS // run.step, 1) if crossing else tiles, -(-run.extent // run.step))
     down = max(tiles // across, 1)
     return *loops, rows._replace(block=down * rows.step), run._replace(block=across * run.step)
+
+
+def plan_prefetch(box: Box, tile: Sequence[int], move: Move, nest: Sequence[Loop], *, indexed: bool) -> Prefetch:
+    """The hardware follows only a few long rows by itself, and not far enough ahead."""
+    size, (rows, run) = move.src_dtype.itemsize, nest[-2:]
+    if indexed:
+        return Prefetch(0, 0, min(-(-_INDEXED_BYTES // (math.prod(box.shape) * size)), _INDEXED_ROWS), 0)
+    dst = _AHEAD_OF_EACH if None in move.dst else _AHEAD
+    if 0 < rows.src * rows.step <= VECTOR_BYTES < run.src:
+        return Prefetch(_AHEAD_OF_EACH, dst, 0, -(-math.prod(tile) * size // VECTOR_BYTES))
+    reach = size * sum(abs(stride) * (extent - 1) for stride, extent in zip(box.src.strides, tile, strict=True))
+    if None not in move.src or reach < abs(run.src) * run.step:  # tiles follow one another
+        return Prefetch(int(math.copysign(_AHEAD, run.src)), dst, 0, 0)
+    # Short rows end before a prefetch along them pays, so ask for the next set of them.
+    return Prefetch(rows.src if 0 < rows.src <= _SHORT_BYTES else _AHEAD_OF_EACH, dst, 0, 0)
 
 
 def can_stream(box: Box, tile: Sequence[int], size: int) -> bool:

@@ -10,12 +10,10 @@ from tensorhold._shared.dtypes import FLOAT16, FLOAT32, Array, DType, is_extende
 from tensorhold._shared.spec import Shape
 from tensorhold_server.devices.cpu.kernels.calls import Call, Kernel
 from tensorhold_server.devices.cpu.kernels.recipes import NEAR, VECTOR_BYTES, Loop, Move
-from tensorhold_server.devices.cpu.tiling import can_stream, choose_tile, nest_loops
+from tensorhold_server.devices.cpu.tiling import Prefetch, can_stream, choose_tile, nest_loops, plan_prefetch
 from tensorhold_server.plan.boxes import Box, Walk
 from tensorhold_server.plan.map import MapPlan
 
-_AHEAD, _AHEAD_OF_EACH = 2048, 128  # bytes to prefetch along one row, and along each of several
-_ROWS_AHEAD = 32  # the most indexed rows to prefetch
 _NO_SHIFT = np.zeros(1, np.int64)
 
 
@@ -23,7 +21,7 @@ class MapLaunch(NamedTuple):
     recipe: Move
     nest: tuple[Loop, ...]
     strides: Array  # of the tile, in bytes
-    ahead: tuple[int, int, int]  # to prefetch: bytes of `src` and of `dst`, and indexed rows
+    ahead: Prefetch
 
     def call(self, kernel: Kernel, plan: MapPlan, box: Box, src: Array, dst: Array) -> Call:
         *outer, rows, run = self.nest
@@ -86,12 +84,8 @@ def _fit(
     loops = [Loop(box.shape[a], tile[a], tile[a], *(walk[a] for walk in strides)) for a in looped]
     rows = Loop(0, 1, 1, *sizes[:2]) if indexed else None  # as long as each call's rows
     nest = nest_loops(loops, rows, math.prod(shape) * max(sizes[:2]))
-    ahead = (
-        _AHEAD_OF_EACH if None in recipe.src else int(math.copysign(_AHEAD, nest[-1].src)),
-        _AHEAD_OF_EACH if None in recipe.dst else _AHEAD,
-        min(-(-_AHEAD // (math.prod(box.shape) * src.itemsize)), _ROWS_AHEAD) if indexed else 0,
-    )
-    return MapLaunch(recipe, nest, np.array(strides, np.int64)[:, axes].copy(), ahead)
+    tile_strides = np.array(strides, np.int64)[:, axes].copy()
+    return MapLaunch(recipe, nest, tile_strides, plan_prefetch(box, tile, recipe, nest, indexed=indexed))
 
 
 def _casts_exactly(src: DType, dst: DType, compute: DType | None) -> bool:

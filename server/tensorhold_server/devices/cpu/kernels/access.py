@@ -117,10 +117,14 @@ def write(pattern: Pattern, vectors: Sequence[Vector], *, stream: bool = False) 
 def prefetch(pattern: Pattern, dtype: DType, ahead: Value) -> None:
     """Ask for the cache lines that lie `ahead` bytes after these places. No address can fault."""
     builder, rows, wanted = pattern
+    lines = {(row, offset * dtype.itemsize // VECTOR_BYTES) for row, offset in itertools.chain(*wanted)}
+    for row, line in sorted(lines):
+        prefetch_line(builder, builder.add(builder.add(rows[row], ahead), INT(line * VECTOR_BYTES)), level=1)
+
+
+def prefetch_line(builder: Any, address: Value, level: int) -> None:
+    """Ask for one line in the cache of that level."""
     byte, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
     signature = ir.FunctionType(ir.VoidType(), [byte, flag, flag, flag])
     function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
-    lines = {(row, offset * dtype.itemsize // VECTOR_BYTES) for row, offset in itertools.chain(*wanted)}
-    for row, line in sorted(lines):
-        address = builder.add(builder.add(rows[row], ahead), INT(line * VECTOR_BYTES))
-        builder.call(function, [builder.inttoptr(address, byte), flag(0), flag(3), flag(1)])
+    builder.call(function, [builder.inttoptr(address, byte), flag(0), flag(4 - level), flag(1)])

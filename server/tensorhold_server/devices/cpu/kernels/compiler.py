@@ -44,6 +44,8 @@ def build(recipe: Recipe) -> bytes:
 
 def main() -> None:
     os.nice(int(sys.argv[1]))
+    if binding.get_process_triple().startswith("x86_64"):
+        binding.set_option("", "-lower-interleaved-accesses=false")  # it turns streamed stores into plain ones
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever numba prints must not pass for a reply
     with suppress(EOFError, BrokenPipeError), replies:

@@ -28,6 +28,7 @@ def _step(name: str, *arguments: object) -> Any:
 
 move_tile = _step("move_tile", _TABLE, _INT, _INT, _INT, _INT, _INT, _INT)
 move_one = _step("move_one", _TABLE, _INT, _INT, _INT, _INT, _INT, _INT)
+fetch_line = _step("fetch_line", _TABLE, _INT)
 begin = _step("begin", _TABLE, _INT, _INT)
 seek = _step("seek", _TABLE, _INT, _INT)
 fold = _step("fold", _TABLE, _INT, _INT, _INT, _INT)
@@ -87,15 +88,20 @@ for _helper in (_loop, _block, _locate, _begin):
 
 def move_tiles(
     first: int, last: int, nest: Table, rank: int, src: int, dst: int, scale: int, bias: int, strides: Table,
-    tiled: int, src_ahead: int, dst_ahead: int, indexed: int, src_rows: Table, dst_rows: Table,
+    tiled: int, src_ahead: int, dst_ahead: int, indexed: int, lines: int, src_rows: Table, dst_rows: Table,
 ) -> None:  # fmt: skip
     """Tiles cover the inner loop up to `tiled`, and prefetch so many bytes ahead.
 
     If `indexed`, the loop around it runs over row offsets, and tiles prefetch that many rows ahead.
+    In a transpose, each tile also prefetches so many `lines` of the next item, in the order that they lie in.
     """
     rows, run = _loop(nest, rank - 2), _loop(nest, rank - 1)
     for item in range(first, last):
         i, i_stop, j_start, j_stop, src_at, dst_at, tag_at = _locate(nest, rank, item)
+        next_row = row_bytes = fetched = 0
+        if lines:
+            next_i, next_stop, next_j, _, next_at, _, _ = _locate(nest, rank, item + 1)
+            next_row, row_bytes = src + next_at + next_i * rows.src + next_j * run.src, (next_stop - next_i) * rows.src
         if indexed:  # repeats of a row belong to the item that has the first of them
             while 0 < i < i_stop and dst_rows[i] == dst_rows[i - 1]:
                 i += 1
@@ -114,6 +120,11 @@ def move_tiles(
                 here, there, entry = source + at * run.src, target + at * run.dst, tag + at * run.tag
                 move_tile(strides, here, there, scale + entry, bias + entry, src_ahead, dst_ahead)
                 j += run.step
+                for _ in range(lines):
+                    fetch_line(strides, next_row + fetched)
+                    fetched += VECTOR_BYTES
+                    if fetched >= row_bytes:
+                        next_row, fetched = next_row + run.src, 0
             for at in range(j, j_stop):
                 here, there, entry = source + at * run.src, target + at * run.dst, tag + at * run.tag
                 move_one(strides, here, there, scale + entry, bias + entry, 0, 0)

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from tensorhold._shared.spec import Shape
-from tensorhold_server.devices.cpu.kernels.access import Pattern, Place, prefetch, read, write
+from tensorhold_server.devices.cpu.kernels.access import Pattern, Place, prefetch, prefetch_line, read, write
 from tensorhold_server.devices.cpu.kernels.casts import decode, encode
 from tensorhold_server.devices.cpu.kernels.recipes import VECTOR_BYTES, Move, Strides
 from tensorhold_server.devices.cpu.kernels.vectors import INT, Value, step
@@ -13,6 +13,8 @@ _SRC, _DST, _TAG = range(3)
 
 
 def define(module: Any, move: Move) -> None:
+    with step(module, "fetch_line", 1) as (builder, _, address):
+        prefetch_line(builder, address, level=2)
     with step(module, "move_tile", 6) as arguments:
         _move(move, *arguments)
     with step(module, "move_one", 6) as arguments:
