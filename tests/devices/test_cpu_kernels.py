@@ -188,5 +188,5 @@ def test_stats_far_from_zero_do_not_cancel_after_a_leading_nan(rig):
 def test_a_plan_that_leaves_its_span_is_refused(rig):
     spec = make_spec(np.dtype("f4"), (1000,))
     whole = rig.upload(sample(1000))
-    with pytest.raises(ValueError, match="size of buffer"):
+    with pytest.raises(ValueError, match="to 4000 of a buffer of 3996"):
         rig.device.map(plan_reorder(spec, spec), rig.upload(sample(1000)), Span(whole.slab, whole.offset, 3996))

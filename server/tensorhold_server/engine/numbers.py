@@ -1,6 +1,7 @@
 """Which values may be written where, and in what type arithmetic is done."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -31,6 +32,8 @@ from tensorhold_server.plan.reduce import plan_reduce
 
 Number: TypeAlias = int | float
 
+_SAFE_FLOAT32 = 3e38  # below which there is no overflow for NumPy to warn of
+
 
 def check_computable(*dtypes: DType) -> None:
     for dtype in dtypes:
@@ -58,6 +61,8 @@ def check_writable(pins: Pins, src: Operand, dtype: DType) -> None:
 def scalar(number: Number, dtype: DType) -> Array:
     """A number as a 0-d array that may be written into, or computed with, a tensor of that dtype."""
     check_computable(dtype)
+    if dtype == FLOAT64 or (dtype == FLOAT32 and abs(number) < _SAFE_FLOAT32):
+        return np.array(float(number), dtype)  # the same, in far less time
     if is_float(dtype):
         return cast(np.array(float(number)), dtype)
     if isinstance(number, float):
@@ -70,7 +75,12 @@ def for_scaling(factor: Number, dtype: DType) -> Affine:
     if dtype == FLOAT16:  # NumPy rounds a Python number to the array's type first; ml_dtypes does not
         factor = float(scalar(factor, dtype))
     scale = for_adding(factor, dtype, dtype).scale
-    return Affine(scale, -np.zeros_like(scale))  # adding -0.0 changes nothing, not even -0.0
+    return Affine(scale, _neutral_bias(scale.dtype))
+
+
+@cache
+def _neutral_bias(dtype: DType) -> Array:
+    return -np.zeros(1, dtype)  # adding -0.0 changes nothing, not even -0.0
 
 
 def for_adding(alpha: Number, src: DType, dst: DType) -> Affine:

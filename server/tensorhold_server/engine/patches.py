@@ -10,7 +10,7 @@ from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.engine.numbers import Number
 from tensorhold_server.memory import Buffer, Pins, Pool
-from tensorhold_server.plan.map import Affine, MapPlan, plan_reorder, plan_scatter
+from tensorhold_server.plan.map import Affine, MapPlan, plan_broadcast, plan_reorder, plan_scatter
 
 
 class Patch(NamedTuple):
@@ -40,8 +40,9 @@ def assign(pins: Pins, spec: Spec, pool: Pool, src: Operand, index: Index | None
     if index is None and _same_letters(src.spec, spec):
         src = moves.moved(pins, src, pool, passing=True)
         return Patch(plan_reorder(src.spec, spec, None, affine), src.buffer)
-    plan = plan_scatter(src.spec.logical(), spec, select(spec.shape, index or ()), affine)
-    return Patch(plan, moves.reorder(pins, src, src.spec.logical(), pool, passing=True).buffer)
+    flat = src.spec.logical()
+    plan = plan_scatter(flat, spec, select(spec.shape, index), affine) if index else plan_broadcast(flat, spec, affine)
+    return Patch(plan, moves.reorder(pins, src, flat, pool, passing=True).buffer)
 
 
 def _same_letters(src: Spec, dst: Spec) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorhold._shared.dtypes import Array, DType
 from tensorhold._shared.errors import InvalidArgumentError
-from tensorhold._shared.index import Selection
+from tensorhold._shared.index import Selection, select
 from tensorhold._shared.spec import Shape, Spec, dense_steps
 from tensorhold_server.plan.boxes import STILL, Axis, Box, Track, Walk, cover, tracks
 
@@ -105,6 +105,17 @@ def plan_scatter(src: Spec, dst: Spec, picked: Selection, affine: Affine | None 
             last = np.append(rows.dst[1:] != rows.dst[:-1], True)
             rows = rows if last.all() else Rows(rows.src[last], rows.dst[last])
     return _plan(src.dtype, dst.dtype, [Axis(axis.extent, axis.dst, axis.src) for axis in axes], affine, rows)
+
+
+def plan_broadcast(src: Spec, dst: Spec, affine: Affine | None = None) -> MapPlan:
+    """As `plan_scatter`, to every element."""
+    return _plan(src.dtype, dst.dtype, _broadcast_axes(src.shape, dst), affine)
+
+
+@lru_cache(maxsize=1024)
+def _broadcast_axes(shape: Shape, dst: Spec) -> tuple[Axis, ...]:
+    axes, _ = _selection_axes(dst, select(dst.shape), _broadcast_steps(shape, dst.shape))
+    return tuple(Axis(axis.extent, axis.dst, axis.src) for axis in axes)
 
 
 def _stable_order(rows: Array) -> Array:

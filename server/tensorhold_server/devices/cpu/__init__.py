@@ -11,7 +11,7 @@ from tensorhold_server.devices.base import Device, Slab, Span
 from tensorhold_server.devices.cpu import general
 from tensorhold_server.devices.cpu.kernels.calls import run_together
 from tensorhold_server.devices.cpu.kernels.library import Library
-from tensorhold_server.devices.cpu.shared_memory import SharedMemory, usable_memory
+from tensorhold_server.devices.cpu.shared_memory import SharedMemory, region, usable_memory
 from tensorhold_server.devices.cpu.tiling import trimmed
 from tensorhold_server.devices.cpu.tuned_map import fit_map
 from tensorhold_server.devices.cpu.tuned_reduce import fit_finished, fit_reduce
@@ -49,35 +49,35 @@ class CpuDevice(Device):
         copy(out, _bytes(src)[start : start + len(out)])
 
     def map(self, plan: MapPlan, src: Span, dst: Span) -> None:
-        source, target = _elements(src, plan.src_dtype), _elements(dst, plan.dst_dtype)
+        in_place = src.slab is dst.slab and -src.nbytes < src.offset - dst.offset < dst.nbytes
         rows = 1 if plan.rows is None else len(plan.rows.src)
         calls = []
         for box in (part for whole in plan.boxes for part in trimmed(whole)):
             if (
                 rows * math.prod(box.shape) >= self.tuned_from
-                and (launch := fit_map(plan, box, in_place=np.may_share_memory(source, target)))
+                and (launch := fit_map(plan, box, in_place=in_place))
                 and (kernel := self.kernels.get_if_ready(launch.recipe))
             ):
-                calls.append(launch.call(kernel, plan, box, source, target))
+                calls.append(launch.call(kernel, plan, region(src), region(dst)))
             else:
-                general.map_box(plan, box, source, target)
+                general.map_box(plan, box, _elements(src, plan.src_dtype), _elements(dst, plan.dst_dtype))
         if calls:
             run_together(calls)
 
     def reduce(self, sweep: Sweep, src: Span) -> State:
-        source = _elements(src, sweep.dtype)
         if sweep.length * math.prod(sweep.shape) >= self.tuned_from and (launch := fit_reduce(sweep)):
             # NumPy would round differently, so a reduction waits for its kernel.
-            return launch.run(self.kernels.get(launch.recipe), sweep, source)
-        return general.reduce(sweep, source)
+            return launch.run(self.kernels.get(launch.recipe), sweep, region(src))
+        return general.reduce(sweep, _elements(src, sweep.dtype))
 
     def reduce_into(self, plan: ReducePlan, src: Span, dst: Span) -> bool:
         """Whether a kernel could write the finished result. With many outputs, states cost more than the sweep."""
         if plan.src.size < self.tuned_from or not (fitted := fit_finished(plan)):
             return False
         sweep, launch = fitted
-        result = _elements(dst, plan.results[0].dtype).reshape(1, *sweep.shape)
-        launch.write(self.kernels.get(launch.recipe), sweep, _elements(src, sweep.dtype), result)
+        address, nbytes = region(dst)
+        assert nbytes >= plan.results[0].nbytes
+        launch.write(self.kernels.get(launch.recipe), sweep, region(src), address, nbytes)
         return True
 
 

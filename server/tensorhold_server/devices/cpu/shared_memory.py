@@ -11,7 +11,7 @@ from pathlib import Path
 from tensorhold._shared import libc, parallel
 from tensorhold._shared.libc import HUGE_PAGE, PAGE
 from tensorhold._shared.sizes import round_up
-from tensorhold_server.devices.base import Slab
+from tensorhold_server.devices.base import Slab, Span
 from tensorhold_server.ranges import FreeRanges
 
 _FILE_BYTES = 1 << 30
@@ -30,6 +30,7 @@ class _File:
 @dataclass(eq=False, slots=True, kw_only=True)
 class _HostSlab(Slab):
     place: int
+    address: int
 
 
 class SharedMemory:
@@ -49,7 +50,9 @@ class SharedMemory:
                 number, offset = divmod(place, _FILE_SPACING)
                 file = self._files[number]
             host = libc.bytes_at(file.address + offset, nbytes)
-            slab = _HostSlab(nbytes=nbytes, host=host, file=file.fd, file_offset=offset, place=place)
+            slab = _HostSlab(
+                nbytes=nbytes, host=host, file=file.fd, file_offset=offset, place=place, address=file.address + offset
+            )
             try:
                 _populate(file, offset, offset + nbytes)
             except OSError:
@@ -85,6 +88,12 @@ class SharedMemory:
         self._free.give(number * _FILE_SPACING, nbytes)
 
 
+def region(span: Span) -> tuple[int, int]:
+    """Its address and its size."""
+    assert isinstance(span.slab, _HostSlab)
+    return span.slab.address + span.offset, min(span.nbytes, span.slab.nbytes - span.offset)
+
+
 def _populate(file: _File, start: int, end: int) -> None:
     """Reserve the pages now: huge ones where the kernel gives them, which are several times faster."""
 
@@ -108,11 +117,7 @@ def usable_memory() -> int:
         if controllers in ("", "memory"):
             root = Path("/sys/fs/cgroup", controllers)
             for folder in (Path(group), *Path(group).parents):
-                file = (
-                    root
-                    / folder.relative_to("/")
-                    / ("memory.limit_in_bytes" if controllers else "memory.max")
-                )
+                file = root / folder.relative_to("/") / ("memory.limit_in_bytes" if controllers else "memory.max")
                 with suppress(OSError, ValueError):  # not mounted here, or "max"
                     limits.append(int(file.read_text()))
     total, own_needs = min(limits), 384 << 20

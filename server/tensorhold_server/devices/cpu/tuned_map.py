@@ -7,47 +7,38 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorhold._shared.dtypes import FLOAT16, FLOAT32, Array, DType, is_extended, is_float, is_number
-from tensorhold._shared.spec import Shape
-from tensorhold_server.devices.cpu.kernels.calls import Call, Kernel
+from tensorhold_server.devices.cpu.kernels.calls import Call, Kernel, Reach, Region, reach_of
 from tensorhold_server.devices.cpu.kernels.recipes import NEAR, VECTOR_BYTES, Loop, Move
 from tensorhold_server.devices.cpu.tiling import Prefetch, can_stream, choose_tile, nest_loops, plan_prefetch
-from tensorhold_server.plan.boxes import Box, Walk
+from tensorhold_server.plan.boxes import Box
 from tensorhold_server.plan.map import MapPlan
-
-_NO_SHIFT = np.zeros(1, np.int64)
 
 
 class MapLaunch(NamedTuple):
     recipe: Move
     nest: tuple[Loop, ...]
-    strides: Array  # of the tile, in bytes
+    strides: bytes  # of the tile, in bytes, as int64s
     ahead: Prefetch
+    reaches: tuple[Reach, ...]  # in `src`, `dst` and the affine's tables
+    nbytes: int  # that it touches, for each row
 
-    def call(self, kernel: Kernel, plan: MapPlan, box: Box, src: Array, dst: Array) -> Call:
-        *outer, rows, run = self.nest
-        src_rows = dst_rows = _NO_SHIFT
+    def call(self, kernel: Kernel, plan: MapPlan, src: Region, dst: Region) -> Call:
+        nest, nbytes, run = self.nest, self.nbytes, self.nest[-1]
+        src_reach, dst_reach, tag_reach = self.reaches
+        offsets: list[int | Array] = [0, 0]
         if plan.rows is not None:
-            src_rows, dst_rows = (np.ascontiguousarray(offsets, np.int64) for offsets in plan.rows)
-            rows = rows._replace(extent=len(src_rows))
-        source = _view(src, box.src, box.shape, src_rows)
-        target = _view(dst, box.dst, (*box.shape[:-1], box.shape[-1] + box.pad), dst_rows)
-        assert not self.recipe.streams or target.ctypes.data % VECTOR_BYTES == 0  # as every span is
+            offsets = [np.ascontiguousarray(each, np.int64) for each in plan.rows]
+            src_reach, dst_reach = src_reach.shifted(plan.rows.src), dst_reach.shifted(plan.rows.dst)
+            nest = *nest[:-2], nest[-2]._replace(extent=len(plan.rows.src)), run
+            nbytes *= len(plan.rows.src)
+        source, target = src_reach.within(*src), dst_reach.within(*dst)
+        assert not self.recipe.streams or target % VECTOR_BYTES == 0  # as every span is
         scale, bias = (
-            0 if table is None else _view(np.ascontiguousarray(table), box.tag, box.shape)
+            b"" if table is None else table.tobytes()[tag_reach.within(0, table.nbytes) :]
             for table in plan.affine or (None, None)
         )
-        nbytes = len(src_rows) * (source.nbytes + target.nbytes)
         tiled = run.extent - run.extent % run.step if self.recipe.once else run.extent
-        arguments = source, target, scale, bias, self.strides, tiled, *self.ahead, src_rows, dst_rows
-        return Call(kernel, (*outer, rows, run), nbytes, *arguments)
-
-
-def _view(flat: Array, walk: Walk, shape: Shape, shifts: Array = _NO_SHIFT) -> Array:
-    """Kernels check no bounds, so NumPy does that here."""
-    if shifts is not _NO_SHIFT:
-        for shift in (shifts.min(), shifts.max()):
-            Walk(walk.offset + int(shift), walk.strides).view(flat, shape)
-    return walk.view(flat, shape)
+        return Call(kernel, nest, nbytes, source, target, scale, bias, self.strides, tiled, *self.ahead, *offsets)
 
 
 def fit_map(plan: MapPlan, box: Box, *, in_place: bool = False) -> MapLaunch | None:
@@ -84,8 +75,11 @@ def _fit(
     loops = [Loop(box.shape[a], tile[a], tile[a], *(walk[a] for walk in strides)) for a in looped]
     rows = Loop(0, 1, 1, *sizes[:2]) if indexed else None  # as long as each call's rows
     nest = nest_loops(loops, rows, math.prod(shape) * max(sizes[:2]))
-    tile_strides = np.array(strides, np.int64)[:, axes].copy()
-    return MapLaunch(recipe, nest, tile_strides, plan_prefetch(box, tile, recipe, nest, indexed=indexed))
+    ahead = plan_prefetch(box, tile, recipe, nest, indexed=indexed)
+    shapes = box.shape, (*box.shape[:-1], box.shape[-1] + box.pad), box.shape
+    reaches = tuple(map(reach_of, walks, shapes, sizes))
+    nbytes = math.prod(shapes[0]) * src.itemsize + math.prod(shapes[1]) * dst.itemsize
+    return MapLaunch(recipe, nest, np.array(strides, np.int64)[:, axes].tobytes(), ahead, reaches, nbytes)
 
 
 def _casts_exactly(src: DType, dst: DType, compute: DType | None) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorhold._shared.dtypes import FLOAT64, INT64, Array
 from tensorhold._shared.sizes import round_up
-from tensorhold_server.devices.cpu.kernels.calls import Call, Kernel, run_together
+from tensorhold_server.devices.cpu.kernels.calls import Call, Kernel, Reach, Region, reach_of, run_together
 from tensorhold_server.devices.cpu.kernels.recipes import (
     MAX_CHUNK,
     MAX_STRIP,
@@ -32,7 +32,7 @@ class ReduceLaunch(NamedTuple):
     recipe: Fold
     nest: tuple[Loop, ...]
 
-    def run(self, kernel: Kernel, sweep: Sweep, src: Array) -> State:
+    def run(self, kernel: Kernel, sweep: Sweep, src: Region) -> State:
         moments, wide = (INT64, FLOAT64, FLOAT64), sweep.wide
         dtypes = {
             "argmin": (wide, INT64),
@@ -41,12 +41,13 @@ class ReduceLaunch(NamedTuple):
             "stats": (*moments, wide, wide, INT64),
         }.get(sweep.kind, (wide,))
         fields = np.empty((len(dtypes), -(-sweep.length // self.nest[-2].block), *sweep.shape), INT64)
-        self.write(kernel, sweep, src, fields)
+        self.write(kernel, sweep, src, fields, fields.strides[0])
         return tuple(field.view(dtype) for field, dtype in zip(fields, dtypes, strict=True))
 
-    def write(self, kernel: Kernel, sweep: Sweep, src: Array, out: Array) -> None:
-        values = Walk(sweep.offset, (sweep.stride, *sweep.strides)).view(src, (sweep.length, *sweep.shape))
-        run_together([Call(kernel, self.nest, values.nbytes + out.nbytes, values, out, out.strides[0])])
+    def write(self, kernel: Kernel, sweep: Sweep, src: Region, out: int | Array, field_bytes: int) -> None:
+        source = _reach(sweep).within(*src)
+        nbytes = sweep.length * math.prod(sweep.shape) * sweep.dtype.itemsize + field_bytes
+        run_together([Call(kernel, self.nest, nbytes, source, out, field_bytes)])
 
 
 @lru_cache(maxsize=1024)
@@ -58,6 +59,12 @@ def fit_finished(plan: ReducePlan) -> tuple[Sweep, ReduceLaunch] | None:
     dtype = plan.results[0].dtype
     nest = tuple(loop._replace(dst=loop.dst // _FIELD_BYTES * dtype.itemsize) for loop in launch.nest)
     return sweep, ReduceLaunch(launch.recipe._replace(result=dtype, averages=plan.op == "mean"), nest)
+
+
+@lru_cache(maxsize=1024)
+def _reach(sweep: Sweep) -> Reach:
+    walk = Walk(sweep.offset, (sweep.stride, *sweep.strides))
+    return reach_of(walk, (sweep.length, *sweep.shape), sweep.dtype.itemsize)
 
 
 def fit_reduce(sweep: Sweep) -> ReduceLaunch | None:

@@ -1,18 +1,24 @@
-"""Calling kernels, on as many cores as pay."""
+"""Calling kernels, on as many cores as pay.
+
+A large kernel leaves the caches cold, and each NumPy call then costs tens of microseconds. So this works on addresses.
+"""
 
 import ctypes
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from tensorhold._shared import parallel
 from tensorhold._shared.dtypes import Array
+from tensorhold._shared.spec import Shape
 from tensorhold_server.devices.cpu.kernels.recipes import Loop
+from tensorhold_server.plan.boxes import Walk
 
 Kernel: TypeAlias = Callable[..., None]
+Region: TypeAlias = tuple[int, int]  # an address, and the bytes that may be touched from there
 
 _LEAST_SHARE_BYTES = 1 << 20  # less than this is done before another thread wakes
 _CACHED_SHARE_BYTES = 2 << 20
@@ -23,15 +29,44 @@ def kernel_at(address: int) -> Kernel:
     return ctypes.CFUNCTYPE(None)(address)  # ctypes releases the GIL
 
 
-class Call:
-    """A kernel with its arguments. An array stands for the address of its first element."""
+class Reach(NamedTuple):
+    """Where a walk starts, and the range that it stays in, all in bytes."""
 
-    def __init__(self, kernel: Kernel, nest: tuple[Loop, ...], nbytes: int, *arguments: int | Array) -> None:
+    start: int
+    low: int
+    high: int
+    itemsize: int
+
+    def shifted(self, offsets: Array) -> "Reach":
+        """For a walk that is repeated at each of these element offsets."""
+        least, most = int(offsets.min()) * self.itemsize, int(offsets.max()) * self.itemsize
+        return self._replace(low=self.low + least, high=self.high + most)
+
+    def within(self, address: int, nbytes: int) -> int:
+        """The address of its start in that region. Kernels check no bounds, so this does."""
+        if self.low < 0 or self.high > nbytes:
+            raise ValueError(f"a plan reaches from byte {self.low} to {self.high} of a buffer of {nbytes}")
+        return address + self.start
+
+
+def reach_of(walk: Walk, shape: Shape, itemsize: int) -> Reach:
+    spans = [(extent - 1) * stride for extent, stride in zip(shape, walk.strides, strict=True)]
+    low, high = (walk.offset + sum(side(span, 0) for span in spans) for side in (min, max))
+    return Reach(walk.offset * itemsize, low * itemsize, (high + 1) * itemsize, itemsize)
+
+
+class Call:
+    """A kernel with its arguments. Bytes and arrays stand for their addresses."""
+
+    def __init__(self, kernel: Kernel, nest: tuple[Loop, ...], nbytes: int, *arguments: int | bytes | Array) -> None:
         self.nbytes = nbytes  # about how many it touches
         self._kernel = kernel
         self._items, table = _tabulate(nest)
         self._arguments = (table, len(nest), *arguments)  # which keeps the arrays alive
-        self._words = [ctypes.c_int64(a if isinstance(a, int) else a.ctypes.data) for a in self._arguments]
+        self._words = [
+            a if isinstance(a, bytes) else ctypes.c_int64(a if isinstance(a, int) else a.ctypes.data)
+            for a in self._arguments
+        ]
 
     def run(self, start: int, stop: int, whole: int) -> None:
         """Do the work from `start / whole` to `stop / whole`."""
@@ -40,8 +75,8 @@ class Call:
 
 
 @lru_cache(maxsize=1024)
-def _tabulate(nest: tuple[Loop, ...]) -> tuple[int, Array]:
-    return math.prod(-(-loop.extent // loop.block) for loop in nest), np.array(nest, np.int64)
+def _tabulate(nest: tuple[Loop, ...]) -> tuple[int, bytes]:
+    return math.prod(-(-loop.extent // loop.block) for loop in nest), np.array(nest, np.int64).tobytes()
 
 
 def run_together(calls: Sequence[Call]) -> None:
