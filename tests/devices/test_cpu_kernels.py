@@ -178,6 +178,11 @@ def test_states_that_need_more_work_are_left_to_the_host(rig, op, shape, layout,
     assert not rig.device.reduce_into(plan, rig.upload(array), rig.upload(array))
 
 
+@pytest.mark.parametrize("op", ["sum", "min"])
+def test_an_odd_number_of_long_rows_reduces(rig, op):
+    test_reductions.check(rig, sample((5, 20_001)), op, (0,))
+
+
 def test_stats_far_from_zero_do_not_cancel_after_a_leading_nan(rig):
     array = sample(5000, "float64") + 1e9
     array[:40] = np.nan

@@ -25,6 +25,7 @@ from tensorhold_server.plan.states import State
 _FIELD_BYTES = 8
 _LANES = 16  # of float32 or int32, in a vector
 _ENOUGH_ITEMS = 32
+_FEW_ROWS, _LONG_ROW_BYTES = 64, 64 << 10
 _LEAST_CHUNK_BYTES = 1024  # of one column; shorter chunks cost more to merge than they gain from more cores
 
 
@@ -102,9 +103,16 @@ def _across(sweep: Sweep, loops: list[Loop]) -> ReduceLaunch:
     strip = columns._replace(step=width, block=round_up(-(-columns.extent // strips), width))
     wanted = _ENOUGH_ITEMS // (strips * math.prod(loop.extent for loop in outer))
     chunks = max(min(wanted, sweep.length * size // _LEAST_CHUNK_BYTES), 1)
-    nest = *outer, _swept(sweep, 1, min(-(-sweep.length // chunks), MAX_CHUNK)), strip
+    nest = *outer, _swept(sweep, _rows_at_once(sweep), min(-(-sweep.length // chunks), MAX_CHUNK)), strip
     recipe = Fold(sweep.kind, sweep.dtype, sweep.wide, False, 1, 0, width, columns.src // size)
     return ReduceLaunch(recipe, nest)
+
+
+def _rows_at_once(sweep: Sweep) -> int:
+    """Memory serves two streams faster than many, but the states are then loaded and stored more often."""
+    large = sweep.kind in ("argmin", "argmax", "moments", "stats")
+    light = sweep.kind in ("min", "max") or (sweep.dtype.itemsize >= 4 and not large)
+    return 2 if light and sweep.length <= _FEW_ROWS and sweep.stride * sweep.dtype.itemsize >= _LONG_ROW_BYTES else 16
 
 
 def _swept(sweep: Sweep, step: int, chunk: int) -> Loop:

@@ -17,7 +17,6 @@ Table: TypeAlias = Any  # a pointer to int64s
 
 _INT, _TABLE = numba.int64, numba.types.CPointer(numba.int64)
 _STATE_BYTES = 64  # the most that one lane needs
-_ROWS_AT_ONCE = 16
 _AHEAD = 4096  # bytes to prefetch along one stream
 
 
@@ -151,7 +150,7 @@ def fold_along(first: int, last: int, nest: Table, rank: int, src: int, out: int
 
 
 def fold_across(first: int, last: int, nest: Table, rank: int, src: int, out: int, field_bytes: int) -> None:
-    """Reduce a strip of columns a few rows at a time, with a lane for each column."""
+    """Reduce a strip of columns a step of rows at a time, with a lane for each column."""
     swept, columns = _loop(nest, rank - 2), _loop(nest, rank - 1)
     states = new_states()
     for item in range(first, last):
@@ -159,11 +158,12 @@ def fold_across(first: int, last: int, nest: Table, rank: int, src: int, out: in
         count, target = stop - start, out + out_at + start // swept.block * swept.dst
         slots = (j_stop - j_start + columns.step - 1) // columns.step
         if min((j_stop - j_start) * columns.src, swept.src) > _AHEAD // 2:  # each row is a stream
-            ahead = _AHEAD // _ROWS_AT_ONCE
+            ahead = 2 * _AHEAD // swept.step
         else:
-            ahead = max(_ROWS_AT_ONCE * swept.src, _AHEAD)
-        for top in range(0, count, _ROWS_AT_ONCE):
-            bottom = min(top + _ROWS_AT_ONCE, count)
+            ahead = max(swept.step * swept.src, _AHEAD)
+        bottom = 0
+        while bottom < count:
+            top, bottom = bottom, min(bottom + swept.step, count)
             for slot in range(slots):
                 j = min(j_start + slot * columns.step, columns.extent - columns.step)
                 column = src + src_at + start * swept.src + j * columns.src
