@@ -130,9 +130,7 @@ class Torch(Framework):
     def download(self, x: Any) -> Array:
         dtype = as_dtype(x.dtype)
         host = x.detach().resolve_conj().resolve_neg().contiguous().cpu()
-        same_size = (
-            host if dtype.itemsize > 2 else host.view(getattr(self.module, f"int{8 * dtype.itemsize}"))
-        )
+        same_size = host if dtype.itemsize > 2 else host.view(getattr(self.module, f"int{8 * dtype.itemsize}"))
         array: Array = same_size.numpy()
         return array.view(dtype)
 

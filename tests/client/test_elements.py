@@ -183,3 +183,9 @@ def test_a_scalar_is_multiplied_by_alpha_before_it_is_rounded(host_store):
 def test_pythons_own_values_are_read_as_suits_the_tensor(host_store):
     assert host_store.create("u", 2, "uint64").assign_(..., [2**63 + 1, 1])[0] == 2**63 + 1
     assert host_store.put("b", b"abc").copy_from_host(b"xyz").copy_to_host().tobytes() == b"xyz"
+
+
+def test_an_index_may_have_as_many_rows_as_the_limit_says(host_store):
+    values = sample(1000, "uint8")
+    rows = np.arange(host_store.info().limits["index_rows"]) % 2000 - 1000
+    assert_same_bits(host_store.put("t", values)[rows], values[rows])

@@ -205,11 +205,11 @@ def test_a_stranger_in_its_own_namespaces_with_a_tiny_dev_shm_shares_tensors(set
             settled(store)
 
 
-def test_interrupts_during_large_copies_crash_nothing(host_store, settled):
+def test_interrupts_during_large_copies_crash_nothing(local_store, settled):
     program = """
         import signal, time, traceback
-        store, array = th.connect(sys.argv[1], transport=sys.argv[2]), np.ones(8 << 20)
-        tensor, errors = store.put("t", array), []
+        store, array = th.connect(sys.argv[1]), np.ones(8 << 20)
+        tensor = store.put("t", array)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         for step in range(30):
             try:
@@ -217,10 +217,11 @@ def test_interrupts_during_large_copies_crash_nothing(host_store, settled):
                 (tensor.copy_to_host, lambda: store.put("t", array), lambda: tensor.reorder(scale=2))[step % 3]()
                 time.sleep(0.02)
             except KeyboardInterrupt as error:
-                errors.append(traceback.TracebackException.from_exception(error, capture_locals=True))
+                for frame, _ in traceback.walk_tb(error.__traceback__):  # as a debugger would
+                    [repr(each) for each in frame.f_locals.values() if isinstance(each, np.ndarray)]
         print(tensor.mean()), input()
     """
-    with python(program, host_store.address, host_store.transport) as client:
+    with python(program, local_store.address) as client:
         assert client.stdout.readline() == "1.0\n"
         client.kill()
-    settled(host_store)
+    settled(local_store)

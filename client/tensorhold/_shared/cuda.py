@@ -150,9 +150,7 @@ class Mapping:
         driver = _driver()
         access, flags = driver.CUmemAccessDesc(), driver.CUmemAccess_flags
         self.gpu.locate(access.location)
-        access.flags = (
-            flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE if writable else flags.CU_MEM_ACCESS_FLAGS_PROT_READ
-        )
+        access.flags = flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE if writable else flags.CU_MEM_ACCESS_FLAGS_PROT_READ
         _call("cuMemSetAccess", self.address, self.nbytes, [access], 1)
 
 

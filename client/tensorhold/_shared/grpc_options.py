@@ -8,7 +8,7 @@ GRPC_OPTIONS: list[tuple[str, int]] = [
     ("grpc.experimental.tcp_min_read_chunk_size", 1 << 16),
     # A fixed window bounds what a slow receiver buffers. gRPC's own probing lets that grow past 100 MiB.
     ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 16 << 20),
+    ("grpc.http2.lookahead_bytes", 8 << 20),
     # Pings find a peer that vanished during a call, however quiet the call is.
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
     ("grpc.keepalive_timeout_ms", KEEPALIVE_MS),

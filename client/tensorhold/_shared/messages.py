@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorhold._shared import dtypes, limits
+from tensorhold._shared import dtypes, limits, wire
 from tensorhold._shared.dtypes import DType
 from tensorhold._shared.errors import InvalidArgumentError, quote
 from tensorhold._shared.index import Index, Term, check_row_count, element_index
@@ -85,7 +85,8 @@ def index_message(index: Index) -> pb.Index:
         elif isinstance(term, slice):
             message.terms.add(slice=pb.Index.Slice(start=term.start, stop=term.stop, step=term.step))
         elif isinstance(term, np.ndarray):
-            message.terms.add(rows=pb.Index.Rows(positions=term.ravel().tolist(), shape=term.shape))
+            rows = message.terms.add(rows=pb.Index.Rows(shape=term.shape)).rows
+            rows.MergeFromString(wire.nested(rows.POSITIONS_FIELD_NUMBER, term.tobytes()))  # packed, they are int64s
         elif term is None:
             message.terms.add(new_axis=True)
         else:
@@ -114,7 +115,12 @@ def _parse_term(term: pb.Index.Term) -> Term:
             spec = make_spec(dtypes.INT64, tuple(term.rows.shape) or (count,))
             if spec.size != count:
                 raise InvalidArgumentError(f"{count} rows do not make an array of shape {spec.shape}")
-            return np.fromiter(term.rows.positions, np.int64, count).reshape(spec.shape)
+            alone = pb.Index.Rows()
+            alone.CopyFrom(term.rows)
+            alone.ClearField("shape")
+            alone.DiscardUnknownFields()
+            packed = alone.SerializeToString()  # a short header, then the int64s
+            return np.frombuffer(packed, np.int64, count, len(packed) - spec.nbytes).reshape(spec.shape).copy()
         case "ellipsis":
             return ...
         case "new_axis":

@@ -36,7 +36,7 @@ class TensorStoreServiceStub(object):
     Every call needs the metadata "authorization: Bearer <token>", or gets UNAUTHENTICATED. A call that needs
     more memory than its device has free gets RESOURCE_EXHAUSTED; nothing is ever dropped to make room. After
     UNAVAILABLE or DEADLINE_EXCEEDED a write may have happened; after any other error it has not. Responses fit
-    gRPC's default limit of 4 MiB, and a request message may have up to 32 MiB.
+    gRPC's default limit of 4 MiB, and a request message may have up to 40 MiB.
     """
 
     def __init__(self, channel):
@@ -127,7 +127,7 @@ class TensorStoreServiceServicer(object):
     Every call needs the metadata "authorization: Bearer <token>", or gets UNAUTHENTICATED. A call that needs
     more memory than its device has free gets RESOURCE_EXHAUSTED; nothing is ever dropped to make room. After
     UNAVAILABLE or DEADLINE_EXCEEDED a write may have happened; after any other error it has not. Responses fit
-    gRPC's default limit of 4 MiB, and a request message may have up to 32 MiB.
+    gRPC's default limit of 4 MiB, and a request message may have up to 40 MiB.
     """
 
     def Create(self, request, context):
@@ -323,7 +323,7 @@ class TensorStoreService(object):
     Every call needs the metadata "authorization: Bearer <token>", or gets UNAUTHENTICATED. A call that needs
     more memory than its device has free gets RESOURCE_EXHAUSTED; nothing is ever dropped to make room. After
     UNAVAILABLE or DEADLINE_EXCEEDED a write may have happened; after any other error it has not. Responses fit
-    gRPC's default limit of 4 MiB, and a request message may have up to 32 MiB.
+    gRPC's default limit of 4 MiB, and a request message may have up to 40 MiB.
     """
 
     @staticmethod
