@@ -231,9 +231,7 @@ class ServerCuPy:
         assert cubin.startswith(b"\x7fELF")
 
     def _function(self, name):
-        return lambda grid, block, arguments, stream: stream.work.append(
-            lambda: self.run(name, *grid, arguments)
-        )
+        return lambda grid, block, arguments, stream: stream.work.append(lambda: self.run(name, *grid, arguments))
 
 
 def client_cupy(driver):

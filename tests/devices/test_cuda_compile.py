@@ -34,9 +34,7 @@ def built(nvrtc, program, arch):
 
 
 def ptx_of(nvrtc, launch, specialised=True):
-    return built(
-        nvrtc, Program(launch.kernel, launch.settings if specialised else None), "compute_90"
-    ).code.decode()
+    return built(nvrtc, Program(launch.kernel, launch.settings if specialised else None), "compute_90").code.decode()
 
 
 def assert_fits_in_registers(nvrtc, launch):

@@ -132,9 +132,7 @@ def test_repeated_rows_add_up_in_turn(rig, dtype):
     values = sample((6, 70), dtype, seed=1)
     two = np.array([2], dtype if dtype == "int32" else "float32")
     spec = make_spec(table.dtype, table.shape)
-    plan = plan_scatter(
-        make_spec(values.dtype, values.shape), spec, select(spec.shape, (rows,)), Affine(two, None)
-    )
+    plan = plan_scatter(make_spec(values.dtype, values.shape), spec, select(spec.shape, (rows,)), Affine(two, None))
     result = rig.map(plan, values, table)
     for row, addend in zip(rows, values, strict=True):
         table[row] = addend.astype(two.dtype) * two + table[row].astype(two.dtype)

@@ -21,9 +21,7 @@ def check(rig, array, op, axes=None, layout=None):
     expected = oracle.reduce(array, op, axes)
     scale = 0.0
     if op in ("sum", "mean"):
-        scale = float(
-            np.nan_to_num(oracle.reduce(np.abs(array.astype(float)), op, axes), posinf=0).max(initial=0)
-        )
+        scale = float(np.nan_to_num(oracle.reduce(np.abs(array.astype(float)), op, axes), posinf=0).max(initial=0))
     assert_close(reduced(rig, array, op, axes, layout)[0], expected, scale)
 
 

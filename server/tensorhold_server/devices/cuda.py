@@ -143,9 +143,7 @@ class CudaDevice(GpuDevice):
             return _CudaSlab(nbytes=memory.size, buffer=memory.ptr, memory=memory)
         mapping = self._gpu.create(nbytes)
         address = mapping.address
-        return _CudaSlab(
-            nbytes=mapping.nbytes, buffer=address, memory=mapping, file=self._ledger
-        )
+        return _CudaSlab(nbytes=mapping.nbytes, buffer=address, memory=mapping, file=self._ledger)
 
     def _can_lend(self) -> bool:
         """Try it, since a driver's capability bits may promise what it cannot do."""

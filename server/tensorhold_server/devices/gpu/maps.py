@@ -127,9 +127,7 @@ def _tiled(operation: _Operation, origin: Loop, loops: list[Loop], pad: int) -> 
     )
 
 
-def _strided(
-    operation: _Operation, origin: Loop, loops: list[Loop], pad: int, table: _RowTable
-) -> Iterator[Launch]:
+def _strided(operation: _Operation, origin: Loop, loops: list[Loop], pad: int, table: _RowTable) -> Iterator[Launch]:
     *outer, run = loops
     vector = VECTOR_BYTES // max(operation.src.itemsize, operation.dst.itemsize) if run.dst == 1 else 1
     vector = math.gcd(vector, table.dst_multiple, origin.dst, *(loop.dst for loop in outer))

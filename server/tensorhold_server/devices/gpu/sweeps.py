@@ -81,9 +81,7 @@ def sweep_stages(sweep: Sweep) -> tuple[Stage, ...]:
     while (before := stages[-1].chunks) > 1 and before * outputs > _HOST_STATES:
         chunks = ceil_div(before, _FAN_IN)
         blocks = ceil_div(chunks * outputs, THREADS)
-        launch = MERGE_STATES.launch(
-            blocks, [Loop(outputs)], src=0, chunks=chunks, src_chunks=before, **common
-        )
+        launch = MERGE_STATES.launch(blocks, [Loop(outputs)], src=0, chunks=chunks, src_chunks=before, **common)
         stages.append(Stage(launch, chunks))
     return tuple(stages)
 
