@@ -134,3 +134,11 @@ def test_a_cancelled_upload_or_download_changes_nothing_and_holds_nothing(raw, l
     assert pinned()
     download.cancel()
     settled(local_store)
+
+
+def test_an_edit_with_no_loan_leaves_a_live_tensor_alone(raw, local_store):
+    local_store.put("t", b"kept", live=True)
+    with pytest.raises(grpc.RpcError) as refusal:
+        raw("CopyFromHost", Upload(arrays=[T], edit={}, commit=True))
+    assert refusal.value.code() == INVALID
+    assert local_store.get("t").tobytes() == b"kept"

@@ -33,7 +33,8 @@ def _assign(store: Store, call: Call, upload: Upload, request: pb.CopyFromHostRe
     whole = not indexed and alpha is None
     if indexed and array.layout:
         raise InvalidArgumentError("an index is in logical coordinates, so its array takes no layout")
-    if request.HasField("edit") and seen.live and upload.staging_pool(seen.data.pool) is seen.data.pool:
+    lends_its_own = request.lend_on and seen.live and upload.staging_pool(seen.data.pool) is seen.data.pool
+    if request.HasField("edit") and lends_its_own:
         return _edit_live(store, call, upload, ref, request.edit.keep)
     if request.HasField("edit"):
         seen, staged = _lend_for_edit(store, call, upload, ref, request.edit.keep)
