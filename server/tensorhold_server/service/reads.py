@@ -33,10 +33,14 @@ _ARRAYS = pb.CopyToHostResponse.ARRAYS_FIELD_NUMBER
 _LOAN = pb.CopyToHostResponse.LOAN_FIELD_NUMBER
 
 
+def current(store: Store, pins: Pins, ref: Ref) -> Value:
+    return require(store.registry.snapshot(pins, (ref.name,)).values.get(ref.name), ref.name, ref.if_version)
+
+
 def read(store: Store, call: Call, ref: Ref) -> tuple[Value, Operand]:
     """A tensor's current value, and the part of it that `ref` means. Only that part stays pinned."""
     with Pins(store.memory) as both:
-        value = require(store.registry.snapshot(both, (ref.name,)).values.get(ref.name), ref.name, ref.if_version)
+        value = current(store, both, ref)
         operand = operand_of(both, value, ref.diff)
         call.pins.add((operand.buffer,))
     return value, operand

@@ -73,7 +73,7 @@ def _as_whole(spec: Spec, tensor: Spec) -> Spec:
 
 def _lend_for_edit(store: Store, call: Call, upload: Upload, ref: fields.Ref, keep: bool) -> tuple[Value, Operand]:
     with Pins(store.memory) as pins:  # the old value is not held while the client works
-        value = require(store.registry.snapshot(pins, (ref.name,)).values.get(ref.name), ref.name, ref.if_version)
+        value = reads.current(store, pins, ref)
         pool = upload.staging_pool(value.data.pool)
         if keep and (old := value.buffer(ref.diff)):
             buffer = moves.clone(call.pins, old, pool)
