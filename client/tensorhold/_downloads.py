@@ -11,7 +11,7 @@ from tensorhold import _mappings, _requests
 from tensorhold._connection import Connection
 from tensorhold._kinds import check_kind, copied_as_kind
 from tensorhold._shared import parallel, wire
-from tensorhold._shared.dtypes import Array, raw_bytes
+from tensorhold._shared.dtypes import UINT8, Array, raw_bytes
 from tensorhold._shared.errors import (
     DeadlineError,
     FailedPreconditionError,
@@ -129,14 +129,15 @@ def read_head(exchange: Exchange, method: wire.Method) -> Head:
 
 def _copied(exchange: Exchange, method: wire.Method, head: Head, out: Any = None) -> Download:
     target = None if out is None else _checked_out(out, head.specs[0])
-    if target is not None and (head.loan is not None or target.flags.c_contiguous):
+    lent = head.loan is not None and not head.loan.HasField("window")
+    if target is not None and (lent or target.flags.c_contiguous):
         arrays = [target]
     else:
         arrays = [np.empty(spec.shape, spec.dtype) for spec in head.specs]
-    if head.loan is not None:
-        _copy_from_loan(head.loan, exchange.fds, arrays)
-    else:
+    if head.loan is None:
         _receive_into(exchange, method, head.data, arrays)
+    else:
+        (_copy_from_loan if lent else _copy_from_window)(head.loan, exchange, arrays)
     if target is not None and arrays[0] is not target:
         parallel.copy(target, arrays[0])
     return Download(head.tensors, arrays if out is None else [out])
@@ -152,13 +153,24 @@ def _checked_out(out: Any, spec: Spec) -> Array:
     return array
 
 
-def _copy_from_loan(loan: Loan, fds: list[int], arrays: list[Array]) -> None:
+def _copy_from_loan(loan: Loan, exchange: Exchange, arrays: list[Array]) -> None:
     def copy(position: int) -> None:
         array, (mapping, offset) = arrays[position], places[position]
         parallel.copy(array, mapping.array(offset, array.dtype, array.shape, "numpy"))
 
-    with _mappings.borrowed(loan, fds) as places:
+    with _mappings.borrowed(loan, exchange.fds) as places:
         parallel.run_by_size(copy, [array.nbytes for array in arrays])
+
+
+def _copy_from_window(loan: Loan, exchange: Exchange, arrays: list[Array]) -> None:
+    def write(array: Array, start: int, piece: memoryview) -> None:
+        parallel.copy(raw_bytes(array)[start : start + len(piece)], np.frombuffer(piece, UINT8))
+
+    spread = wire.Spread(arrays, write)
+    with _mappings.borrowed(loan, exchange.fds) as places:
+        for slot in _mappings.window_turns(loan, places, exchange, wire.total_bytes(arrays), filling=False):
+            spread.feed(slot.data)
+    exchange.receive()
 
 
 def _receive_into(exchange: Exchange, method: wire.Method, data: wire.Bytes, arrays: list[Array]) -> None:

@@ -10,11 +10,12 @@ import numpy as np
 
 from tensorhold._gpu import GpuMapping
 from tensorhold._kinds import as_kind
-from tensorhold._shared import libc
-from tensorhold._shared.dtypes import DType
+from tensorhold._shared import libc, window
+from tensorhold._shared.dtypes import UINT8, Array, DType
 from tensorhold._shared.errors import OutOfMemoryError
 from tensorhold._shared.framing import close_all
 from tensorhold._shared.spec import Shape
+from tensorhold._transports import Exchange
 from tensorhold.v1.tensor_pb2 import Loan
 
 # Private, so that a stray write (torch cannot be told that memory is read-only) gets a page of its own.
@@ -97,3 +98,11 @@ def borrowed(loan: Loan, fds: list[int]) -> Iterator[list[tuple[Mapping, int]]]:
 
 def places(loan: Loan, mappings: list[Mapping]) -> list[tuple[Mapping, int]]:
     return [(mappings[index], offset) for index, offset in zip(loan.mapping_indices, loan.offsets, strict=True)]
+
+
+def window_turns(
+    loan: Loan, places: list[tuple[Mapping, int]], exchange: Exchange, nbytes: int, *, filling: bool
+) -> Iterator[Array]:
+    ((mapping, offset),) = places
+    memory = mapping.array(offset, UINT8, (loan.window.nbytes,), "numpy")
+    return window.turns(memory, loan.window.slot_bytes, nbytes, exchange.signal, exchange.receive, filling=filling)

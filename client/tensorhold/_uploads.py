@@ -1,14 +1,16 @@
 """CopyFromHost: one copy straight into store memory on the same host, and a stream of chunks otherwise."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from tensorhold import _gpu, _mappings, _ownership, _requests
 from tensorhold._connection import Connection
 from tensorhold._mappings import HostMapping
 from tensorhold._requests import Life, builder
 from tensorhold._shared import limits, parallel, wire
-from tensorhold._shared.dtypes import as_dtype, is_number, to_stored_only
+from tensorhold._shared.dtypes import UINT8, Array, as_dtype, is_number, to_stored_only
 from tensorhold._shared.errors import InvalidArgumentError, attempt
 from tensorhold._shared.framing import LAST
 from tensorhold._shared.messages import if_version, spec_message
@@ -58,9 +60,8 @@ class Upload:
         nbytes = sum([source.spec.nbytes for source in sources])
 
         def transfer(transport: Transport) -> wire.Bytes | None:
-            device = nbytes > wire.LEND_ABOVE and transport.name == "local" and self._lender(connection.server, nbytes)
-            if device and isinstance(transport, LocalTransport):
-                return self._copy_into_loan(transport, heads, device)
+            if nbytes > wire.LEND_ABOVE and isinstance(transport, LocalTransport):
+                return self._copy_into_loan(transport, heads, self._lender(connection.server), nbytes)
             pieces = (piece for source in sources for piece in source.pieces())
             with transport.open(METHOD, wire.stream(heads, pieces, nbytes, COMMIT), owned=owned) as exchange:
                 return exchange.receive()
@@ -70,21 +71,26 @@ class Upload:
             _ownership.keep_alive(connection)
         return response
 
-    def _lender(self, server: pb.InfoResponse, nbytes: int) -> str | None:
+    def _lender(self, server: pb.InfoResponse) -> str:
         """The device whose memory to borrow."""
         name = self._device or server.devices[0].name
         if any(isinstance(source, GpuSource) for source in self._sources):
             for device in server.devices:
                 if device.name == name and device.gpu_uuid and _gpu.can_map(device.gpu_uuid):
                     return device.name
-        return "cpu" if name == "cpu" or nbytes <= wire.STAGE_UP_TO else None
+        return "cpu"
 
-    def _copy_into_loan(self, transport: LocalTransport, heads: list[bytes], device: str) -> wire.Bytes | None:
+    def _copy_into_loan(
+        self, transport: LocalTransport, heads: list[bytes], device: str, nbytes: int
+    ) -> wire.Bytes | None:
         asking = wire.stream(heads, (), 0, pb.CopyFromHostRequest(lend_on=device).SerializeToString())
         with transport.begin(METHOD, asking, owned=self._owned) as exchange:
             loan = wire.decode(pb.CopyFromHostResponse, exchange.receive() or b"").loan
             with _mappings.borrowed(loan, exchange.fds) as places:
-                _fill(self._sources, places)
+                if loan.HasField("window"):
+                    _pour(self._sources, _mappings.window_turns(loan, places, exchange, nbytes, filling=True))
+                else:
+                    _fill(self._sources, places)
             exchange.send(LAST, COMMIT)
             return exchange.receive()
 
@@ -102,6 +108,19 @@ def _fill(sources: Sequence[Source], places: Sequence[tuple[_mappings.Mapping, i
                 offset += len(piece)
 
     parallel.run_by_size(fill, [source.spec.nbytes for source in sources])
+
+
+def _pour(sources: Sequence[Source], slots: Iterator[Array]) -> None:
+    room: Array = np.empty(0, UINT8)
+    for source in sources:
+        for piece in source.pieces():
+            rest = np.frombuffer(piece, UINT8)
+            while len(rest):
+                room = room if len(room) else next(slots)
+                count = min(len(rest), len(room))
+                parallel.copy(room[:count], rest[:count])
+                room, rest = room[count:], rest[count:]
+    next(slots, None)  # hands over the last
 
 
 @builder

@@ -46,8 +46,11 @@ class _Counted(Call):
     def pidfd(self) -> int | None:
         return self._call.pidfd()
 
-    def reply_early(self, response: bytes) -> None:
-        self._call.reply_early(response)
+    def reply_early(self, response: bytes, *, patient: bool = False) -> None:
+        self._call.reply_early(response, patient=patient)
+
+    def await_signal(self) -> None:
+        self._call.await_signal()
 
 
 class Metrics(Collector):

@@ -5,7 +5,6 @@ import pytest
 
 from tensorhold_server.devices import open_device
 from tensorhold_server.devices.base import ALIGNMENT, Span
-from tensorhold_server.engine.reduction import run_reduce
 from tests import needs
 
 GUARD = 0xA5
@@ -41,12 +40,11 @@ class Rig:
         self.device.map(plan, source, target)
         return self.download(target, like.dtype, like.shape)
 
-    def reduce(self, plan, src, ddof=0):
-        parts = [pieces for _, pieces in run_reduce(self.device, plan, self.upload(src), ddof)]
-        return [
-            np.concatenate([np.empty(0, spec.dtype), *(pieces[i] for pieces in parts)]).reshape(spec.shape)
-            for i, spec in enumerate(plan.results)
-        ]
+    def reduce(self, plan, src):
+        """`src` is an array, or a span that holds one."""
+        results = [self.upload(np.full(spec.nbytes, GUARD, np.uint8)) for spec in plan.results]
+        self.device.reduce(plan, src if isinstance(src, Span) else self.upload(src), results)
+        return [self.download(span, spec.dtype, spec.shape) for span, spec in zip(results, plan.results, strict=True)]
 
     def release(self):
         while self._slabs:

@@ -185,13 +185,16 @@ class ServerCuPy:
     """The part of CuPy that the device uses. `run(name, blocks, arguments)` carries out a launch."""
 
     def __init__(self, run):
-        self.run, self.streams, self.sizes = run, [], {}
+        self.run, self.streams, self.sizes, self.locked = run, [], {}, {}
         self.pinned, self.pool_trims, self.device, self.failure = [], 0, None, None
         runtime = SimpleNamespace(
             setDevice=self._set_device,
             memGetInfo=lambda: (8 << 30, 16 << 30),
             memcpyAsync=self._copy,
             memcpyDefault=4,
+            hostRegister=lambda address, nbytes, flags: self.locked.update({address: nbytes}),
+            hostUnregister=self.locked.pop,
+            pointerGetAttributes=self._attributes,
         )
         self.cuda = SimpleNamespace(
             runtime=runtime,
@@ -219,6 +222,9 @@ class ServerCuPy:
         memory = np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
         self.sizes[memory.ctypes.data] = nbytes
         return SimpleNamespace(ptr=memory.ctypes.data, size=nbytes, memory=memory)
+
+    def _attributes(self, address):
+        return SimpleNamespace(type=int(any(0 <= address - start < size for start, size in self.locked.items())))
 
     def _pin(self, nbytes):
         self.pinned.append(nbytes)

@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from tensorhold._shared.index import parse_index, select
 from tensorhold._shared.spec import make_spec
+from tensorhold_server.devices import cpu
 from tensorhold_server.devices.base import Span
 from tensorhold_server.devices.cpu import CpuDevice, general
+from tensorhold_server.devices.cpu.tuned_reduce import fit_finished
 from tensorhold_server.plan.map import Affine, plan_gather, plan_reorder, plan_scatter
 from tensorhold_server.plan.reduce import plan_reduce
 from tests import oracle
@@ -153,13 +155,13 @@ def test_narrow_accumulators_hold_the_greatest_values(rig, value, op, axis):
     ],
     ids=str,
 )
-def test_a_kernel_that_finishes_its_result_gives_the_bits_that_the_host_would(rig, op, dtype, shape, axes):
+def test_a_kernel_that_finishes_its_result_gives_the_bits_that_the_host_would(rig, monkeypatch, op, dtype, shape, axes):
     array = sample(shape, dtype)
     plan = plan_reduce(make_spec(array.dtype, shape), op, axes)
-    (expected,) = rig.reduce(plan, array)
-    result = rig.upload(noise(expected.shape, expected.dtype))
-    assert rig.device.reduce_into(plan, rig.upload(array), result)
-    assert_same_bits(rig.download(result, expected.dtype, expected.shape), expected)
+    assert fit_finished(plan)
+    finished = rig.reduce(plan, array)
+    monkeypatch.setattr(cpu, "fit_finished", lambda plan: None)
+    assert_same_bits(finished, rig.reduce(plan, array))
 
 
 @pytest.mark.parametrize(
@@ -172,10 +174,8 @@ def test_a_kernel_that_finishes_its_result_gives_the_bits_that_the_host_would(ri
     ],
     ids=["moments", "two loops", "two chunks", "outputs in another order"],
 )
-def test_states_that_need_more_work_are_left_to_the_host(rig, op, shape, layout, axes):
-    array = sample(shape)
-    plan = plan_reduce(make_spec(array.dtype, shape, layout), op, axes)
-    assert not rig.device.reduce_into(plan, rig.upload(array), rig.upload(array))
+def test_states_that_need_more_work_are_left_to_the_host(op, shape, layout, axes):
+    assert not fit_finished(plan_reduce(make_spec(np.dtype("float32"), shape, layout), op, axes))
 
 
 @pytest.mark.parametrize("op", ["sum", "min"])

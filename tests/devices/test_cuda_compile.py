@@ -13,7 +13,7 @@ from tensorhold._shared.spec import make_spec
 from tensorhold_server.devices.gpu.device import Address
 from tensorhold_server.devices.gpu.maps import map_launches
 from tensorhold_server.devices.gpu.program import THREADS, Program
-from tensorhold_server.devices.gpu.sweeps import sweep_stages
+from tensorhold_server.devices.gpu.reductions import reduce_rounds
 from tensorhold_server.plan.map import Affine, plan_reorder, plan_scatter
 from tensorhold_server.plan.reduce import plan_reduce
 from tests import needs, oracle
@@ -63,9 +63,7 @@ def add_rows(dtype, compute):
 
 def reduction(op, dtype, layout, stage=0):
     plan = plan_reduce(images(dtype, layout, 3), op, None if layout == "NCHW" else (0, 1, 2))
-    (part,) = plan.parts(1 << 20)
-    (step,) = part.steps
-    return sweep_stages(step.sweep)[stage].launch
+    return next(reduce_rounds(plan)).stages[stage].launch
 
 
 EACH_KERNEL = [

@@ -12,7 +12,7 @@ from tensorhold._shared.errors import FailedPreconditionError
 from tensorhold._shared.spec import make_spec
 from tensorhold_server.devices import open_device, open_devices
 from tensorhold_server.devices.base import DeviceLostError, Span
-from tensorhold_server.devices.gpu import maps, sweeps
+from tensorhold_server.devices.gpu import maps, reductions, sweeps
 from tensorhold_server.devices.gpu.device import Address
 from tensorhold_server.devices.gpu.program import Launch
 from tensorhold_server.plan.map import Affine, plan_reorder
@@ -26,7 +26,7 @@ KERNELS = [
     maps.TILED_TRANSPOSE,
     sweeps.ROW_REDUCE,
     sweeps.COLUMN_REDUCE,
-    sweeps.MERGE_STATES,
+    reductions.MERGE_STATES,
 ]
 
 
@@ -70,6 +70,22 @@ def test_transfers_wait_for_each_pinned_buffer_and_need_at_most_two(cupy, nbytes
     assert max(cupy.pinned, default=0) <= 16 << 20
     assert cupy.device == 1
     device.free(slab)
+
+
+def test_host_memory_is_locked_once_copied_directly_and_unlocked_before_it_is_freed(cupy):
+    host, device, nbytes = opened("cpu"), open_device("cuda:0"), 8 << 20
+    window, span = host.allocate(nbytes), Span(device.allocate(nbytes), 0, nbytes)
+    device.expect_copies(window)
+    unlock, data = window.unlock, oracle.noise((nbytes // 2,), "uint8")
+    device.expect_copies(window)
+    assert (window.unlock, cupy.locked) == (unlock, {window.host.ctypes.data: nbytes})
+    window.host[: len(data)] = data
+    device.write(span, 0, window.host[: len(data)])
+    device.read(span, 0, window.host[len(data) :])
+    assert np.array_equal(window.host[len(data) :], data)
+    host.free(window)
+    device.free(span.slab)
+    assert (cupy.locked, cupy.pinned) == ({}, [])
 
 
 def test_frames_are_normalised_and_reduced(driver):

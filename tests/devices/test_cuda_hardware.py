@@ -11,11 +11,10 @@ import pytest
 from tensorhold import _gpu
 from tensorhold._shared.spec import make_spec
 from tensorhold_server.devices.base import Span
-from tensorhold_server.engine.reduction import run_reduce
 from tensorhold_server.plan.map import plan_reorder
 from tensorhold_server.plan.reduce import plan_reduce
 from tests import needs, oracle
-from tests.devices.conftest import opened
+from tests.devices.conftest import Rig, opened
 
 pytestmark = pytest.mark.gpu
 
@@ -127,7 +126,7 @@ def test_a_tensor_of_over_2_to_the_32_elements_is_transposed_and_reduced(device)
     data[-1, -2] = 9
     device.write(source, 0, data.reshape(-1))
     device.map(plan_reorder(src, dst, (1, 0)), source, target)
-    ((_, (position,)),) = run_reduce(device, plan_reduce(dst, "argmax"), target)
+    (position,) = Rig(device).reduce(plan_reduce(dst, "argmax"), target)
     assert position == dst.size - 1 - dst.shape[1]
     device.free(source.slab)
     device.free(target.slab)

@@ -15,9 +15,8 @@ from tensorhold._shared.index import parse_index, select
 from tensorhold._shared.spec import make_spec
 from tensorhold_server.devices import open_device
 from tensorhold_server.devices.base import DeviceLostError, Span
-from tensorhold_server.devices.gpu import maps, program
+from tensorhold_server.devices.gpu import maps, program, reductions, sweeps
 from tensorhold_server.devices.gpu.device import GpuSlab
-from tensorhold_server.engine.reduction import run_reduce
 from tensorhold_server.plan.map import Affine, plan_gather, plan_reorder, plan_scatter
 from tensorhold_server.plan.reduce import plan_reduce
 from tests import needs, oracle
@@ -124,6 +123,34 @@ def test_reductions_are_right_and_aligned_at_every_vector_width(gpu, shape, layo
     gpu.release()
 
 
+@settings(max_examples=150)
+@given(
+    st.tuples(st.integers(1, 7), st.integers(1, 11), st.integers(1, 6), st.sampled_from([1, 5, 70])),
+    st.sampled_from(["NCHW", "NCHW4c"]),
+    st.sets(st.integers(0, 3)),
+    st.sampled_from(["sum", "argmin", "argmax", "std"]),
+    st.sampled_from([30, 1 << 20]),
+)
+def test_states_merge_in_many_stages_steps_and_parts(gpu, shape, layout, axes, op, most_states):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(reductions, "_FAN_IN", 2)
+        patch.setattr(reductions, "_MOST_STATES", most_states)
+        patch.setattr(reductions, "_MOST_OUTPUTS", most_states)
+        patch.setattr(reductions, "_round", reductions._round.__wrapped__)
+        check(gpu, np.round(sample(shape) / 3), op, tuple(sorted(axes)), layout)
+    gpu.release()
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_no_thread_takes_so_many_bytes_that_their_squares_overflow(gpu, monkeypatch, axis):
+    monkeypatch.setattr(sweeps, "_ROW_THREADS", 1)
+    monkeypatch.setattr(sweeps, "_COLUMN_THREADS", 1)
+    array = np.full((1, 20_000_003) if axis else (70_003, 16), 255, np.uint8)
+    array[0, 0] = 0
+    check(gpu, array, "sumsq", (axis,))
+    check(gpu, array, "var", (axis,))
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_the_first_of_equal_extremes_wins_even_at_the_end_of_the_range(gpu, axis):
     for value, dtype in ((0, "uint64"), (-np.inf, "float32"), (np.inf, "float16"), (np.nan, "float64")):
@@ -212,7 +239,7 @@ def test_offsets_beyond_32_bits_reach_their_elements():
         rig.device.map(plan_gather(spec, select(shape, parse_index(key)), spec.dtype), span, out)
         assert_same_bits(rig.download(out, np.uint8, table[key].shape), table[key])
     table[2, -1] = 255
-    ((_, (position,)),) = run_reduce(rig.device, plan_reduce(spec, "argmax"), span)
+    (position,) = rig.reduce(plan_reduce(spec, "argmax"), span)
     assert position == table.size - 1
     rig.release()
 

@@ -67,7 +67,7 @@ REFUSED = [
     ("CopyFromHost", [Upload(arrays=[array(1 << 62, 1 << 62)], commit=True)], INVALID, "overflows"),
     ("CopyFromHost", [Upload(arrays=[array(1 << 50)], data=b"a")], StatusCode.RESOURCE_EXHAUSTED, "1.0 PiB"),
     ("CopyFromHost", [Upload(arrays=[array(4)], lend_on="cpu")], StatusCode.FAILED_PRECONDITION, "local socket"),
-    ("CopyFromHost", [Upload(arrays=[T], edit={}, commit=True)], INVALID, "only 0 of the 4"),
+    ("CopyFromHost", [Upload(arrays=[T], edit={}, commit=True)], INVALID, "needs `lend_on`"),
     ("CopyFromHost", [Upload(assign={}, commit=True)], INVALID, "one array, not 0"),
     ("Create", [pb.CreateRequest(name="u")], INVALID, "no dtype"),
     ("Create", [pb.CreateRequest(name="u", spec={"dtype": 99})], INVALID, "dtype 99"),

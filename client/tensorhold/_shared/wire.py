@@ -19,7 +19,6 @@ Stream: TypeAlias = Generator[bytes, None, bytes]
 
 CHUNK_BYTES = 1 << 20
 LEND_ABOVE = 128 << 10  # bytes: on the local socket, less is sooner sent than mapped
-STAGE_UP_TO = 64 << 20  # bytes to or from a GPU that may pass through the server's host memory at once
 _WORTH_NOT_COPYING = 8 << 10
 _DATA_FIELD = 15  # in each message that has one
 _DATA_TAG = _DATA_FIELD << 3 | 2

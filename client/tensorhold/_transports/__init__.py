@@ -32,6 +32,10 @@ class Exchange(ABC):
     def interrupt(self) -> None:
         """Make `receive` fail, from any thread."""
 
+    def signal(self) -> None:
+        """Where memory is lent: hand over a slot of a window."""
+        raise NotImplementedError
+
 
 class Transport(ABC):
     name: str

@@ -156,12 +156,16 @@ class LocalExchange(Exchange):
         except BlockingIOError:
             raise self._timed_out() from None
         except OSError:
-            with suppress(UnavailableError):  # a server that refuses an upload says why, then hangs up
-                self.receive()
+            with suppress(UnavailableError):  # a server that refuses a transfer says why, then hangs up
+                while self.receive() is not None:
+                    pass
             raise NotSentError(f"the server at {self._transport.path} went away") from None
         finally:
             if fds:
                 framing.close_all(fds)
+
+    def signal(self) -> None:
+        self.send(MORE, b"")
 
     def receive(self) -> Bytes | None:
         if self._done:
@@ -178,6 +182,8 @@ class LocalExchange(Exchange):
             status, _, message = bytes(response).decode().partition(" ")
             raise ERROR_OF.get(status, TensorholdError)(message)
         self._done = self._reusable = kind == LAST
+        if fds:  # of a window, perhaps, and then the server closes the line on an error
+            self._whole = False
         return response
 
     def interrupt(self) -> None:

@@ -172,7 +172,7 @@ class Index(_message.Message):
     def __init__(self, terms: _Optional[_Iterable[_Union[Index.Term, _Mapping]]] = ..., nchw: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Loan(_message.Message):
-    __slots__ = ("mappings", "mapping_indices", "offsets")
+    __slots__ = ("mappings", "mapping_indices", "offsets", "window")
     class Mapping(_message.Message):
         __slots__ = ("offset", "nbytes", "gpu_uuid", "shared")
         OFFSET_FIELD_NUMBER: _ClassVar[int]
@@ -184,10 +184,19 @@ class Loan(_message.Message):
         gpu_uuid: bytes
         shared: bool
         def __init__(self, offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., gpu_uuid: _Optional[bytes] = ..., shared: bool = ...) -> None: ...
+    class Window(_message.Message):
+        __slots__ = ("nbytes", "slot_bytes")
+        NBYTES_FIELD_NUMBER: _ClassVar[int]
+        SLOT_BYTES_FIELD_NUMBER: _ClassVar[int]
+        nbytes: int
+        slot_bytes: int
+        def __init__(self, nbytes: _Optional[int] = ..., slot_bytes: _Optional[int] = ...) -> None: ...
     MAPPINGS_FIELD_NUMBER: _ClassVar[int]
     MAPPING_INDICES_FIELD_NUMBER: _ClassVar[int]
     OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
     mappings: _containers.RepeatedCompositeFieldContainer[Loan.Mapping]
     mapping_indices: _containers.RepeatedScalarFieldContainer[int]
     offsets: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, mappings: _Optional[_Iterable[_Union[Loan.Mapping, _Mapping]]] = ..., mapping_indices: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ...) -> None: ...
+    window: Loan.Window
+    def __init__(self, mappings: _Optional[_Iterable[_Union[Loan.Mapping, _Mapping]]] = ..., mapping_indices: _Optional[_Iterable[int]] = ..., offsets: _Optional[_Iterable[int]] = ..., window: _Optional[_Union[Loan.Window, _Mapping]] = ...) -> None: ...

@@ -1,12 +1,12 @@
 """What a device must do. Reuse, quotas, zeroing and index arithmetic live above it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensorhold._shared.dtypes import Array
 from tensorhold_server.plan.map import MapPlan
-from tensorhold_server.plan.reduce import Sweep
-from tensorhold_server.plan.states import State
+from tensorhold_server.plan.reduce import ReducePlan
 
 ALIGNMENT = 256  # of every span within its slab
 
@@ -25,6 +25,7 @@ class Slab:
     # itself, and the slab stands at `file_offset` in it.
     file: int | None = None
     file_offset: int = 0
+    unlock: Callable[[], None] | None = None  # of host memory that a GPU has locked; to be called before it is freed
 
 
 @dataclass(eq=False, slots=True)
@@ -41,7 +42,6 @@ class Device(ABC):
     description: str  # the hardware, for people
     capacity: int  # the default quota, in bytes
     slab_bytes: int  # the size of the slabs that small tensors share
-    reduce_states: int  # the most states of one chunk that a sweep should ask for
     uuid: bytes = b""  # by which another process finds this GPU
 
     def warm(self) -> None:  # noqa: B027
@@ -58,6 +58,9 @@ class Device(ABC):
         """A new descriptor of the slab's memory, where that is not `slab.file` itself."""
         return None
 
+    def expect_copies(self, host: Slab) -> None:  # noqa: B027
+        """Make reads into that slab of host memory, and writes from it, as fast as they can be."""
+
     @abstractmethod
     def write(self, dst: Span, start: int, data: Array) -> None:
         """Copy flat uint8 `data` from the host to byte `start` of `dst`."""
@@ -70,4 +73,5 @@ class Device(ABC):
     def map(self, plan: MapPlan, src: Span, dst: Span) -> None: ...
 
     @abstractmethod
-    def reduce(self, sweep: Sweep, src: Span) -> State: ...
+    def reduce(self, plan: ReducePlan, src: Span, results: Sequence[Span]) -> None:
+        """Write each of the plan's results. The same input must give the same bits."""

@@ -3,8 +3,9 @@
 import itertools
 import logging
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,7 +26,9 @@ log = logging.getLogger(__name__)
 _ERRORS = (cuda.DriverError, cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 # Faults in memory, links or kernels, after which every call in the process fails.
 _STICKY = frozenset({214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 999})
-_LEAST_STAGE, _MOST_STAGE = 256 << 10, 16 << 20
+_LEAST_STAGE, _MOST_STAGE = 1 << 20, 16 << 20
+_FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
+_locking = threading.Lock()
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -47,7 +50,7 @@ def kernel_arguments(launch: Launch, src: Address, dst: Address, tables: int) ->
 
 
 class _Queue(Queue):
-    """A transfer takes turns on two pinned buffers: the host copies one while the GPU copies the other."""
+    """A large copy of unlocked memory takes turns on two pinned buffers: the host copies one, the GPU the other."""
 
     def __init__(self) -> None:
         self._stream = cupy.cuda.Stream(non_blocking=True)
@@ -58,6 +61,9 @@ class _Queue(Queue):
         return int(memory.ptr)
 
     def write(self, dst: Address, data: Array) -> None:
+        if _is_direct(data):
+            self._copy(dst.buffer + dst.start, data.ctypes.data, len(data))
+            return
         for start, piece, stage in self._staged(data):
             stage.done.synchronize()
             parallel.copy(stage.host[: len(piece)], piece)
@@ -68,6 +74,9 @@ class _Queue(Queue):
             stage.done.synchronize()
             parallel.copy(piece, stage.host[: len(piece)])
 
+        if _is_direct(out):
+            self._copy(out.ctypes.data, src.buffer + src.start, len(out))
+            return
         previous = None
         for start, piece, stage in self._staged(out):
             self._copy(stage.host.ctypes.data, src.buffer + src.start + start, len(piece), stage)
@@ -99,10 +108,16 @@ class _Queue(Queue):
         for start, stage in zip(starts, itertools.cycle(stages)):
             yield start, array[start : start + size], stage
 
-    def _copy(self, dst: int, src: int, nbytes: int, stage: _Stage) -> None:
+    def _copy(self, dst: int, src: int, nbytes: int, stage: _Stage | None = None) -> None:
         runtime = cupy.cuda.runtime
         runtime.memcpyAsync(dst, src, nbytes, runtime.memcpyDefault, self._stream.ptr)
-        stage.done.record(self._stream)
+        if stage:
+            stage.done.record(self._stream)
+
+
+def _is_direct(host: Array) -> bool:
+    """Whether it is locked, or so small that the driver's own staging is as fast."""
+    return len(host) <= _LEAST_STAGE or bool(cupy.cuda.runtime.pointerGetAttributes(host.ctypes.data).type)
 
 
 class CudaDevice(GpuDevice):
@@ -136,6 +151,20 @@ class CudaDevice(GpuDevice):
         assert isinstance(slab, _CudaSlab)
         with self._driver():
             return None if self._ledger is None else int(slab.memory.export())
+
+    def expect_copies(self, host: Slab) -> None:
+        assert host.host is not None
+        runtime, address = cupy.cuda.runtime, host.host.ctypes.data
+
+        def unlock() -> None:
+            with suppress(DeviceLostError), self._driver():
+                runtime.hostUnregister(address)
+
+        # Where the system refuses to lock it, copies are only slower.
+        with _locking, self._driver(), suppress(*_ERRORS):
+            if not host.unlock:
+                runtime.hostRegister(address, host.nbytes, _FOR_EVERY_GPU)
+                host.unlock = unlock
 
     def _allocate(self, nbytes: int) -> Slab:
         if self._ledger is None:

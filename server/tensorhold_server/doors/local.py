@@ -33,12 +33,13 @@ _WATCH = wire.METHODS["Watch"].number
 
 
 class _LocalCall(Call):
-    __slots__ = ("_alarm", "_first", "_line", "_patient", "_received", "finished")
+    __slots__ = ("_alarm", "_first", "_line", "_patient", "_received", "finished", "replied_early")
     lends = True
 
     def __init__(self, line: Line, kind: int, first: wire.Bytes, fds: list[int]) -> None:
         super().__init__()
         self.finished = kind == LAST  # the client has sent all that it will
+        self.replied_early = False  # so signals may be on their way
         self._line, self._received = line, fds
         self._first: wire.Bytes | None = first
         self._alarm: int | None = None
@@ -48,13 +49,21 @@ class _LocalCall(Call):
         if self._first is not None or self.finished:
             first, self._first = self._first, None
             return first
+        kind, message = self._frame()
+        self.finished = kind == LAST
+        return message
+
+    def await_signal(self) -> None:
+        if self._frame() != (MORE, b""):
+            raise InvalidArgumentError("a window's signal is an empty MORE frame")
+
+    def _frame(self) -> tuple[int, wire.Bytes]:
         try:
             kind, _, message, fds = _next_frame(self._line) if self._patient else self._line.receive()
         except OSError as error:
             raise _lost(error) from None
         framing.close_all(fds)
-        self.finished = kind == LAST
-        return message
+        return kind, message
 
     def send(self, kind: int, message: bytes) -> None:
         try:
@@ -66,9 +75,9 @@ class _LocalCall(Call):
         finally:
             framing.close_all(self.fds)
 
-    def reply_early(self, response: bytes) -> None:
+    def reply_early(self, response: bytes, *, patient: bool = False) -> None:
         self.send(MORE, response)
-        self._patient = True
+        self._patient, self.replied_early = patient, True
 
     def waker(self) -> Callable[[], None]:
         alarm = self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
@@ -197,10 +206,11 @@ class LocalDoor:
         except TensorholdError as error:
             framing.limit_silence(line.socket, self._store.settings.lease)  # a watch ends here
             _send_error(line, error)
+            return call is not None and call.finished and not call.replied_early
         finally:
             if call is not None:
                 call.close()
-        return call is not None and call.finished
+        return call.finished
 
 
 def _next_frame(line: Line) -> tuple[int, int, wire.Bytes, list[int]]:

@@ -8,8 +8,6 @@ import numpy as np
 from tensorhold._shared.dtypes import Array, DType, raw_bytes
 from tensorhold._shared.index import Selection
 from tensorhold._shared.spec import Shape, Spec, make_spec
-from tensorhold_server.devices.cpu import CpuDevice
-from tensorhold_server.engine.reduction import run_reduce
 from tensorhold_server.memory import Buffer, Pins, Pool
 from tensorhold_server.plan.map import Affine, plan_bytes, plan_clear_padding, plan_gather, plan_reorder
 from tensorhold_server.plan.reduce import ReducePlan
@@ -140,15 +138,7 @@ def gather(pins: Pins, src: Operand, picked: Selection, dtype: DType) -> Operand
     return Operand(spec, buffer)
 
 
-def reduce(pins: Pins, src: Buffer, plan: ReducePlan, ddof: float = 0, into: Pool | None = None) -> list[Operand]:
-    """With no pool to keep them in, the results pass through the host."""
-    sizes = [spec.nbytes for spec in plan.results]
-    buffers = pins.allocate_many(into or pins.memory.host, sizes, passing=into is None)
-    device = src.device
-    if not (
-        isinstance(device, CpuDevice) and buffers[0].pool is src.pool and device.reduce_into(plan, src, buffers[0])
-    ):
-        for start, pieces in run_reduce(device, plan, src, ddof):
-            for buffer, piece in zip(buffers, pieces, strict=True):
-                buffer.device.write(buffer, start * piece.itemsize, raw_bytes(piece))
+def reduce(pins: Pins, src: Buffer, plan: ReducePlan, *, passing: bool = False) -> list[Operand]:
+    buffers = pins.allocate_many(src.pool, [spec.nbytes for spec in plan.results], passing=passing)
+    src.device.reduce(plan, src, buffers)
     return list(map(Operand, plan.results, buffers))

@@ -1,4 +1,4 @@
-"""Reduce plans. A device sweeps one axis; `states` merges what is left."""
+"""Reduce plans. A device sweeps one axis into partial states, and merges what is left."""
 
 import itertools
 import math
@@ -37,9 +37,8 @@ _KIND_OF: dict[str, Kind] = {
 class Sweep(NamedTuple):
     """For each index of `shape`, reduce the `length` elements that lie `stride` apart from there.
 
-    The device cuts `length` into chunks, by this sweep's numbers alone, and gives a state for each:
-    arrays of shape `(chunks, *shape)`, as `states.State` lists them. Offsets and strides are positive and in
-    elements, `strides` falls, and nothing is empty. `shape` may have no axes.
+    The device cuts `length` into chunks, by this sweep's numbers alone, and has a state for each. Offsets and
+    strides are positive and in elements, `strides` falls, and nothing is empty. `shape` may have no axes.
     """
 
     kind: Kind
@@ -63,7 +62,7 @@ class Step(NamedTuple):
 
 
 class Part(NamedTuple):
-    """The steps that give `count` consecutive outputs."""
+    """The steps that give some consecutive outputs. A reduction of no elements has none."""
 
     start: int
     outputs: int
@@ -78,6 +77,7 @@ class ReducePlan:
     src: Spec
     axes: Shape
     reduced: int  # elements that go into each output
+    divisor: float  # of a mean or a variance
     results: tuple[Spec, ...]  # one, or for stats: min, max, mean, std, nans, infs
 
     def parts(self, limit: int) -> Iterator[Part]:
@@ -156,7 +156,7 @@ def _boxes(spec: Spec, ranges: tuple[range, ...], axes: Shape, tagged: bool) -> 
 
 
 @lru_cache(maxsize=1024)
-def plan_reduce(src: Spec, op: str, axes: Shape | None = None, keepdims: bool = False) -> ReducePlan:
+def plan_reduce(src: Spec, op: str, axes: Shape | None = None, keepdims: bool = False, ddof: float = 0) -> ReducePlan:
     """`axes` count from the start; None means all of them."""
     if not is_number(src.dtype):
         raise InvalidArgumentError(f"it is {src}, which is stored and moved but not computed on")
@@ -171,7 +171,7 @@ def plan_reduce(src: Spec, op: str, axes: Shape | None = None, keepdims: bool = 
     layout = "".join(src.layout.axes[axis] for axis in kept) if src.layout else None
     wide, dtypes = _types(op, src.dtype, reduced)
     results = tuple(make_spec(dtype, shape, layout) for dtype in dtypes)
-    return ReducePlan(op, _KIND_OF[op], wide, src, axes, reduced, results)
+    return ReducePlan(op, _KIND_OF[op], wide, src, axes, reduced, max(reduced - ddof, 0), results)
 
 
 def _types(op: str, dtype: DType, reduced: int) -> tuple[DType, tuple[DType, ...]]:

@@ -57,6 +57,10 @@ class Call(ABC):
         """The caller's process, if it sent it."""
         return None
 
-    def reply_early(self, response: bytes) -> None:
-        """Answer within an upload, and let the client take its time over the next request."""
+    def reply_early(self, response: bytes, *, patient: bool = False) -> None:
+        """Where the call lends: answer at once. With `patient`, the client may take its time over the next request."""
+        raise NotImplementedError
+
+    def await_signal(self) -> None:
+        """Where the call lends: wait until the client hands over a slot of a window."""
         raise NotImplementedError

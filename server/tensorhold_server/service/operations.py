@@ -108,19 +108,19 @@ def reduce(store: Store, call: Call, request: pb.ReduceRequest) -> wire.Stream:
         if not math.isfinite(request.ddof) or (request.ddof and OPS[request.op] not in ("var", "std")):
             raise InvalidArgumentError(f"ddof is a finite number for var and std, not {request.ddof} for this op")
         axes = parse_axes(spec, request.axes) if request.HasField("axes") else None
-        return plan_reduce(spec, OPS[request.op], axes, request.keepdims)
+        return plan_reduce(spec, OPS[request.op], axes, request.keepdims, request.ddof)
 
     def make(src: Operand) -> Operand:
         if request.op == pb.REDUCE_OP_STATS:
             raise InvalidArgumentError("stats gives six arrays, which one name cannot hold")
-        return moves.reduce(call.pins, src.buffer, planned(src.spec), request.ddof, src.buffer.pool)[0]
+        return moves.reduce(call.pins, src.buffer, planned(src.spec))[0]
 
     with attempt("reduce", ref.name):
         if request.HasField("into"):
             tensor = writes.derive(store, call, ref, request.into, make)
             return wire.stream([pb.ReduceResponse(tensors=[tensor]).SerializeToString()], (), 0)
         value, src = reads.read(store, call, ref)
-        results = moves.reduce(call.pins, src.buffer, planned(src.spec), request.ddof)
+        results = moves.reduce(call.pins, src.buffer, planned(src.spec), passing=True)
         head = reads.tensor_head(ref.name, value) + b"".join(reads.array_head(spec) for spec, _ in results)
         return reads.deliver(call, [head], [buffer for _, buffer in results])
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -17,10 +17,12 @@ from tensorhold._shared.errors import (
 from tensorhold._shared.messages import spec_message
 from tensorhold._shared.spec import Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
+from tensorhold.v1.tensor_pb2 import Loan
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, Memory, Pins, Pool, loans
 from tensorhold_server.registry import require
+from tensorhold_server.service import windows
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import Ref, described
 from tensorhold_server.value import Value
@@ -77,21 +79,28 @@ def sleep(store: Store, call: Call, timeout: float | None = None) -> None:
 
 
 def deliver(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.Stream:
-    """Send buffers for the client to keep. On the same host it copies large ones out of a loan."""
+    """Send buffers for the client to keep. On the same host it copies large ones out of a loan, or a window."""
     nbytes = wire.total_bytes(buffers)
-    if call.lends and nbytes > wire.LEND_ABOVE:
-        host = call.pins.memory.host
-        if sum(buffer.nbytes for buffer in buffers if buffer.pool is not host) <= wire.STAGE_UP_TO:
-            staged = [
-                each if each.pool is host else moves.clone(call.pins, each, host, passing=True) for each in buffers
-            ]
-            return lend(call, heads, staged)
-    return wire.stream(heads, _pieces(buffers), nbytes)
+    if not call.lends or nbytes <= wire.LEND_ABOVE:
+        return wire.stream(heads, _pieces(buffers), nbytes)
+    if all(buffer.slab.host is not None for buffer in buffers):
+        return lend(call, heads, buffers)
+    return _through_a_window(call, heads, buffers)
+
+
+def _through_a_window(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.Stream:
+    yield from heads[:-1]
+    windows.send(call, buffers, partial(_with_loan, heads[-1]))
+    return b""
+
+
+def _with_loan(head: bytes, loan: Loan) -> bytes:
+    return head + wire.nested(_LOAN, loan.SerializeToString())
 
 
 def lend(call: Call, heads: list[bytes], buffers: Sequence[Buffer], shared: Collection[Buffer] = ()) -> wire.Stream:
     yield from heads[:-1]
-    return heads[-1] + wire.nested(_LOAN, loans.lend(buffers, call.fds, shared).SerializeToString())
+    return _with_loan(heads[-1], loans.lend(buffers, call.fds, shared))
 
 
 def tensor_head(name: str, value: Value) -> bytes:

@@ -12,9 +12,9 @@ from tensorhold._shared.layout import parse_layout
 from tensorhold._shared.messages import if_version, parse_spec
 from tensorhold._shared.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold.v1.tensor_pb2 import TensorInfo
+from tensorhold.v1.tensor_pb2 import Loan, TensorInfo
 from tensorhold_server.memory import Buffer, Pool, loans
-from tensorhold_server.service import fields, reads
+from tensorhold_server.service import fields, reads, windows
 from tensorhold_server.service.call import Call
 
 _CACHED_BYTES = 256  # of a declaration
@@ -98,19 +98,29 @@ class Upload:
                 return
             self._next()
 
-    def staging_pool(self, destination: Pool) -> Pool:
-        if not self._lend_on:
-            return destination
-        if not self._call.lends:
+    def lending_pool(self) -> Pool | None:
+        """Where the client asks for a loan, if it does."""
+        if self._lend_on and not self._call.lends:
             raise FailedPreconditionError("only the local socket lends memory: send the bytes in `data`")
-        return reads.lending_pool(self._call.pins.memory, self._lend_on)
+        return reads.lending_pool(self._call.pins.memory, self._lend_on) if self._lend_on else None
+
+    def staging_pool(self, destination: Pool) -> Pool:
+        """Where the buffers to `fill` should lie. Bytes from the host go straight to any device."""
+        lender = self.lending_pool()
+        return destination if lender is None or lender is self._call.pins.memory.host else lender
 
     def fill(self, buffers: Sequence[Buffer], tensor: TensorInfo | None = None) -> None:
         """Return once the client has filled the buffers and committed."""
         call = self._call
-        if self._lend_on:
-            loan = loans.lend(buffers, call.fds, set(buffers))
-            call.reply_early(pb.CopyFromHostResponse(loan=loan, tensor=tensor).SerializeToString())
+
+        def offer(loan: Loan) -> bytes:
+            return pb.CopyFromHostResponse(loan=loan, tensor=tensor).SerializeToString()
+
+        if lender := self.lending_pool():
+            if buffers and buffers[0].pool is not lender:
+                windows.receive(call, buffers, offer)
+            else:
+                call.reply_early(offer(loans.lend(buffers, call.fds, set(buffers))), patient=True)
             buffers = ()
         spread = wire.Spread(buffers, _write)
         spread.feed(call.data)

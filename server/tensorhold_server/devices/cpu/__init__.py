@@ -2,6 +2,8 @@
 
 import math
 import platform
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,20 +13,20 @@ from tensorhold_server.devices.base import Device, Slab, Span
 from tensorhold_server.devices.cpu import general
 from tensorhold_server.devices.cpu.kernels.calls import run_together
 from tensorhold_server.devices.cpu.kernels.library import Library
+from tensorhold_server.devices.cpu.merging import reduce_in_parts
 from tensorhold_server.devices.cpu.shared_memory import SharedMemory, region, usable_memory
+from tensorhold_server.devices.cpu.states import State
 from tensorhold_server.devices.cpu.tiling import trimmed
 from tensorhold_server.devices.cpu.tuned_map import fit_map
 from tensorhold_server.devices.cpu.tuned_reduce import fit_finished, fit_reduce
 from tensorhold_server.devices.cpu.warming import common_recipes
 from tensorhold_server.plan.map import MapPlan
 from tensorhold_server.plan.reduce import ReducePlan, Sweep
-from tensorhold_server.plan.states import State
 
 
 class CpuDevice(Device):
     name = "cpu"
     slab_bytes = 16 << 20
-    reduce_states = 1 << 18
     tuned_from = 1 << 17  # elements in a box or a sweep; NumPy runs smaller ones
 
     def __init__(self) -> None:
@@ -34,12 +36,14 @@ class CpuDevice(Device):
         self.kernels = Library()
 
     def warm(self) -> None:
-        self.kernels.order(list(common_recipes(self.reduce_states)))
+        self.kernels.order(list(common_recipes()))
 
     def allocate(self, nbytes: int) -> Slab:
         return self._memory.allocate(nbytes)
 
     def free(self, slab: Slab) -> None:
+        if slab.unlock:
+            slab.unlock()
         self._memory.free(slab)
 
     def write(self, dst: Span, start: int, data: Array) -> None:
@@ -64,21 +68,22 @@ class CpuDevice(Device):
         if calls:
             run_together(calls)
 
-    def reduce(self, sweep: Sweep, src: Span) -> State:
+    def reduce(self, plan: ReducePlan, src: Span, results: Sequence[Span]) -> None:
+        # With many outputs, states cost more than the sweep. So a kernel writes the result itself where it can.
+        if plan.src.size >= self.tuned_from and (fitted := fit_finished(plan)):
+            sweep, launch = fitted
+            address, nbytes = region(results[0])
+            assert nbytes >= plan.results[0].nbytes
+            launch.write(self.kernels.get(launch.recipe), sweep, region(src), address, nbytes)
+        else:
+            flat = [_elements(span, spec.dtype) for span, spec in zip(results, plan.results, strict=True)]
+            reduce_in_parts(plan, partial(self._sweep, src), flat)
+
+    def _sweep(self, src: Span, sweep: Sweep) -> State:
         if sweep.length * math.prod(sweep.shape) >= self.tuned_from and (launch := fit_reduce(sweep)):
             # NumPy would round differently, so a reduction waits for its kernel.
             return launch.run(self.kernels.get(launch.recipe), sweep, region(src))
         return general.reduce(sweep, _elements(src, sweep.dtype))
-
-    def reduce_into(self, plan: ReducePlan, src: Span, dst: Span) -> bool:
-        """Whether a kernel could write the finished result. With many outputs, states cost more than the sweep."""
-        if plan.src.size < self.tuned_from or not (fitted := fit_finished(plan)):
-            return False
-        sweep, launch = fitted
-        address, nbytes = region(dst)
-        assert nbytes >= plan.results[0].nbytes
-        launch.write(self.kernels.get(launch.recipe), sweep, region(src), address, nbytes)
-        return True
 
 
 def _bytes(span: Span) -> Array:

@@ -8,10 +8,10 @@ import numpy as np
 from tensorhold._shared import parallel
 from tensorhold._shared.dtypes import FLOAT64, Array, cast, is_float
 from tensorhold._shared.tiles import tiles
+from tensorhold_server.devices.cpu.states import State, merge, stack
 from tensorhold_server.plan.boxes import Box, Walk
 from tensorhold_server.plan.map import Affine, MapPlan, Rows
 from tensorhold_server.plan.reduce import Sweep
-from tensorhold_server.plan.states import State, merge, stack
 
 _BLOCK = 1 << 17  # elements
 

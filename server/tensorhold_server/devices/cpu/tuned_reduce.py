@@ -18,9 +18,9 @@ from tensorhold_server.devices.cpu.kernels.recipes import (
     Loop,
     floor_power,
 )
+from tensorhold_server.devices.cpu.states import State
 from tensorhold_server.plan.boxes import Walk
 from tensorhold_server.plan.reduce import ReducePlan, Sweep, single_sweep
-from tensorhold_server.plan.states import State
 
 _FIELD_BYTES = 8
 _LANES = 16  # of float32 or int32, in a vector

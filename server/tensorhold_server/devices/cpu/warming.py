@@ -8,19 +8,20 @@ from tensorhold._shared.dtypes import FLOAT16, FLOAT32, UINT8
 from tensorhold._shared.index import select
 from tensorhold._shared.spec import make_spec
 from tensorhold_server.devices.cpu.kernels.recipes import Recipe
+from tensorhold_server.devices.cpu.merging import MOST_STATES
 from tensorhold_server.devices.cpu.tuned_map import fit_map
 from tensorhold_server.devices.cpu.tuned_reduce import fit_reduce
 from tensorhold_server.plan.map import Affine, plan_reorder, plan_scatter
 from tensorhold_server.plan.reduce import plan_reduce
 
 
-def common_recipes(reduce_states: int) -> Iterator[Recipe]:
+def common_recipes() -> Iterator[Recipe]:
     """Those of a vision pipeline and of float32 weights. Reductions lead, since their callers wait."""
     frames = make_spec(UINT8, (64, 224, 224, 3), "NHWC")
     inputs = frames.with_dtype(FLOAT32).with_layout("NCHW")
     for spec, axes in ((inputs, (0, 2, 3)), (frames, (0, 1, 2))):
         for op in ("sum", "var", "stats", "max", "min", "argmax"):
-            part = next(plan_reduce(spec, op, axes).parts(reduce_states))
+            part = next(plan_reduce(spec, op, axes).parts(MOST_STATES))
             yield from (launch.recipe for step in part.steps if (launch := fit_reduce(step.sweep)))
 
     ones = np.ones(3, FLOAT32)

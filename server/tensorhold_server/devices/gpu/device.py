@@ -1,25 +1,20 @@
 """A GPU device, apart from the calls that differ between CUDA and OpenCL."""
 
-import itertools
 import math
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from tensorhold._shared.dtypes import Array, raw_bytes
-from tensorhold._shared.sizes import round_up
-from tensorhold_server.devices.base import ALIGNMENT, Device, Slab, Span
+from tensorhold._shared.dtypes import Array
+from tensorhold_server.devices.base import Device, Slab, Span
 from tensorhold_server.devices.gpu.maps import map_launches
 from tensorhold_server.devices.gpu.program import Launch, Program
-from tensorhold_server.devices.gpu.sweeps import state_types, sweep_stages
+from tensorhold_server.devices.gpu.reductions import SOURCE, reduce_rounds
 from tensorhold_server.plan.map import MapPlan
-from tensorhold_server.plan.reduce import Sweep
-from tensorhold_server.plan.states import State
+from tensorhold_server.plan.reduce import ReducePlan
 
 _WORKING_BYTES = 512 << 20  # left out of the quota, for programs and the states of reductions
 
@@ -42,11 +37,12 @@ class Queue(ABC):
         """A buffer that lasts until `finish`."""
 
     @abstractmethod
-    def write(self, dst: Address, data: Array) -> None: ...
+    def write(self, dst: Address, data: Array) -> None:
+        """`data` must last until `finish`."""
 
     @abstractmethod
     def read(self, src: Address, out: Array) -> None:
-        """`out` is filled on return."""
+        """`out` is filled by `finish`."""
 
     @abstractmethod
     def launch(self, function: Any, launch: Launch, src: Address, dst: Address, tables: Any) -> None: ...
@@ -57,7 +53,6 @@ class Queue(ABC):
 
 class GpuDevice(Device):
     slab_bytes = 256 << 20
-    reduce_states = 1 << 20
     specialise_from = 32 << 20  # bytes moved; less work than this shares the general programs
 
     def __init__(self, memory_bytes: int) -> None:
@@ -104,21 +99,15 @@ class GpuDevice(Device):
             for function, launch in zip(functions, launches, strict=True):
                 queue.launch(function, launch, source, target, table_buffer)
 
-    def reduce(self, sweep: Sweep, src: Span) -> State:
-        stages, types, outputs = sweep_stages(sweep), state_types(sweep), math.prod(sweep.shape)
-        large = outputs * sweep.length * sweep.dtype.itemsize >= self.specialise_from
-        functions = [self._function(stage.launch, large and stage is stages[0]) for stage in stages]
-        sizes = (round_up(8 * len(types) * stage.chunks * outputs, ALIGNMENT) for stage in stages)
-        *starts, total = itertools.accumulate(sizes, initial=0)
-        fields = np.empty((len(types), stages[-1].chunks, *sweep.shape), np.uint64)
-        source = _address(src)
-        with self._queue() as queue:
-            states = queue.scratch(total)
-            for function, stage, start in zip(functions, stages, starts, strict=True):
-                queue.launch(function, stage.launch, source, Address(states, start), states)
-                source = Address(states, start)
-            queue.read(source, raw_bytes(fields))
-        return tuple(field.view(dtype) for field, dtype in zip(fields, types, strict=True))
+    def reduce(self, plan: ReducePlan, src: Span, results: Sequence[Span]) -> None:
+        large = plan.src.nbytes >= self.specialise_from
+        source, targets = _address(src), list(map(_address, results))
+        for stages, scratch_bytes in reduce_rounds(plan):
+            with self._queue() as queue:
+                buffers = source, Address(queue.scratch(scratch_bytes)) if scratch_bytes else source, *targets
+                for launch, read, written in stages:
+                    function = self._function(launch, large and read == SOURCE)
+                    queue.launch(function, launch, buffers[read], buffers[written], source.buffer)
 
     @contextmanager
     def _queue(self) -> Iterator[Queue]:

@@ -16,6 +16,20 @@ from tensorhold_server.plan.reduce import Kind
 
 Dialect: TypeAlias = Literal["cuda", "opencl"]
 Mode: TypeAlias = Literal["copy", "convert", "affine", "accumulate"]
+Result: TypeAlias = Literal[  # what `states.h` makes of a state
+    "partial",
+    "outcome",
+    "place",
+    "quotient",
+    "variance",
+    "deviation",
+    "finite_min",
+    "finite_max",
+    "finite_mean",
+    "finite_deviation",
+    "nan_count",
+    "infinity_count",
+]
 
 THREADS = 256  # in every block
 VECTOR_BYTES = 16
@@ -34,7 +48,7 @@ def _type_code(dtype: DType) -> int:
 TYPE_CODES = {dtype: _type_code(dtype) for dtype in numbers()}
 CODES: dict[str, int] = {
     **{dtype.name: code for dtype, code in TYPE_CODES.items()},
-    **{name: code for names in (Mode, Kind) for code, name in enumerate(get_args(names))},
+    **{name: code for names in (Mode, Kind, Result) for code, name in enumerate(get_args(names))},
 }
 
 
@@ -59,7 +73,8 @@ class Kernel(NamedTuple):
         settings = (len(loops), *(int(values.pop(name)) for name in self.settings))
         assert not values, values
         nest = b"".join(map(_packed, reversed(loops))).ljust(MAX_LOOPS * _LOOP.size, b"\0")
-        block = nest + struct.pack(f"{len(sizes)}q{len(settings)}i0q", *sizes, *settings)
+        shifts = bytes(map(_shift, reversed(loops)))
+        block = nest + struct.pack(f"{MAX_LOOPS}s{len(sizes)}q{len(settings)}i0q", shifts, *sizes, *settings)
         return Launch(self, settings, blocks, block)
 
 
@@ -86,7 +101,7 @@ class Program(NamedTuple):
             "shared_bytes": TILE_BYTES * 5 // 4,  # with room for the skew
         }
         plan = (
-            f"{_LOOP_TYPE}\ntypedef struct {{\n    Loop loops[{MAX_LOOPS}];\n"
+            f"{_LOOP_TYPE}\ntypedef struct {{\n    Loop loops[{MAX_LOOPS}];\n    u8 shifts[{MAX_LOOPS}];\n"
             f"    i64 {', '.join(('src', 'dst', 'tag', *kernel.sizes))};\n"
             f"    struct {{ int {', '.join(names)}; }} setting;\n}} Plan;"
         )
@@ -95,15 +110,18 @@ class Program(NamedTuple):
         return "\n".join((_text(dialect), *defines, plan, *texts))
 
 
-_LOOP_TYPE = "typedef struct { u32 extent, magic, shift; int tag; i64 src, dst; } Loop;"
-_LOOP = struct.Struct("IIIiqq")
+_LOOP_TYPE = "typedef struct { u32 extent, magic; i64 src, dst, tag; } Loop;"
+_LOOP = struct.Struct("IIqqq")
+
+
+def _shift(loop: Loop) -> int:
+    return (loop.extent - 1).bit_length()
 
 
 def _packed(loop: Loop) -> bytes:
-    """With the multiplier and the shift that divide by its extent (Granlund and Montgomery)."""
-    shift = (loop.extent - 1).bit_length()
-    magic = (((1 << shift) - loop.extent) << 32) // loop.extent + 1
-    return _LOOP.pack(loop.extent, magic, shift, loop.tag, loop.src, loop.dst)
+    """With the multiplier that, with its shift, divides by its extent (Granlund and Montgomery)."""
+    magic = (((1 << _shift(loop)) - loop.extent) << 32) // loop.extent + 1
+    return _LOOP.pack(loop.extent, magic, loop.src, loop.dst, loop.tag)
 
 
 @cache

@@ -16,17 +16,17 @@
 #endif
 
 // Offsets in elements, the indices of the two innermost loops, and what is left beyond the outermost.
-typedef struct { i64 src, dst; int tag; u32 inner, second, beyond; } Place;
+typedef struct { i64 src, dst, tag; u32 inner, second, beyond; } Place;
 
 // `item` is below 2^31, so that each division is a multiplication and a shift.
 FUNCTION Place locate(const Plan *p, u32 item) {
-    Place place = {p->src, p->dst, (int)p->tag, 0, 0, 0};
+    Place place = {p->src, p->dst, p->tag, 0, 0, 0};
     UNROLL for (u32 n = 0; n < RANK; n++) {
-        u32 outer = (mul_hi(item, p->loops[n].magic) + item) >> p->loops[n].shift;
+        u32 outer = (mul_hi(item, p->loops[n].magic) + item) >> p->shifts[n];
         u32 index = item - outer * p->loops[n].extent;
         place.src += index * p->loops[n].src;
         place.dst += index * p->loops[n].dst;
-        place.tag += (int)index * p->loops[n].tag;
+        place.tag += index * p->loops[n].tag;
         if (n == 0) place.inner = index;
         if (n == 1) place.second = index;
         item = outer;

@@ -35,7 +35,7 @@ KERNEL void column_reduce(PARAMETERS) {
     u32 chunk = cell / pitch, column = cell % pitch;
     UNROLL for (int k = 0; k < VECTOR; k++) {
         State state = state_of(p, tallies[k], chunk, p->chunks);
-        if (column < p->columns) store_state(p, dst_buffer + dst_start, chunk, at.dst + column, state);
+        if (column < p->columns) store_state(p, dst_buffer + dst_start, chunk * p->outputs + at.dst + column, state);
         if (++column == pitch) column = 0, chunk++;
     }
 }

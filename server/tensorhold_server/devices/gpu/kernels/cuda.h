@@ -25,3 +25,15 @@ typedef long long i64;
 #define as_uint(value) __float_as_uint(value)
 #define as_double(bits) __longlong_as_double(bits)
 #define as_ulong(value) ((u64)__double_as_longlong(value))
+
+FUNCTION float from_half(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+FUNCTION u16 to_half(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}

@@ -1,15 +1,18 @@
-// The second stage of a reduction: folds `src_chunks` states of each output into `chunks`, in a fixed order.
+// Folds the states that the loops walk: thread t takes items t, t + threads, ..., which have one output.
 
 KERNEL void merge_states(PARAMETERS) {
     const Plan *p = &plan;
-    Place at = locate(p, BLOCK * THREADS + THREAD);
-    if (at.beyond >= p->chunks) return;
-    GLOBAL const u64 *src = (GLOBAL const u64 *)(src_buffer + src_start) + at.inner;
-    State state = {{0, 0, 0, 0, 0, 0}}, other = state;
-    for (i64 chunk = at.beyond; chunk < p->src_chunks; chunk += p->chunks) {
-        EACH_FIELD(n) other.field[n] = src[(n * p->src_chunks + chunk) * p->outputs];
-        if (chunk == at.beyond) state = other;
-        else state = merged(p, state, other);
+    u32 first = BLOCK * THREADS + THREAD;
+    if (first >= p->threads) return;
+    State state = {{KIND == PROD ? cast(1, UINT8, WIDE_TYPE) : 0, 0, 0, 0, 0, 0}};  // of no elements
+    for (u32 item = first; item < p->items; item += (u32)p->threads) {
+        Place at = locate(p, item);
+        State next = load_state(p, src_buffer + src_start, p->src_pitch, at.src);
+        if (HAS_POSITION) next.field[POSITION] = next.field[POSITION] * p->tag_step + at.tag;
+        if (item == first) state = next;
+        else state = merged(p, state, next);
     }
-    store_state(p, dst_buffer + dst_start, at.beyond, at.inner, state);
+    i64 output = locate(p, first).dst;
+    if (RESUMES) state = merged(p, load_state(p, dst_buffer + dst_start, p->dst_pitch, output), state);
+    store_state(p, dst_buffer + dst_start, output, state);
 }

@@ -18,12 +18,12 @@ FUNCTION i64 integer_of(u64 bits, int type) {
     return type == INT32 ? (i64)(int)bits : (i64)bits;
 }
 
-// A float of under 32 bits. `overflow` is the code of infinity, or of NaN in a format without one.
+// bfloat16 or a float8. `overflow` is the code of infinity, or of NaN in a format without one.
 typedef struct { u32 mantissa, bias, sign, overflow; } Format;
 
 FUNCTION Format format_of(int type) {
     Format format;
-    format.mantissa = type == FLOAT16 ? 10 : type == BFLOAT16 ? 7 : type == FLOAT8_E4M3FN ? 3 : 2;
+    format.mantissa = type == BFLOAT16 ? 7 : type == FLOAT8_E4M3FN ? 3 : 2;
     format.sign = 8 * SIZE(type) - 1;
     u32 exponents = 1u << (format.sign - format.mantissa);
     format.bias = exponents / 2 - 1;
@@ -35,6 +35,7 @@ FUNCTION Format format_of(int type) {
 FUNCTION float float_of(u32 bits, int type) {
     if (type == FLOAT32) return as_float(bits);
     if (type == BFLOAT16) return as_float(bits << 16);
+    if (type == FLOAT16) return from_half((u16)bits);
     Format format = format_of(type);
     // Move the fields to a float's places. A product then corrects the exponent, of subnormals too.
     u32 gap = 8 - (format.sign - format.mantissa);
@@ -53,6 +54,7 @@ FUNCTION double double_of(u64 bits, int type) {
 }
 
 FUNCTION u32 narrowed(float value, int type) {
+    if (type == FLOAT16) return to_half(value);
     Format format = format_of(type);
     u32 dropped = 23 - format.mantissa, magnitude = as_uint(value) & 0x7fffffffu;
     u32 rebased = magnitude - ((127 - format.bias) << 23);

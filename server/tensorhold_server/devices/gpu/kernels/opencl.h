@@ -20,3 +20,11 @@ typedef long i64;
 #define BLOCK ((u32)get_group_id(0))
 
 #define UINT4 (uint4)
+
+FUNCTION float from_half(u16 bits) { return vload_half(0, (const half *)&bits); }
+
+FUNCTION u16 to_half(float value) {
+    u16 bits;
+    vstore_half_rte(value, 0, (half *)&bits);
+    return bits;
+}

@@ -46,12 +46,11 @@ KERNEL void row_reduce(PARAMETERS) {
     int length = at.beyond ? 0 : (int)min(p->length - first, p->chunk_length);
     State state = state_of(p, tally_chunk(p, src_buffer + src_start, at.src, length, lane, lanes), first, 1);
     put_state(p, shared + THREAD, state);
-    UNROLL_NEVER for (u32 gap = THREADS / 2; gap; gap /= 2) {
+    UNROLL_NEVER for (u32 gap = lanes / 2; gap; gap /= 2) {
         BARRIER;
         LOCAL u64 *mine = shared + THREAD;
-        if (gap < lanes && lane < gap)
-            put_state(p, mine, merged(p, state_at(p, mine), state_at(p, mine + gap)));
+        if (lane < gap) put_state(p, mine, merged(p, state_at(p, mine), state_at(p, mine + gap)));
     }
     if (lane || at.beyond) return;
-    store_state(p, dst_buffer + dst_start, at.inner, at.dst, state_at(p, shared + THREAD));
+    store_state(p, dst_buffer + dst_start, at.dst, state_at(p, shared + THREAD));
 }

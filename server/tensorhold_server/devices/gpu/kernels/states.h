@@ -1,8 +1,8 @@
-// The states of `plan/states.py`, and how two of them merge. In memory, each field is an array of its own.
+// Partial states of reductions: how two merge, and how one becomes a result. In memory, each field is an array.
 
 typedef struct { u64 field[6]; } State;
 enum { VALUE, POSITION };
-enum { COUNT, MEAN, M2, LEAST, MOST, NANS };
+enum { COUNT, MEAN, M2, LEAST, MOST, NANS };  // M2 is the sum of squared distances from the mean
 
 #define IS_TOTAL (KIND == SUM || KIND == PROD || KIND == ASUM || KIND == SUMSQ)
 #define HAS_MOMENTS (KIND == MOMENTS || KIND == STATS)
@@ -53,6 +53,33 @@ FUNCTION State merged(const Plan *p, State a, State b) {
     return a;
 }
 
-FUNCTION void store_state(const Plan *p, GLOBAL u8 *states, i64 chunk, i64 output, State state) {
-    EACH_FIELD(n) ((GLOBAL u64 *)states)[(n * p->chunks + chunk) * p->outputs + output] = state.field[n];
+FUNCTION u64 finished(const Plan *p, State state) {
+    u64 count = state.field[COUNT], nans = state.field[NANS];
+    if (RESULT == OUTCOME) return cast(state.field[VALUE], WIDE_TYPE, RESULT_TYPE);
+    if (RESULT == PLACE) return state.field[POSITION];
+    if (RESULT == NAN_COUNT) return nans;
+    if (RESULT == INFINITY_COUNT) return p->reduced - count - nans;
+    if (KIND == STATS && !count) return cast(INFINITY_32 | 1 << 22, FLOAT32, RESULT_TYPE);  // NaN
+    if (RESULT == FINITE_MIN) return cast(state.field[LEAST], WIDE_TYPE, RESULT_TYPE);
+    if (RESULT == FINITE_MAX) return cast(state.field[MOST], WIDE_TYPE, RESULT_TYPE);
+    if (RESULT == FINITE_MEAN) return cast(state.field[MEAN], FLOAT64, RESULT_TYPE);
+    double value = RESULT == QUOTIENT ? double_of(state.field[VALUE], WIDE_TYPE) : as_double(state.field[M2]);
+    value /= RESULT == FINITE_DEVIATION ? (double)count : as_double(p->divisor);
+    if (RESULT == DEVIATION || RESULT == FINITE_DEVIATION) value = sqrt(value);
+    return cast(as_ulong(value), FLOAT64, RESULT_TYPE);
+}
+
+FUNCTION State load_state(const Plan *p, GLOBAL const u8 *src, i64 pitch, i64 at) {
+    State state = {{0, 0, 0, 0, 0, 0}};
+    EACH_FIELD(n) state.field[n] = ((GLOBAL const u64 *)src)[n * pitch + at];
+    return state;
+}
+
+FUNCTION void store_state(const Plan *p, GLOBAL u8 *dst, i64 at, State state) {
+    if (RESULT == PARTIAL) {
+        EACH_FIELD(n) ((GLOBAL u64 *)dst)[n * p->dst_pitch + at] = state.field[n];
+    } else {
+        uint4 result = with_element(NO_BYTES, 0, RESULT_TYPE, finished(p, state));
+        store(dst + at * SIZE(RESULT_TYPE), SIZE(RESULT_TYPE), result);
+    }
 }

@@ -13,7 +13,7 @@ FUNCTION void map_item(const Plan *p, Place at, GLOBAL const u8 *src, GLOBAL u8 
     UNROLL for (u32 k = 0; k < VECTOR; k++) {
         if (PADDED && at.inner * VECTOR + k >= p->run) continue;
         u64 bits = PACKED ? element(in, k, SRC_TYPE) : load_element(src, at.src + k * p->src_step, SRC_TYPE);
-        bits = mapped(p, bits, tables, at.tag + (int)k * TAG_STEP, element(old, k, DST_TYPE));
+        bits = mapped(p, bits, tables, (int)at.tag + (int)k * TAG_STEP, element(old, k, DST_TYPE));
         out = with_element(out, k, DST_TYPE, bits);
     }
     store(dst, bytes, out);

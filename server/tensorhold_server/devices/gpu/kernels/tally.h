@@ -5,7 +5,10 @@ typedef struct {
     u64 least, most;            // in COMPARED_TYPE
     double origin, sum, sumsq;  // of distances from the first element, so that a variance does not cancel
     int position, count, nans;
+    int byte_sum, byte_sumsq;   // bytes come too fast to widen each; a tally takes few enough for these
 } Tally;
+
+#define SUMS_BYTES (SIZE(SRC_TYPE) == 1 && !IS_FLOAT(SRC_TYPE) && (HAS_MOMENTS || (IS_TOTAL && KIND != PROD)))
 
 // The narrowest type that `beats` knows and that holds every element.
 #define COMPARED_TYPE                                                            \
@@ -14,7 +17,7 @@ typedef struct {
 
 // The position starts at 0: if no element beats the starting extreme, then they all equal it.
 FUNCTION Tally empty_tally(const Plan *p) {
-    Tally tally = {0, 0, 0, 0, 0, 0, 0, 0, 0};
+    Tally tally = {0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0};
     if (KIND == PROD) tally.total = cast(1, UINT8, WIDE_TYPE);
     int type = COMPARED_TYPE;
     u64 infinity = type == FLOAT32 ? INFINITY_32 : (u64)0x7ff << 52;
@@ -26,25 +29,27 @@ FUNCTION Tally empty_tally(const Plan *p) {
 
 FUNCTION void take(const Plan *p, Tally *tally, u64 bits, int position) {
     double value = double_of(bits, SRC_TYPE);
-    if (IS_TOTAL) {
+    if (SUMS_BYTES) {
+        int byte = (int)integer_of(bits, SRC_TYPE);
+        tally->byte_sum += KIND == ASUM ? max(byte, -byte) : byte;
+        tally->byte_sumsq += byte * byte;
+        tally->count++;
+    } else if (IS_TOTAL) {
         u64 wide = WIDE_TYPE == FLOAT64 ? as_ulong(value) : (u64)integer_of(bits, SRC_TYPE);
         if (KIND == SUM) tally->total = plus(tally->total, wide, WIDE_TYPE);
         if (KIND == PROD) tally->total = times(tally->total, wide, WIDE_TYPE);
         if (KIND == ASUM) tally->total = as_ulong(as_double(tally->total) + fabs(value));
         if (KIND == SUMSQ) tally->total = as_ulong(fma(value, value, as_double(tally->total)));
-        return;
-    }
-    if (KIND == STATS && IS_FLOAT(SRC_TYPE) && !isfinite(value)) {
+    } else if (KIND == STATS && IS_FLOAT(SRC_TYPE) && !isfinite(value)) {
         tally->nans += value != value;
         return;
-    }
-    if (HAS_MOMENTS) {
+    } else if (HAS_MOMENTS) {
         if (!tally->count++) tally->origin = value;
         double distance = value - tally->origin;
         tally->sum += distance;
         tally->sumsq = fma(distance, distance, tally->sumsq);
     }
-    if (KIND == MOMENTS) return;
+    if (IS_TOTAL || KIND == MOMENTS) return;
     u64 key = integer_of(bits, SRC_TYPE);
     if (COMPARED_TYPE == FLOAT32) key = as_uint(float_of((u32)bits, SRC_TYPE));
     if (SIZE(COMPARED_TYPE) == 4) key = (u32)key;
@@ -60,6 +65,11 @@ FUNCTION void take(const Plan *p, Tally *tally, u64 bits, int position) {
 
 // The tally's position n stands for `first + n * step` along the sweep.
 FUNCTION State state_of(const Plan *p, Tally tally, i64 first, i64 step) {
+    if (SUMS_BYTES) {
+        tally.total = cast((u32)(KIND == SUMSQ ? tally.byte_sumsq : tally.byte_sum), INT32, WIDE_TYPE);
+        tally.sum = tally.byte_sum;
+        tally.sumsq = tally.byte_sumsq;
+    }
     u64 least = cast(tally.least, COMPARED_TYPE, WIDE_TYPE);
     u64 most = cast(tally.most, COMPARED_TYPE, WIDE_TYPE);
     State state = {{IS_TOTAL ? tally.total : SEEKS_MOST ? most : least, 0, 0, least, most, (u64)tally.nans}};

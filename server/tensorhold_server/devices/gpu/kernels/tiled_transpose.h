@@ -52,7 +52,7 @@ KERNEL void tiled_transpose(PARAMETERS) {
             u32 i = x / PADDED_RUN, r = x % PADDED_RUN;
             if (PADDED && (i >= rows || r >= RUN)) continue;
             uint4 in = load_local(tile + (row_start(p, i) + j * RUN + r) * SIZE(SRC_TYPE), SIZE(SRC_TYPE));
-            int tag = at.tag + (int)i * ROW_TAG + (int)j * COLUMN_TAG + (int)r * RUN_TAG;
+            int tag = (int)at.tag + (int)i * ROW_TAG + (int)j * COLUMN_TAG + (int)r * RUN_TAG;
             out = with_element(out, k, DST_TYPE, mapped(p, element(in, 0, SRC_TYPE), tables, tag, 0));
         }
         store(dst + (column * p->dst_pitch + start) * SIZE(DST_TYPE), DST_VECTOR * SIZE(DST_TYPE), out);

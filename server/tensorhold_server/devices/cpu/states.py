@@ -57,13 +57,13 @@ def merge(kind: Kind, state: State, axes: Shape) -> State:
             return (*merge("moments", state[:3], axes), least.min(axes), most.max(axes), nans.sum(axes))
 
 
-def finish(plan: ReducePlan, state: State, ddof: float) -> State:
+def finish(plan: ReducePlan, state: State) -> State:
     """One array for each of the plan's results, not yet in that result's dtype."""
     match plan.op:
         case "mean":
-            return (state[0] / plan.reduced,)
+            return (state[0] / plan.divisor,)
         case "var" | "std":
-            variance = state[2] / max(plan.reduced - ddof, 0)
+            variance = state[2] / plan.divisor
             return (variance if plan.op == "var" else np.sqrt(variance),)
         case "argmin" | "argmax":
             return state[1:]

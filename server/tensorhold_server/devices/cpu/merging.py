@@ -1,45 +1,42 @@
-"""Runs a reduce plan: the device sweeps, and the host merges and finishes a bounded part at a time."""
+"""Merges the states of a plan's sweeps and finishes them, a bounded part at a time."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tensorhold._shared import parallel
 from tensorhold._shared.dtypes import Array
 from tensorhold._shared.spec import dense_steps
-from tensorhold_server.devices.base import Device, Span
-from tensorhold_server.plan import states
+from tensorhold_server.devices.cpu import states
+from tensorhold_server.devices.cpu.states import State
 from tensorhold_server.plan.boxes import Walk
-from tensorhold_server.plan.reduce import Part, ReducePlan, Step
-from tensorhold_server.plan.states import State
+from tensorhold_server.plan.reduce import Part, ReducePlan, Step, Sweep
 
+MOST_STATES = 1 << 18  # of one chunk
 _PARTS_AT_ONCE = 8
 
 
-def run_reduce(device: Device, plan: ReducePlan, src: Span, ddof: float = 0) -> Iterator[tuple[int, State]]:
-    """For each part: the position of its first output, and its flat piece of each result."""
-    pieces: dict[int, State] = {}
+def reduce_in_parts(plan: ReducePlan, sweep: Callable[[Sweep], State], results: Sequence[Array]) -> None:
+    """`sweep` gives states of shape `(chunks, *shape)`, and `results` are flat."""
 
     def run_part(part: Part) -> None:
         with np.errstate(all="ignore"):
-            state = _merged(device, part, src) if plan.reduced else states.of_nothing(plan.kind, part.outputs)
-            results = zip(states.finish(plan, state, ddof), plan.results, strict=True)
-            pieces[part.start] = tuple(values.astype(spec.dtype, copy=False) for values, spec in results)
+            state = _merged(part, sweep) if plan.reduced else states.of_nothing(plan.kind, part.outputs)
+            for result, values in zip(results, states.finish(plan, state), strict=True):
+                result[part.start : part.start + part.outputs] = values
 
-    parts = plan.parts(device.reduce_states)
+    parts = plan.parts(MOST_STATES)
     while batch := list(itertools.islice(parts, _PARTS_AT_ONCE)):
         parallel.run(run_part, batch)
-        for part in batch:
-            yield part.start, pieces.pop(part.start)
 
 
-def _merged(device: Device, part: Part, src: Span) -> State:
+def _merged(part: Part, sweep: Callable[[Sweep], State]) -> State:
     merged: State = ()
     for step in part.steps:
         kind, shape = step.sweep.kind, step.sweep.shape
-        state = device.reduce(step.sweep, src)
+        state = sweep(step.sweep)
         if kind in ("argmin", "argmax"):
             state = state[0], _among_all_reduced(step, state[1])
         reducing = [axis + 1 for axis, stride in enumerate(step.out.strides) if stride == 0]

@@ -1,0 +1,70 @@
+"""Transfers between host arrays and a GPU, through the local socket's window."""
+
+import numpy as np
+import pytest
+
+import tensorhold as th
+from tensorhold._shared import parallel
+from tests import needs
+from tests.oracle import assert_same_bits, noise, sample
+from tests.servers import eventually, python
+
+SLOT = 2 << 20
+
+
+@pytest.fixture(params=needs.DEVICES[1:])
+def device(request):
+    return needs.device(request.param)
+
+
+@pytest.fixture
+def door():
+    return "local"
+
+
+@pytest.mark.parametrize("nbytes", [SLOT - 1, 3 * SLOT, 3 * SLOT + 1, 4 * SLOT, (150 << 20) + 7])
+def test_any_number_of_turns_comes_back_whole(store, nbytes):
+    values = noise((nbytes,), "uint8")
+    tensor = store.put("t", values)
+    assert_same_bits(tensor.copy_to_host(), values)
+    assert tensor[-9:].tobytes() == values[-9:].tobytes()  # not through the window
+
+
+def test_a_batch_of_any_strides_and_devices_shares_one_window(store):
+    arrays = {f"b/{n}": sample((n * 211, 997), seed=n)[:, :: n % 3 + 1] for n in range(8)}
+    store.put_many(arrays)
+    store["b/3"].reorder_(device="cpu")
+    for name, array in store.get_many(list(arrays)).items():
+        assert_same_bits(array, arrays[name])
+    out = np.empty(arrays["b/6"].shape[::-1], np.float32).T
+    assert_same_bits(store.get("b/6", out=out), arrays["b/6"])
+
+
+def test_a_transfer_takes_little_host_memory_and_a_killed_one_changes_nothing(store, settled):
+    store.put("t", [1])
+    code = """
+        from tensorhold._shared import parallel
+        parallel.copy = lambda *_: (print("copying"), sys.stdin.read())
+        th.connect(sys.argv[1]).put("t", np.zeros(400 << 20, "uint8"))
+    """
+    with python(code, store.address) as writer:
+        writer.stdout.readline()
+        assert 0 < store.info().devices["cpu"].used <= 48 << 20
+        writer.kill()
+    settled(store)
+    assert store.get("t").tolist() == [1]
+
+
+def test_a_client_that_stalls_is_dropped_and_sends_it_all_again(device, monkeypatch):
+    values, copy = noise((7 * SLOT,), "uint8"), parallel.copy
+    with th.embedded(device=device, lease=0.2) as store:
+        store.put("t", values)
+
+        def stall_once(dst, src):
+            monkeypatch.undo()
+            eventually(lambda: store.info().devices[device].used == values.nbytes)
+            copy(dst, src)
+
+        monkeypatch.setattr(parallel, "copy", stall_once)
+        store.put("t", ~values)
+        assert_same_bits(store.get("t"), ~values)
