@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 
-from tensorhold._shared.errors import STATUS_OF, TensorholdError
+from tensorhold._shared.errors import TensorholdError, status_of
 from tensorhold_server import logs, stopping
 from tensorhold_server.settings import parse_settings
 
@@ -34,7 +34,7 @@ def main() -> None:
     except TensorholdError as error:
         if started:
             sys.exit(f"tensorhold: {logs.printable(str(error))}")
-        print(json.dumps({"status": STATUS_OF[type(error)], "error": str(error)}), flush=True)
+        print(json.dumps({"status": status_of(error), "error": str(error)}), flush=True)
 
 
 def _follow_parent() -> None:

@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tensorhold._shared import wire
-from tensorhold._shared.errors import STATUS_OF, FailedPreconditionError, TensorholdError
+from tensorhold._shared.errors import FailedPreconditionError, TensorholdError, status_of
 from tensorhold_server.doors.access import Port
 from tensorhold_server.service import Call, Store, serve
 
@@ -87,7 +87,7 @@ class Metrics(Collector):
             last: bytes = end.value
             return last
         except TensorholdError as error:
-            code = STATUS_OF[type(error)]
+            code = status_of(error)
             raise
         finally:
             self._calls.labels(method.name, door, code).inc()

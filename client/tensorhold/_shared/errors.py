@@ -54,7 +54,7 @@ class KernelError(TensorholdError):
     """A user's kernel failed to compile, faulted or ran too long."""
 
 
-STATUS_OF: dict[type[TensorholdError], str] = {
+_STATUSES: dict[type, str] = {
     TensorholdError: "UNKNOWN",
     NotFoundError: "NOT_FOUND",
     AlreadyExistsError: "ALREADY_EXISTS",
@@ -68,7 +68,12 @@ STATUS_OF: dict[type[TensorholdError], str] = {
     DeadlineError: "DEADLINE_EXCEEDED",
     KernelError: "INTERNAL",
 }
-ERROR_OF = {status: error for error, status in STATUS_OF.items()}
+ERROR_OF: dict[str, type[TensorholdError]] = {status: error for error, status in _STATUSES.items()}
+
+
+def status_of(error: TensorholdError) -> str:
+    """The name of its gRPC status code."""
+    return next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
 
 
 class attempt:

@@ -13,12 +13,12 @@ import grpc
 
 from tensorhold._shared import limits, wire
 from tensorhold._shared.errors import (
-    STATUS_OF,
     AuthError,
     FailedPreconditionError,
     OutOfMemoryError,
     TensorholdError,
     UnavailableError,
+    status_of,
 )
 from tensorhold._shared.grpc_options import GRPC_OPTIONS, KEEPALIVE_MS
 from tensorhold_server.alarm import Alarm
@@ -192,4 +192,4 @@ class GrpcDoor:
 
 def _abort(context: grpc.ServicerContext, error: TensorholdError) -> NoReturn:
     details = str(error).encode(errors="backslashreplace")[:_DETAIL_BYTES].decode(errors="ignore")
-    context.abort(grpc.StatusCode[STATUS_OF[type(error)]], details)
+    context.abort(grpc.StatusCode[status_of(error)], details)

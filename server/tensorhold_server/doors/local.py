@@ -15,15 +15,16 @@ from pathlib import Path
 
 from tensorhold._shared import framing, limits, wire
 from tensorhold._shared.errors import (
-    STATUS_OF,
     FailedPreconditionError,
     InvalidArgumentError,
     OutOfMemoryError,
     TensorholdError,
     UnavailableError,
+    status_of,
 )
 from tensorhold._shared.framing import ERROR, LAST, MORE, Line
 from tensorhold_server import heap
+from tensorhold_server.doors.crowd import Crowd
 from tensorhold_server.service import Call, Serve, Store
 
 log = logging.getLogger(__name__)
@@ -129,7 +130,7 @@ class LocalDoor:
             raise FailedPreconditionError(f"cannot listen on {path}: {error.strerror or error}") from None
 
     def start(self, serve: Serve) -> None:
-        self._serve = serve
+        self._serve, self._crowd = serve, Crowd(self._answer)
         threading.Thread(target=self._accept, name="local door", daemon=True).start()
 
     def stop(self, grace: float) -> None:
@@ -176,21 +177,18 @@ class LocalDoor:
     def _converse(self, connection: socket.socket) -> None:
         line = Line(connection, max_descriptors=4)
         try:
-            while not self._stopping and self._answer(line):
-                pass
-        except OSError:
-            pass  # the client hung up
+            self._crowd.serve(line)
         finally:
             del self._threads[connection]
             line.close()
             heap.trim_soon()
 
-    def _answer(self, line: Line) -> bool:
-        """Serve one call. Returns whether the line is ready for another."""
-        call = None
+    def _answer(self, line: Line) -> float | None:
+        """Serve one call. Returns how long its work took, or None if the line can take no other."""
+        call, started = None, 0.0
         try:
             kind, number, first, fds = _next_frame(line)
-            call = _LocalCall(line, kind, first, fds)
+            call, started = _LocalCall(line, kind, first, fds), time.monotonic()
             if number not in _METHODS or kind == ERROR:
                 raise InvalidArgumentError(f"this server has no method number {number}")
             if number == _WATCH:  # one that does not read holds no memory, and is told what it has lost
@@ -200,17 +198,19 @@ class LocalDoor:
                 while True:
                     call.send(MORE, next(responses))
             except StopIteration as end:
+                seconds = time.monotonic() - started
                 call.send(LAST, end.value)
             finally:
                 responses.close()
+            ready = call.finished
         except TensorholdError as error:
             framing.limit_silence(line.socket, self._store.settings.lease)  # a watch ends here
             _send_error(line, error)
-            return call is not None and call.finished and not call.replied_early
+            seconds, ready = time.monotonic() - started, bool(call and call.finished and not call.replied_early)
         finally:
             if call is not None:
                 call.close()
-        return call.finished
+        return seconds if ready and not self._stopping else None
 
 
 def _next_frame(line: Line) -> tuple[int, int, wire.Bytes, list[int]]:
@@ -231,7 +231,7 @@ def _lost(error: OSError) -> UnavailableError:
 
 
 def _send_error(line: Line, error: TensorholdError) -> None:
-    line.send(ERROR, 0, f"{STATUS_OF[type(error)]} {error}".encode(errors="backslashreplace"))
+    line.send(ERROR, 0, f"{status_of(error)} {error}".encode(errors="backslashreplace"))
 
 
 def _turn_away(connection: socket.socket, cause: str) -> None:

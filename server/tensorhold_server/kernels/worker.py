@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from tensorhold._shared import framing, launches
-from tensorhold._shared.errors import STATUS_OF, FailedPreconditionError, TensorholdError
+from tensorhold._shared.errors import FailedPreconditionError, TensorholdError, status_of
 from tensorhold._shared.framing import ERROR, LAST, MORE, Line
 from tensorhold_server.kernels.job import BUILDING, FAULT, REFUSAL, RUNNING, Definition, Job, Outcome, encode
 from tensorhold_server.kernels.runner import Built, Fault, Runner
@@ -29,7 +29,7 @@ class Worker:
         try:
             answer = LAST, 0, encode(self._do(Job.decode(raw), fds))
         except TensorholdError as error:
-            answer = ERROR, REFUSAL, f"{STATUS_OF.get(type(error), 'UNKNOWN')} {_printable(str(error))}".encode()
+            answer = ERROR, REFUSAL, f"{status_of(error)} {_printable(str(error))}".encode()
         except Fault as fault:
             answer = ERROR, FAULT, f"INTERNAL {_printable(str(fault))}".encode()
         framing.close_all(fds)  # the loans end before the server hears
