@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from tensorhold import _mappings, _requests
 from tensorhold._connection import Connection
 from tensorhold._kinds import check_kind, copied_as_kind
 from tensorhold._shared import parallel, wire
-from tensorhold._shared.dtypes import UINT8, Array, raw_bytes
+from tensorhold._shared.dtypes import Array, raw_bytes
 from tensorhold._shared.errors import (
     DeadlineError,
     FailedPreconditionError,
@@ -38,8 +38,9 @@ class Download(NamedTuple):
 class Head(NamedTuple):
     tensors: list[TensorInfo]
     specs: list[Spec]
-    loan: Loan | None
-    data: wire.Bytes
+    loan: Loan | None = None  # of the arrays themselves
+    window: Loan | None = None
+    data: wire.Bytes = b""
 
 
 def waiting(request: Any) -> float:
@@ -122,22 +123,39 @@ def read_head(exchange: Exchange, method: wire.Method) -> Head:
         response, data = wire.decode_with_data(method.response, raw)
         tensors += response.tensors
         specs += map(parse_spec, response.arrays)
-        if data or response.HasField("loan"):
-            return Head(tensors, specs, None if data else response.loan, data)
-    return Head(tensors, specs, None, b"")
+        if data:
+            return Head(tensors, specs, data=data)
+        if response.HasField("loan"):
+            loan = response.loan
+            return Head(tensors, specs, window=loan) if loan.HasField("window") else Head(tensors, specs, loan)
+    return Head(tensors, specs)
+
+
+def chunks(exchange: Exchange, method: wire.Method, head: Head) -> Iterator[wire.Bytes]:
+    """The bytes of arrays that are not lent, to the end of the call. Each chunk lasts until the next is asked for."""
+    yield head.data
+    if head.window is not None:
+        with _mappings.borrowed(head.window, exchange.fds) as places:
+            nbytes = wire.total_bytes(head.specs)
+            for slot in _mappings.window_turns(head.window, places, exchange, nbytes, filling=False):
+                yield slot.data
+    while (raw := exchange.receive()) is not None:
+        yield wire.decode_with_data(method.response, raw)[1]
 
 
 def _copied(exchange: Exchange, method: wire.Method, head: Head, out: Any = None) -> Download:
     target = None if out is None else _checked_out(out, head.specs[0])
-    lent = head.loan is not None and not head.loan.HasField("window")
-    if target is not None and (lent or target.flags.c_contiguous):
+    if target is not None and (head.loan is not None or target.flags.c_contiguous):
         arrays = [target]
     else:
         arrays = [np.empty(spec.shape, spec.dtype) for spec in head.specs]
-    if head.loan is None:
-        _receive_into(exchange, method, head.data, arrays)
+    if head.loan is not None:
+        _copy_from_loan(head.loan, exchange.fds, arrays)
     else:
-        (_copy_from_loan if lent else _copy_from_window)(head.loan, exchange, arrays)
+        spread = wire.Spread(arrays, _write)
+        for chunk in chunks(exchange, method, head):
+            spread.feed(chunk)
+        spread.finish()
     if target is not None and arrays[0] is not target:
         parallel.copy(target, arrays[0])
     return Download(head.tensors, arrays if out is None else [out])
@@ -153,33 +171,14 @@ def _checked_out(out: Any, spec: Spec) -> Array:
     return array
 
 
-def _copy_from_loan(loan: Loan, exchange: Exchange, arrays: list[Array]) -> None:
+def _copy_from_loan(loan: Loan, fds: list[int], arrays: list[Array]) -> None:
     def copy(position: int) -> None:
         array, (mapping, offset) = arrays[position], places[position]
         parallel.copy(array, mapping.array(offset, array.dtype, array.shape, "numpy"))
 
-    with _mappings.borrowed(loan, exchange.fds) as places:
+    with _mappings.borrowed(loan, fds) as places:
         parallel.run_by_size(copy, [array.nbytes for array in arrays])
 
 
-def _copy_from_window(loan: Loan, exchange: Exchange, arrays: list[Array]) -> None:
-    def write(array: Array, start: int, piece: memoryview) -> None:
-        parallel.copy(raw_bytes(array)[start : start + len(piece)], np.frombuffer(piece, UINT8))
-
-    spread = wire.Spread(arrays, write)
-    with _mappings.borrowed(loan, exchange.fds) as places:
-        for slot in _mappings.window_turns(loan, places, exchange, wire.total_bytes(arrays), filling=False):
-            spread.feed(slot.data)
-    exchange.receive()
-
-
-def _receive_into(exchange: Exchange, method: wire.Method, data: wire.Bytes, arrays: list[Array]) -> None:
-    spread = wire.Spread(arrays, _write)
-    spread.feed(data)
-    while (raw := exchange.receive()) is not None:
-        spread.feed(wire.decode_with_data(method.response, raw)[1])
-    spread.finish()
-
-
 def _write(array: Array, start: int, piece: memoryview) -> None:
-    raw_bytes(array).data[start : start + len(piece)] = piece
+    parallel.copy_bytes(raw_bytes(array)[start : start + len(piece)], piece)

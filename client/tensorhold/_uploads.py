@@ -114,12 +114,11 @@ def _pour(sources: Sequence[Source], slots: Iterator[Array]) -> None:
     room: Array = np.empty(0, UINT8)
     for source in sources:
         for piece in source.pieces():
-            rest = np.frombuffer(piece, UINT8)
-            while len(rest):
+            while piece:
                 room = room if len(room) else next(slots)
-                count = min(len(rest), len(room))
-                parallel.copy(room[:count], rest[:count])
-                room, rest = room[count:], rest[count:]
+                count = min(len(piece), len(room))
+                parallel.copy_bytes(room[:count], piece[:count])
+                room, piece = room[count:], piece[count:]
     next(slots, None)  # hands over the last
 
 

@@ -68,3 +68,14 @@ def test_a_client_that_stalls_is_dropped_and_sends_it_all_again(device, monkeypa
         monkeypatch.setattr(parallel, "copy", stall_once)
         store.put("t", ~values)
         assert_same_bits(store.get("t"), ~values)
+
+
+@pytest.mark.parametrize("file", ["x.safetensors", "x.npz", "x.npy", "x.binaryproto"])
+def test_a_file_is_saved_and_loaded_through_a_window(store, settled, tmp_path, file):
+    values = sample((2500, 1001))
+    store.put("out/x", values)
+    store.save(tmp_path / file, prefix="out/")
+    store.load(tmp_path / file, prefix="in/")
+    (loaded,) = store.get_many("in/").values()
+    assert_same_bits(loaded, values)
+    settled(store)

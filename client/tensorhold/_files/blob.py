@@ -81,7 +81,7 @@ def write(path: Path, tensors: Sequence[Outgoing]) -> None:
         raise InvalidArgumentError(f"a Caffe blob holds under 2 GiB, and {quote(key)} needs {format_size(nbytes)}")
     blob = _Blob(shape={"dim": spec.shape})
     for name, tensor in zip(_FIELDS[spec.dtype], tensors, strict=False):
-        values = np.frombuffer(b"".join(tensor.pieces), spec.dtype)
+        values = np.frombuffer(b"".join(map(bytes, tensor.pieces)), spec.dtype)
         for start in range(0, spec.size, 1 << 16):  # as a list, an array takes eight times the room
             getattr(blob, name).extend(values[start : start + (1 << 16)].tolist())
     with drafting(path) as file:

@@ -25,7 +25,7 @@ class Outgoing(NamedTuple):
     key: str
     spec: Spec  # logical: its layout has no blocks
     metadata: Mapping[str, str]
-    pieces: Iterator[memoryview]  # to be read to the end before the next tensor's
+    pieces: Iterator[memoryview]  # each lasts until the next; read them all before the next tensor's
 
 
 class Transfer(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 
 from tensorhold import _mappings, _requests
 from tensorhold._connection import Connection
-from tensorhold._downloads import read_head
+from tensorhold._downloads import chunks, read_head
 from tensorhold._files import formats
 from tensorhold._files.entries import Outgoing, Progress, Transfer
 from tensorhold._files.paths import as_path
@@ -22,7 +22,7 @@ from tensorhold._shared.errors import InvalidArgumentError, NotFoundError, Unava
 from tensorhold._shared.messages import parse_spec
 from tensorhold._shared.sizes import parse_size
 from tensorhold._shared.spec import make_spec
-from tensorhold._transports import Exchange, Transport
+from tensorhold._transports import Transport
 from tensorhold.v1 import store_pb2 as pb
 
 _METHOD = wire.METHODS["CopyToHost"]
@@ -47,7 +47,7 @@ def save(
                 raise _nothing_under(prefix)
             sizes = [spec.nbytes for spec in head.specs]
             if head.loan is None:
-                arrays = _streamed(exchange, head.data, sizes)
+                arrays = _streamed(chunks(exchange, _METHOD, head), sizes)
             else:
                 arrays = _lent(stack.enter_context(_mappings.borrowed(head.loan, exchange.fds)), sizes)
             tensors = []
@@ -111,16 +111,16 @@ def _lent(places: Sequence[tuple[_mappings.Mapping, int]], sizes: Sequence[int])
     return list(map(pieces, places, sizes))
 
 
-def _streamed(exchange: Exchange, first: wire.Bytes, sizes: Sequence[int]) -> list[Iterator[memoryview]]:
-    data = memoryview(first)
+def _streamed(arriving: Iterator[wire.Bytes], sizes: Sequence[int]) -> list[Iterator[memoryview]]:
+    data = memoryview(b"")
 
     def pieces(nbytes: int) -> Iterator[memoryview]:
         nonlocal data
         while nbytes:
             while not data:
-                if (raw := exchange.receive()) is None:
+                if (chunk := next(arriving, None)) is None:
                     raise UnavailableError("the download ended early")
-                data = memoryview(wire.decode_with_data(_METHOD.response, raw)[1])
+                data = memoryview(chunk)
             piece, data = data[:nbytes], data[nbytes:]
             nbytes -= len(piece)
             yield piece

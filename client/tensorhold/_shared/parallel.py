@@ -110,3 +110,11 @@ def copy(dst: Array, src: Array) -> None:
     else:
         share = max(-(-dst.size // CORES), _SHARE_BYTES // dst.itemsize)
         run(lambda tile: np.copyto(dst[tile], src[tile]), tiles(dst.shape, share))
+
+
+def copy_bytes(dst: Array, src: memoryview) -> None:
+    """As `copy`, to flat uint8."""
+    if len(src) < _SMALL_BYTES:
+        dst.data[:] = src
+    else:
+        copy(dst, np.frombuffer(src, np.uint8))

@@ -12,10 +12,12 @@ from collections.abc import Container, Sequence
 
 from tensorhold._shared import locks
 from tensorhold._shared.errors import OutOfMemoryError
-from tensorhold._shared.libc import PAGE
+from tensorhold._shared.libc import HUGE_PAGE, PAGE
 from tensorhold._shared.sizes import round_up
 from tensorhold.v1.tensor_pb2 import Loan
 from tensorhold_server.memory.pool import Buffer, Lock
+
+_FEW_PAGES = 64 << 10  # bytes
 
 _numbers = itertools.count()
 _recording = threading.Lock()
@@ -55,8 +57,11 @@ def lend(buffers: Sequence[Buffer], fds: list[int], shared: Container[Buffer] = 
             base = 0
             loan.mappings.add(nbytes=first.slab.nbytes, gpu_uuid=first.device.uuid, shared=writable)
         else:
-            base, last = min(starts.values()) // PAGE * PAGE, max(starts, key=starts.__getitem__)
-            loan.mappings.add(offset=base, nbytes=round_up(starts[last] + last.room - base, PAGE), shared=writable)
+            last = max(starts, key=starts.__getitem__)
+            start, end = min(starts.values()), starts[last] + last.room
+            page = HUGE_PAGE if end - start > _FEW_PAGES else PAGE  # a huge page that is mapped whole faults once
+            base = start // page * page
+            loan.mappings.add(offset=base, nbytes=round_up(end - base, page), shared=writable)
         places.update({buffer: (index, start - base) for buffer, start in starts.items()})
     loan.mapping_indices.extend([places[buffer][0] for buffer in buffers])
     loan.offsets.extend([places[buffer][1] for buffer in buffers])
