@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -131,7 +132,7 @@ def read_head(exchange: Exchange, method: wire.Method) -> Head:
     return Head(tensors, specs)
 
 
-def chunks(exchange: Exchange, method: wire.Method, head: Head) -> Iterator[wire.Bytes]:
+def chunks(exchange: Exchange, method: wire.Method, head: Head) -> Generator[wire.Bytes, None, None]:
     """The bytes of arrays that are not lent, to the end of the call. Each chunk lasts until the next is asked for."""
     yield head.data
     if head.window is not None:
@@ -153,8 +154,9 @@ def _copied(exchange: Exchange, method: wire.Method, head: Head, out: Any = None
         _copy_from_loan(head.loan, exchange.fds, arrays)
     else:
         spread = wire.Spread(arrays, _write)
-        for chunk in chunks(exchange, method, head):
-            spread.feed(chunk)
+        with closing(chunks(exchange, method, head)) as arriving:
+            for chunk in arriving:
+                spread.feed(chunk)
         spread.finish()
     if target is not None and arrays[0] is not target:
         parallel.copy(target, arrays[0])

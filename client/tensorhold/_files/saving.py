@@ -5,7 +5,7 @@ It is a single download, which the server keeps at one moment for as long as it 
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ def save(
                 raise _nothing_under(prefix)
             sizes = [spec.nbytes for spec in head.specs]
             if head.loan is None:
-                arrays = _streamed(chunks(exchange, _METHOD, head), sizes)
+                arrays = _streamed(stack.enter_context(closing(chunks(exchange, _METHOD, head))), sizes)
             else:
                 arrays = _lent(stack.enter_context(_mappings.borrowed(head.loan, exchange.fds)), sizes)
             tensors = []
