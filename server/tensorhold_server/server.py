@@ -1,8 +1,10 @@
 """Puts the parts together, and takes them down in order."""
 
+import gc
 import logging
 import os
 import resource
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -29,6 +31,7 @@ from tensorhold_server.watches import Watches
 log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 5.0
+_GIL_SECONDS = 5e-4  # a small call beside a large batch waits this long for the GIL, several times
 
 
 class Running(NamedTuple):
@@ -89,6 +92,7 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     card = folder / f"{stem}.card"
     stack.enter_context(published(card, cards.Card(str(own), store.socket, made_token)))
 
+    gc.freeze()  # a full collection would hold up every call while it walked the modules
     local.start(serve_call)
     remote.start(serve_call, settings.token or made_token)
     stack.callback(remote.refuse_new_calls)
@@ -137,4 +141,5 @@ def _tune_process() -> None:
     os.environ.pop(TOKEN_VARIABLE, None)  # no child process inherits it
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    sys.setswitchinterval(_GIL_SECONDS)
     heap.tune()

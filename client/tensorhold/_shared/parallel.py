@@ -20,6 +20,7 @@ Item = TypeVar("Item")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _SHARE_BYTES = 2 << 20  # less than this is copied before another thread wakes
 _SMALL_BYTES = 128 << 10
+_LONG_JOB = 4  # items for each core
 
 
 @cache
@@ -72,12 +73,18 @@ def run(work: Callable[[Item], object], items: Iterable[Item]) -> None:
         return
     pending = iter(items)
     errors: list[BaseException] = []
+    gives_way = len(items) > _LONG_JOB * CORES and sys.platform == "linux"
+
+    def take_items() -> None:
+        for item in pending:
+            work(item)
+            if gives_way:  # or each thread that a small call wakes would wait for the scheduler's next tick
+                os.sched_yield()
 
     def assist(turn: threading.Lock) -> None:
         if turn.acquire(blocking=False):
             try:
-                for item in pending:
-                    work(item)
+                take_items()
             except BaseException as error:
                 errors.append(error)
             turn.release()
@@ -85,8 +92,7 @@ def run(work: Callable[[Item], object], items: Iterable[Item]) -> None:
     turns = [threading.Lock() for _ in range(min(CORES, len(items)) - 1)]
     try:
         _pool().submit([partial(assist, turn) for turn in turns])
-        for item in pending:
-            work(item)
+        take_items()
     finally:
         # Even after an error, since helpers write to memory that the caller will free.
         for turn in turns:

@@ -22,6 +22,7 @@ Region: TypeAlias = tuple[int, int]  # an address, and the bytes that may be tou
 
 _LEAST_SHARE_BYTES = 1 << 20  # less than this is done before another thread wakes
 _CACHED_SHARE_BYTES = 2 << 20
+_MOST_SHARE_BYTES = 16 << 20  # other calls get a core between shares
 _SHARES_PER_CORE = 4
 
 
@@ -83,8 +84,7 @@ def run_together(calls: Sequence[Call]) -> None:
     """The boxes of one plan share cache lines, so each share does the same fraction of all of them."""
     nbytes = sum(call.nbytes for call in calls)
     shares = min(max(nbytes // _LEAST_SHARE_BYTES, 1), parallel.CORES * _SHARES_PER_CORE)
-    if len(calls) > 1:
-        shares = max(shares, nbytes // _CACHED_SHARE_BYTES)
+    shares = max(shares, nbytes // (_CACHED_SHARE_BYTES if len(calls) > 1 else _MOST_SHARE_BYTES))
     whole = shares**2
 
     def run_share(left: int) -> None:
