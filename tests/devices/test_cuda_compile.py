@@ -111,6 +111,17 @@ def test_hot_reorders_move_16_bytes_at_a_time_and_never_divide(nvrtc, launch):
     assert not re.search(r"ld\.global\.u(8|16)|\b(div|rem)\.", ptx)
 
 
+@pytest.mark.parametrize("shape", [(4001, 4003), (3, 49729), (49729, 67)], ids=str)
+@pytest.mark.parametrize("dtype", ["uint8", "float16"])
+def test_unaligned_rows_still_move_in_16_bytes(nvrtc, dtype, shape):
+    src, dst = (make_spec(np.dtype(dtype), (999, *each)) for each in (shape, shape[::-1]))
+    (launch,), _ = map_launches(plan_reorder(src, dst, (0, 2, 1)))
+    ptx = ptx_of(nvrtc, launch)
+    assert set(re.findall(r"ld\.global\S*", ptx)) == {"ld.global.v4.u32"}
+    assert "st.global.v4.u32" in ptx
+    assert_fits_in_registers(nvrtc, launch)
+
+
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 @pytest.mark.parametrize(("op", "dtype"), [("sum", "uint8"), ("argmax", "float16"), ("stats", "float32")])
 def test_hot_reductions_keep_several_16_byte_loads_in_flight(nvrtc, op, dtype, layout):

@@ -25,7 +25,7 @@ from tests.devices.test_maps import LAYOUTS, awkward, spec_of
 from tests.devices.test_reductions import check, factors
 from tests.oracle import assert_same_bits, assert_same_values, noise, sample, stored
 
-extents = st.sampled_from([1, 2, 3, 4, 6, 8, 16, 17, 24, 48, 64, 100, 130, 256])
+extents = st.sampled_from([1, 2, 3, 4, 6, 8, 16, 17, 24, 48, 64, 67, 100, 130, 256, 301])
 shapes = st.tuples(st.integers(1, 3), extents, st.sampled_from([1, 2, 5, 16]), extents)
 
 
@@ -187,6 +187,13 @@ def test_every_narrow_float_and_every_tie_between_two_converts_exactly(gpu, narr
 )
 def test_specialised_maps_agree_with_numpy(specialised, before, after, channels, dtype, target):
     check_reorder(specialised, sample((2, channels, 60, 76), dtype), before, after, target)
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(3, "uint8"), (67, "float16"), (201, "uint8")])
+def test_specialised_maps_of_unaligned_rows_agree_with_numpy(specialised, channels, dtype):
+    array = sample((3, channels, 67, 71), dtype)
+    check_reorder(specialised, array, "NCHW", "NHWC")
+    check_reorder(specialised, array, "NHWC", "NCHW", "float16")
 
 
 def test_a_specialised_cast_agrees_with_numpy(specialised):

@@ -98,6 +98,7 @@ def test_long_sums_stay_accurate_and_variance_does_not_cancel(rig, axes):
     far = sample((1 << 19, 4)) + np.float32(1e6)
     far[0] = 0 if axes is None else far[0]
     check(rig, far, "var", axes)
+    check(rig, np.array([[255, 200], [254, 200], [255, 201]], np.uint8), "var", axes)
     farther = sample((1 << 19, 4), "float64") + 1e9
     np.testing.assert_allclose(reduced(rig, farther, "var", axes)[0], farther.var(axes), rtol=1e-6)
 

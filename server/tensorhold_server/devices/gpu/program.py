@@ -35,6 +35,7 @@ THREADS = 256  # in every block
 VECTOR_BYTES = 16
 TURNS = 4  # items for each thread of the strided map
 TILE_BYTES = 16 << 10
+SHARED_BYTES = TILE_BYTES * 5 // 4  # with room for gaps between its rows
 MAX_LOOPS = 22  # the parameters must fit in OpenCL's 1 KiB
 MAX_ITEMS = 1 << 30  # in one launch, so that only offsets need 64 bits
 
@@ -98,7 +99,7 @@ class Program(NamedTuple):
             "specialised": int(self.settings is not None),
             "threads": THREADS,
             "turns": TURNS,
-            "shared_bytes": TILE_BYTES * 5 // 4,  # with room for the skew
+            "shared_bytes": SHARED_BYTES,
         }
         plan = (
             f"{_LOOP_TYPE}\ntypedef struct {{\n    Loop loops[{MAX_LOOPS}];\n    u8 shifts[{MAX_LOOPS}];\n"

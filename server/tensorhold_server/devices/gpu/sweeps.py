@@ -35,7 +35,7 @@ COLUMN_REDUCE = Kernel(
 _ROW_THREADS, _COLUMN_THREADS = 1 << 20, 1 << 18  # enough to fill the largest GPUs
 _LOADS = 32  # by one thread, before another chunk is worth its state
 _LANE_LOADS = 4  # by one thread, before another lane is worth its state
-_MOST_TAKEN = 1 << 15  # elements in one tally, so that the sums of bytes fit 32 bits
+_MOST_TAKEN = 1 << 15  # elements in one tally, so that the sums and ranks of bytes fit 32 bits
 _MOST_TALLIES = {"moments": 8, "stats": 4}  # that fit in one thread's registers
 
 

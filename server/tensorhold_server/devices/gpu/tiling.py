@@ -2,19 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from tensorhold_server.devices.gpu.program import TILE_BYTES, VECTOR_BYTES, Loop, ceil_div, power_below
+from tensorhold_server.devices.gpu.program import SHARED_BYTES, TILE_BYTES, VECTOR_BYTES, Loop, ceil_div, power_below
 
 _SHORT_ROW = 128  # elements; a tile takes rows up to this long whole
 _LONG_RUN_BYTES = 128  # runs this long fill whole cache lines without a tile
+_WORD_BYTES = 4  # narrower accesses cannot keep up with memory
 _SMALL_PLANE = 512  # elements; a smaller one would leave most of a block idle, and the cache holds it
 
 
 @dataclass(frozen=True, slots=True)
 class Tiling:
     SETTINGS: ClassVar = (
-        *("rows", "columns", "run", "padded_run", "pitch", "dense_src", "skew", "skew_rows"),
+        *("rows", "columns", "run", "padded_run", "pitch", "skew", "skew_rows"),
+        *("dense_src", "dense_dst", "ragged_src", "ragged_dst"),
         *("src_vector", "dst_vector", "row_tag", "column_tag", "run_tag"),
     )
     SIZES: ClassVar = ("all_rows", "padded_rows", "all_columns", "src_pitch", "dst_pitch", "rows_first")
@@ -45,6 +47,15 @@ class _Plane:
         return self.column.dst == self.padded_rows * self.padded_run <= _SHORT_ROW
 
 
+class _Side(NamedTuple):
+    """How a tile is read or written."""
+
+    vector: int
+    dense: bool
+    ragged: bool
+    pitch: int  # between its stretches, within the tile
+
+
 def tiling_of(origin: Loop, loops: list[Loop], pad: int, src_size: int, dst_size: int) -> Tiling | None:
     """None for a box that the strided map runs as well."""
     plane = _plane(loops, pad, min(src_size, dst_size))
@@ -52,23 +63,17 @@ def tiling_of(origin: Loop, loops: list[Loop], pad: int, src_size: int, dst_size
         return None
     row, column, run = plane.row, plane.column, plane.run
     rows, columns = _tile_shape(plane, TILE_BYTES // src_size)
-    pitch = row.src if plane.dense_src else columns * run.extent
-    width = rows * plane.padded_run
     down = Loop(ceil_div(plane.padded_rows, rows), *(rows * step for step in row[1:]))
     across = Loop(ceil_div(column.extent, columns), *(columns * step for step in column[1:]))
     starts = [origin, *plane.outer, *(loop for loop in (down, across) if loop.extent > 1)]
 
-    src_rows = () if plane.dense_src else (row.src, pitch)
-    src_vector = math.gcd(VECTOR_BYTES // src_size, *src_rows, *(loop.src for loop in starts))
-    dst_rows: tuple[int, ...] = (column.dst, width, plane.padded_rows * plane.padded_run)
-    if column.dst == width and down.extent == 1 and rows == plane.padded_rows:
-        dst_rows = (column.extent * width,)
-    dst_vector = math.gcd(VECTOR_BYTES // dst_size, *dst_rows, *(loop.dst for loop in starts))
+    src = _reading(plane, rows, columns, src_size, math.gcd(*(loop.src for loop in starts)))
+    dst = _writing(plane, rows, dst_size, math.gcd(*(loop.dst for loop in starts)))
 
     # Neighbouring threads read rows this far apart. An odd number of vectors between them avoids conflicts.
-    skew_rows = power_below(dst_vector // plane.padded_run)
-    skew = max(src_vector, 4 // src_size)
-    if skew_rows * pitch % (4 * skew):
+    skew_rows = power_below(dst.vector // plane.padded_run)
+    skew = max(src.vector, _WORD_BYTES // src_size)
+    if src.ragged or skew_rows * src.pitch % (4 * skew):
         skew = 0
     rows_first = down.extent <= across.extent  # so that neighbouring blocks finish a stretch of memory
     values = {
@@ -76,12 +81,15 @@ def tiling_of(origin: Loop, loops: list[Loop], pad: int, src_size: int, dst_size
         "columns": columns,
         "run": run.extent,
         "padded_run": plane.padded_run,
-        "pitch": pitch,
-        "dense_src": plane.dense_src,
+        "pitch": src.pitch,
+        "dense_src": src.dense,
+        "dense_dst": dst.dense,
+        "ragged_src": src.ragged,
+        "ragged_dst": dst.ragged,
         "skew": skew,
         "skew_rows": skew_rows,
-        "src_vector": src_vector,
-        "dst_vector": dst_vector,
+        "src_vector": src.vector,
+        "dst_vector": dst.vector,
         "row_tag": row.tag,
         "column_tag": column.tag,
         "run_tag": run.tag,
@@ -93,6 +101,29 @@ def tiling_of(origin: Loop, loops: list[Loop], pad: int, src_size: int, dst_size
         "rows_first": rows_first,
     }
     return Tiling([*plane.outer, *((across, down) if rows_first else (down, across))], values)
+
+
+def _reading(plane: _Plane, rows: int, columns: int, size: int, start_multiple: int) -> _Side:
+    full, dense, length = VECTOR_BYTES // size, plane.dense_src, columns * plane.run.extent
+    vector = math.gcd(full, start_multiple, *(() if dense else (plane.row.src, length)))
+    if dense:
+        ragged = vector * size < _WORD_BYTES
+        return _Side(full if ragged else vector, dense, ragged, plane.row.src)
+    # No vector may hold parts of two rows, and each row must be aligned as it is in `src`.
+    pitch = length + full - 1 + (plane.row.src - length + 1) % full
+    if vector * size < _WORD_BYTES and length >= 2 * full and (rows * pitch + full) * size <= SHARED_BYTES:
+        return _Side(full, dense, True, pitch)
+    return _Side(vector, dense, False, length)
+
+
+def _writing(plane: _Plane, rows: int, size: int, start_multiple: int) -> _Side:
+    full, width, column = VECTOR_BYTES // size, rows * plane.padded_run, plane.column
+    dense = column.dst == width and rows == plane.padded_rows
+    lengths = (column.extent * width,) if dense else (column.dst, width, plane.padded_rows * plane.padded_run)
+    vector = math.gcd(full, start_multiple, *lengths)
+    if vector * size < _WORD_BYTES and (dense or width % full == 0):
+        return _Side(full, dense, True, width)
+    return _Side(vector, dense and width % vector > 0, False, width)  # whole rows need no division
 
 
 def _plane(loops: list[Loop], pad: int, size: int) -> _Plane | None:

@@ -1,6 +1,6 @@
 // Finding a thread's elements, and moving up to 16 aligned bytes of them at once.
 //
-// A load may reach past the last element that it needs, but only within one aligned vector.
+// A load may reach beyond the elements that it needs, but only within one aligned vector.
 
 #define PARAMETERS \
     GLOBAL const u8 *src_buffer, i64 src_start, GLOBAL u8 *dst_buffer, i64 dst_start, \
@@ -10,9 +10,11 @@
 #if SPECIALISED
 #define UNROLL _Pragma("unroll")
 #define BATCH 4  // loads in flight in each thread
+#define NARROW_BATCH 8  // of less than 16 bytes each
 #else
 #define UNROLL UNROLL_NEVER
 #define BATCH 1
+#define NARROW_BATCH 1
 #endif
 
 // Offsets in elements, the indices of the two innermost loops, and what is left beyond the outermost.
@@ -58,11 +60,21 @@ FUNCTION Place locate(const Plan *p, u32 item) {
 DEFINE_ACCESS(load, store, GLOBAL)
 DEFINE_ACCESS(load_local, store_local, LOCAL)
 
+FUNCTION u32 word_of(uint4 pack, u32 byte) { return byte < 4 ? pack.x : byte < 8 ? pack.y : byte < 12 ? pack.z : pack.w; }
+
+// Only the bytes of a whole vector that lie from `low` up to `high`.
+FUNCTION void store_between(GLOBAL u8 *at, int low, int high, uint4 pack) {
+    UNROLL for (int byte = 0; byte < 16; byte += 4) {
+        u32 word = word_of(pack, byte);
+        if (low <= byte && byte + 4 <= high) *(GLOBAL u32 *)(at + byte) = word;
+        else UNROLL for (int k = 0; k < 4; k++) if (low <= byte + k && byte + k < high) at[byte + k] = byte_of(word, k);
+    }
+}
+
 FUNCTION u64 element(uint4 pack, u32 k, int type) {
     if (SIZE(type) == 8) return k ? (u64)pack.w << 32 | pack.z : (u64)pack.y << 32 | pack.x;
-    u32 byte = k * SIZE(type);
-    u32 word = byte < 4 ? pack.x : byte < 8 ? pack.y : byte < 12 ? pack.z : pack.w;
-    return word >> (byte % 4 * 8) & (u32)all_ones(type);
+    u32 byte = k * SIZE(type), word = word_of(pack, byte);
+    return SIZE(type) == 1 && byte % 4 ? byte_of(word, byte % 4) : word >> (byte % 4 * 8) & (u32)all_ones(type);
 }
 
 // Element `k` must still be zero.

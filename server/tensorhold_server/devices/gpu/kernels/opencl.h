@@ -20,6 +20,7 @@ typedef long i64;
 #define BLOCK ((u32)get_group_id(0))
 
 #define UINT4 (uint4)
+#define byte_of(word, n) ((word) >> 8 * (n) & 255)
 
 FUNCTION float from_half(u16 bits) { return vload_half(0, (const half *)&bits); }
 

@@ -8,7 +8,12 @@ typedef struct {
     int byte_sum, byte_sumsq;   // bytes come too fast to widen each; a tally takes few enough for these
 } Tally;
 
-#define SUMS_BYTES (SIZE(SRC_TYPE) == 1 && !IS_FLOAT(SRC_TYPE) && (HAS_MOMENTS || (IS_TOTAL && KIND != PROD)))
+#define TAKES_BYTES (SIZE(SRC_TYPE) == 1 && !IS_FLOAT(SRC_TYPE))
+#define SUMS_BYTES (TAKES_BYTES && (HAS_MOMENTS || (IS_TOTAL && KIND != PROD)))
+// A byte is compared with its position below it, so that one instruction finds the first extreme.
+#define RANKS_BYTES (TAKES_BYTES && HAS_POSITION)
+#define POSITION_BITS 23
+#define RANK_OF(position) (((position) ^ -SEEKS_MOST) & ((1 << POSITION_BITS) - 1))
 
 // The narrowest type that `beats` knows and that holds every element.
 #define COMPARED_TYPE                                                            \
@@ -53,6 +58,12 @@ FUNCTION void take(const Plan *p, Tally *tally, u64 bits, int position) {
     u64 key = integer_of(bits, SRC_TYPE);
     if (COMPARED_TYPE == FLOAT32) key = as_uint(float_of((u32)bits, SRC_TYPE));
     if (SIZE(COMPARED_TYPE) == 4) key = (u32)key;
+    if (RANKS_BYTES) key = (u32)((int)key * (1 << POSITION_BITS) + RANK_OF(0) + (SEEKS_MOST ? -position : position));
+    if (COMPARED_TYPE == INT32 && (RANKS_BYTES || !HAS_POSITION)) {
+        tally->most = (u32)max((int)tally->most, (int)key);
+        tally->least = (u32)min((int)tally->least, (int)key);
+        return;
+    }
     if ((KIND == STATS || SEEKS_MOST) && beats(key, tally->most, COMPARED_TYPE, true)) {
         tally->most = key;
         tally->position = position;
@@ -70,12 +81,18 @@ FUNCTION State state_of(const Plan *p, Tally tally, i64 first, i64 step) {
         tally.sum = tally.byte_sum;
         tally.sumsq = tally.byte_sumsq;
     }
+    if (RANKS_BYTES) {
+        int key = (int)(SEEKS_MOST ? tally.most : tally.least);
+        tally.position = RANK_OF(key);
+        tally.most = tally.least = (u32)(key >> POSITION_BITS);
+    }
     u64 least = cast(tally.least, COMPARED_TYPE, WIDE_TYPE);
     u64 most = cast(tally.most, COMPARED_TYPE, WIDE_TYPE);
     State state = {{IS_TOTAL ? tally.total : SEEKS_MOST ? most : least, 0, 0, least, most, (u64)tally.nans}};
     state.field[POSITION] = first + tally.position * step;
     if (HAS_MOMENTS) {
         double offset = tally.sum / max(tally.count, 1), m2 = tally.sumsq - tally.sum * offset;
+        if (SUMS_BYTES) m2 = (tally.sumsq * tally.count - tally.sum * tally.sum) / max(tally.count, 1);  // exact
         if (isinf(tally.sumsq) && isfinite(tally.sum)) m2 = tally.sumsq;
         state.field[COUNT] = tally.count;
         state.field[MEAN] = as_ulong(tally.origin + offset);
