@@ -102,11 +102,11 @@ def run(work: Callable[[Item], object], items: Iterable[Item]) -> None:
 
 
 def run_by_size(work: Callable[[int], object], sizes: Sequence[int]) -> None:
-    """Call `work` on each position. Small jobs stay on this thread, where they do not fight for the GIL."""
-    for position, nbytes in enumerate(sizes):
-        if nbytes < _SMALL_BYTES:
-            work(position)
-    run(work, [position for position, nbytes in enumerate(sizes) if nbytes >= _SMALL_BYTES])
+    """Call `work` on each position, largest first. Small jobs share a thread, or they would fight for the GIL."""
+    small = [position for position, nbytes in enumerate(sizes) if nbytes < _SMALL_BYTES]
+    large = sorted((p for p, nbytes in enumerate(sizes) if nbytes >= _SMALL_BYTES), key=lambda p: -sizes[p])
+    jobs = [[position] for position in large]
+    run(lambda positions: list(map(work, positions)), [small, *jobs] if small else jobs)
 
 
 def copy(dst: Array, src: Array) -> None:
