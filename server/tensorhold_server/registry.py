@@ -26,7 +26,7 @@ Observer: TypeAlias = Callable[[int, Changes, Mapping[str, Value]], None]
 """Told each commit's version, its changes and the values that they replaced, in order and under the lock."""
 
 
-class Snapshot(NamedTuple):
+class Page(NamedTuple):
     values: dict[str, Value]
     store_version: int
 
@@ -75,13 +75,13 @@ class Registry:
         """For its description only: its buffers are not pinned."""
         return self._values.get(name)
 
-    def page(self, prefix: str, after: str = "", count: int | None = None) -> Snapshot:
+    def page(self, prefix: str, after: str = "", count: int | None = None) -> Page:
         """For their descriptions only."""
         with self._lock:
             names = itertools.islice(self._under(prefix, after), count)
-            return Snapshot({name: self._values[name] for name in names}, self.version)
+            return Page({name: self._values[name] for name in names}, self.version)
 
-    def snapshot(self, pins: Pins, names: Collection[str] = (), prefix: str | None = None) -> Snapshot:
+    def snapshot(self, pins: Pins, names: Collection[str] = (), prefix: str | None = None) -> dict[str, Value]:
         """Those of the names that exist, or all under the prefix, as of one moment."""
         with self._lock:
             if self._being_written:
@@ -89,7 +89,7 @@ class Registry:
             found = self._values
             values = {name: found[name] for name in (names if prefix is None else self._under(prefix)) if name in found}
             pins.add([buffer for value in values.values() for buffer in value.buffers])
-            return Snapshot(values, self.version)
+            return values
 
     def claim(self, names: Collection[str] = (), prefix: str | None = None) -> "Claim":
         """Use it in a `with`. Claims that overlap are granted in the order asked."""

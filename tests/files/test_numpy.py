@@ -94,6 +94,12 @@ def test_damage_found_at_the_end_of_the_transfer_still_changes_nothing(refused, 
     settled(host_store)
 
 
+def test_a_compression_that_numpy_never_writes_is_named(refused, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "x.npz", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("x.npy", b"")
+    refused(path, "with deflate")
+
+
 def test_a_members_name_is_only_a_name(local_store, tmp_path):
     np.save(array := io.BytesIO(), np.ones(2))
     with zipfile.ZipFile(tmp_path / "x.npz", "w") as archive:

@@ -61,12 +61,16 @@ def test_a_short_overrun_neither_writes_nor_reads_a_neighbour(store):
     assert all((row == 7).all() for row in store.get_many("row/").values())
 
 
-def test_a_short_overrun_of_a_lent_tensor_reads_no_deleted_tensors_bytes(local_store, settled):
-    local_store.put("secret", np.full(LENT + 64, 7, "float32"))
-    local_store.delete("secret")
-    settled(local_store)
-    x, out = local_store.put("x", np.ones(LENT, "float32")), local_store.create("out", 64)
-    twin(local_store, "peek")(x, out, LENT - 1, global_size=64)
+@pytest.mark.parametrize(
+    ("device", "door", "size"),
+    [("cpu", "local", LENT), pytest.param("cuda:0", "local", (17 << 20) + 8, marks=GPU.marks)],
+)
+def test_a_short_overrun_of_a_lent_tensor_reads_no_deleted_tensors_bytes(store, settled, size):
+    store.put("secret", np.full(size + 64, 7, "float32"))
+    store.delete("secret")
+    settled(store)
+    x, out = store.put("x", np.ones(size, "float32")), store.create("out", 64)
+    twin(store, "peek")(x, out, size - 1, global_size=64)
     assert out[...].tolist() == [1] + [0] * 63
 
 

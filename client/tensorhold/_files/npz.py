@@ -22,13 +22,15 @@ from tensorhold._sources import HostSource
 
 _NOTE = b"tensorhold:"
 _COMMENT_BYTES = 0xFFFF
-# zipfile raises OSError for a wild offset, and RuntimeError for encryption or a compression that it lacks.
+# zipfile raises OSError for a wild offset, and RuntimeError for encryption.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, UnicodeError)
 
 
 @contextmanager
 def _opened(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
     try:
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise InvalidArgumentError("it is compressed in a way that NumPy never writes. Zip it again, with deflate")
         with archive.open(member) as file:
             yield file
     except InvalidArgumentError as error:

@@ -35,9 +35,9 @@ def staged(pins: Pins, pool: Pool, slots: Sequence[Slot]) -> Iterator[tuple[list
         for number, slot in enumerate(slots)
         if (own := slot.result or slot.start) and own.pool is lender and own.place is None
     }
-    for own in lent.values():
-        if own.slab.host is not None:  # its last page is lent whole, and may end in a deleted tensor's bytes
-            own.slab.host[own.nbytes : round_up(own.nbytes, PAGE)] = 0
+    for own in lent.values():  # the rest of its last page, or of its GPU slab, may hold a deleted tensor's bytes
+        mapped = own.slab.nbytes if own.slab.host is None else round_up(own.nbytes, PAGE)
+        _zero_from(pins, Buffer(own.slab, 0, mapped, lender, None), own.nbytes)
     fds: list[int] = []
     with ExitStack() as stack:
         for writable in (False, True):  # a GPU maps a whole slab one way
@@ -69,19 +69,23 @@ def _tray(pins: Pins, stack: ExitStack, pool: Pool, sizes: Sequence[int]) -> lis
                 f"copies of its tensors need {format_size(sum(rooms))} more than {pool.device.name} can give now"
             ) from None
         stack.callback(pool.device.free, slab)
+        rooms[-1] += slab.nbytes - sum(rooms)
     starts = itertools.accumulate(rooms, initial=first)
     return [Buffer(slab, start, room, pool, None) for start, room in zip(starts, rooms, strict=False)]
 
 
 def _fill(pins: Pins, buffer: Buffer, contents: Buffer | None) -> None:
     """With the contents, then zeros."""
-    filled = contents.nbytes if contents else 0
     if contents:
         moves.copy_bytes(contents, buffer)
+    _zero_from(pins, buffer, contents.nbytes if contents else 0)
+
+
+def _zero_from(pins: Pins, buffer: Buffer, start: int) -> None:
     if (host := moves.host_bytes(buffer)) is not None:
-        host[filled:] = 0
-    elif filled < buffer.nbytes:
-        moves.clear(pins, buffer, filled)
+        host[start:] = 0
+    elif start < buffer.nbytes:
+        moves.clear(pins, buffer, start)
 
 
 def _lend(buffers: Sequence[Buffer], writable: set[Buffer], fds: list[int]) -> list[Region]:

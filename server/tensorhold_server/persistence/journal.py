@@ -75,7 +75,7 @@ class Journal:
     def _gather(self, held: dict[str, Value | None], names: list[str]) -> None:
         lasting = [name for name in names if _lasting(self._registry.peek(name))]
         with Pins(self._memory) as pins:
-            found = self._registry.snapshot(pins, lasting).values
+            found = self._registry.snapshot(pins, lasting)
             with self._lock:  # a name that is held already has been followed, and is at least as new
                 self._hold(held, {name: _lasting(found.get(name)) for name in names if name not in held})
 

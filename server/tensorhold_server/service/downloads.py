@@ -60,7 +60,7 @@ def _snapshot(store: Store, call: Call, request: pb.CopyToHostRequest, lending: 
         newer = partial(_newer, store, call, names, prefix, request.wait.newer_than)
         found = reads.wait_for(store, call, names if prefix is None else [prefix], request.wait, newer)
     else:
-        found = store.registry.snapshot(call.pins, names, prefix).values
+        found = store.registry.snapshot(call.pins, names, prefix)
     if request.HasField("if_version"):
         check_version(group_version(found.values()), request.if_version)
     if prefix is not None:
@@ -70,7 +70,7 @@ def _snapshot(store: Store, call: Call, request: pb.CopyToHostRequest, lending: 
 
 def _newer(store: Store, call: Call, names: list[str], prefix: str | None, version: int) -> dict[str, Value] | None:
     with Pins(store.memory) as pins:  # so that a waiter holds nothing
-        values = store.registry.snapshot(pins, names, prefix).values
+        values = store.registry.snapshot(pins, names, prefix)
         if group_version(values.values()) <= version or not all(name in values for name in names):
             return None
         call.pins.add([buffer for value in values.values() for buffer in value.buffers])

@@ -104,7 +104,7 @@ def _resolve(
     store: Store, call: Call, request: pb.LaunchRequest, arguments: _Arguments
 ) -> tuple[dict[str, Value], Pool]:
     """The tensors at one moment, pinned and checked, and their device."""
-    values = store.registry.snapshot(call.pins, dict.fromkeys(part.name for part in arguments.parts)).values
+    values = store.registry.snapshot(call.pins, dict.fromkeys(part.name for part in arguments.parts))
     for position, ref in arguments.mentions:
         value = require(values.get(ref.name), ref.name, ref.if_version)
         wanted = parse_dtype(request.kernel.parameters[position].dtype)

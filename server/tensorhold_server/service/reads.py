@@ -36,7 +36,7 @@ _LOAN = pb.CopyToHostResponse.LOAN_FIELD_NUMBER
 
 
 def current(store: Store, pins: Pins, ref: Ref) -> Value:
-    return require(store.registry.snapshot(pins, (ref.name,)).values.get(ref.name), ref.name, ref.if_version)
+    return require(store.registry.snapshot(pins, (ref.name,)).get(ref.name), ref.name, ref.if_version)
 
 
 def read(store: Store, call: Call, ref: Ref) -> tuple[Value, Operand]:
@@ -90,7 +90,9 @@ def deliver(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.S
 
 def _through_a_window(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.Stream:
     yield from heads[:-1]
-    windows.send(call, buffers, partial(_with_loan, heads[-1]))
+    spread = wire.Spread(buffers, lambda src, start, out: src.device.read(src, start, np.frombuffer(out, np.uint8)))
+    for slot in windows.turns(call, buffers, partial(_with_loan, heads[-1]), filling=True):
+        spread.feed(slot.data)
     return b""
 
 

@@ -116,13 +116,14 @@ class Upload:
         def offer(loan: Loan) -> bytes:
             return pb.CopyFromHostResponse(loan=loan, tensor=tensor).SerializeToString()
 
-        if lender := self.lending_pool():
-            if buffers and buffers[0].pool is not lender:
-                windows.receive(call, buffers, offer)
-            else:
-                call.reply_early(offer(loans.lend(buffers, call.fds, set(buffers))), patient=True)
-            buffers = ()
-        spread = wire.Spread(buffers, _write)
+        lender = self.lending_pool()
+        lends_them = lender is not None and all(buffer.pool is lender for buffer in buffers[:1])
+        spread = wire.Spread(() if lends_them else buffers, _write)
+        if lends_them:
+            call.reply_early(offer(loans.lend(buffers, call.fds, set(buffers))), patient=True)
+        elif lender is not None:
+            for slot in windows.turns(call, buffers, offer, filling=False):
+                spread.feed(slot.data)
         spread.feed(call.data)
         while not self._latest.commit:
             if self._next().arrays:

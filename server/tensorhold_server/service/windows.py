@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
 from tensorhold._shared import window, wire
-from tensorhold._shared.dtypes import UINT8, Array
+from tensorhold._shared.dtypes import Array
 from tensorhold.v1.tensor_pb2 import Loan
 from tensorhold_server.engine.moves import host_bytes
 from tensorhold_server.memory import Buffer, loans
@@ -15,20 +13,8 @@ _SLOTS = 3
 _LEAST_SLOT, _MOST_SLOT = 2 << 20, 16 << 20
 
 
-def receive(call: Call, buffers: Sequence[Buffer], offer: Callable[[Loan], bytes]) -> None:
-    """Fill the buffers from the client. `offer` makes the response that lends it the window."""
-    spread = wire.Spread(buffers, lambda to, start, piece: to.device.write(to, start, np.frombuffer(piece, UINT8)))
-    for slot in _turns(call, buffers, offer, filling=False):
-        spread.feed(slot.data)
-
-
-def send(call: Call, buffers: Sequence[Buffer], offer: Callable[[Loan], bytes]) -> None:
-    spread = wire.Spread(buffers, lambda src, start, piece: src.device.read(src, start, np.frombuffer(piece, UINT8)))
-    for slot in _turns(call, buffers, offer, filling=True):
-        spread.feed(slot.data)
-
-
-def _turns(call: Call, buffers: Sequence[Buffer], offer: Callable[[Loan], bytes], *, filling: bool) -> Iterator[Array]:
+def turns(call: Call, buffers: Sequence[Buffer], offer: Callable[[Loan], bytes], *, filling: bool) -> Iterator[Array]:
+    """Lend a window for the buffers' bytes in the response that `offer` makes, and take turns on its slots."""
     nbytes = wire.total_bytes(buffers)
     # Powers of two, so that the next transfer is likely to find a window that is locked already.
     slot_bytes = min(max(1 << (nbytes // 8).bit_length(), _LEAST_SLOT), _MOST_SLOT)
