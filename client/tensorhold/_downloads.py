@@ -140,6 +140,8 @@ def chunks(exchange: Exchange, method: wire.Method, head: Head) -> Generator[wir
             nbytes = wire.total_bytes(head.specs)
             for slot in _mappings.window_turns(head.window, places, exchange, nbytes, filling=False):
                 yield slot.data
+            exchange.receive()  # within the loan, so that no traceback holds a slot that has been unmapped
+        return
     while (raw := exchange.receive()) is not None:
         yield wire.decode_with_data(method.response, raw)[1]
 

@@ -91,6 +91,8 @@ def test_views_outlive_the_server_and_handles_find_its_successor(door):
         server.kill()
         assert view.sum() == 1 << 20
         server.launch()
+        if door == "grpc":  # it may not have seen the connection close yet, which would leave a write in doubt
+            assert "t" not in store
         assert store.put("t", [4]).version > tensor.version
         assert (tensor.sum(), store.transport, view.sum()) == (4, door, 1 << 20)
 

@@ -1,5 +1,10 @@
 """Transfers between host arrays and a GPU, through the local socket's window."""
 
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,7 +12,7 @@ import tensorhold as th
 from tensorhold._shared import parallel
 from tests import needs
 from tests.oracle import assert_same_bits, noise, sample
-from tests.servers import eventually, python
+from tests.servers import Server, eventually, python
 
 SLOT = 2 << 20
 
@@ -79,3 +84,37 @@ def test_a_file_is_saved_and_loaded_through_a_window(store, settled, tmp_path, f
     (loaded,) = store.get_many("in/").values()
     assert_same_bits(loaded, values)
     settled(store)
+
+
+def test_many_transfers_at_once_fit_beside_a_full_host(device, monkeypatch):
+    values, copy, everyone = noise((70 << 20,), "uint8"), parallel.copy_bytes, threading.Barrier(8)
+    began = set()
+
+    def copy_together(dst, src):
+        if threading.get_ident() not in began:
+            began.add(threading.get_ident())
+            everyone.wait(20)
+        copy(dst, src)
+
+    with th.embedded(device=device, memory="128MiB") as store, ThreadPoolExecutor(8) as threads:
+        store.put("t", values)
+        store.create("ballast", 128 << 20, "uint8", device="cpu")
+        monkeypatch.setattr(parallel, "copy_bytes", copy_together)
+        assert all(threads.map(lambda _: np.array_equal(store.get("t"), values), range(8)))
+
+
+def test_a_clean_stop_lets_a_download_finish(device, monkeypatch):
+    values, copy = noise((7 * SLOT,), "uint8"), parallel.copy
+
+    def stop_the_server(dst, src):
+        monkeypatch.undo()
+        server.process.send_signal(signal.SIGTERM)
+        eventually(lambda: not socket.exists())
+        copy(dst, src)
+
+    with Server("--device", device) as server, server.connect("local") as store:
+        store.put("t", values)
+        socket = Path(store.info().socket)
+        monkeypatch.setattr(parallel, "copy", stop_the_server)
+        assert_same_bits(store.get("t"), values)
+        assert server.process.wait(60) == 0

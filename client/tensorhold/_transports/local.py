@@ -156,10 +156,7 @@ class LocalExchange(Exchange):
         except BlockingIOError:
             raise self._timed_out() from None
         except OSError:
-            with suppress(UnavailableError):  # a server that refuses a transfer says why, then hangs up
-                while self.receive() is not None:
-                    pass
-            raise NotSentError(f"the server at {self._transport.path} went away") from None
+            raise self._why_closed() from None
         finally:
             if fds:
                 framing.close_all(fds)
@@ -189,6 +186,15 @@ class LocalExchange(Exchange):
     def interrupt(self) -> None:
         with suppress(OSError):
             self._line.socket.shutdown(socket.SHUT_RDWR)
+
+    def _why_closed(self) -> NotSentError:
+        """A server that refuses a transfer says why, then hangs up. Any refusal but UNAVAILABLE is raised."""
+        try:
+            while self.receive() is not None:
+                pass
+        except UnavailableError as error:
+            return NotSentError(str(error))
+        return NotSentError(f"the server at {self._transport.path} went away")
 
     def _timed_out(self) -> DeadlineError:
         return DeadlineError(f"the server did not answer {self._method.name} within {self._transport.timeout} s")

@@ -160,11 +160,14 @@ class CudaDevice(GpuDevice):
             with suppress(DeviceLostError), self._driver():
                 runtime.hostUnregister(address)
 
-        # Where the system refuses to lock it, copies are only slower.
-        with _locking, self._driver(), suppress(*_ERRORS):
-            if not host.unlock:
-                runtime.hostRegister(address, host.nbytes, _FOR_EVERY_GPU)
-                host.unlock = unlock
+        with _locking, self._driver():
+            try:
+                if not host.unlock:
+                    runtime.hostRegister(address, host.nbytes, _FOR_EVERY_GPU)
+                    host.unlock = unlock
+            except _ERRORS as error:
+                log.info("cannot lock host memory, so copies to and from %s are slower: %s", self.name, error)
+                host.unlock = lambda: None  # so as not to ask again
 
     def _allocate(self, nbytes: int) -> Slab:
         if self._ledger is None:

@@ -70,8 +70,7 @@ class _LocalCall(Call):
         try:
             self._line.send(kind, 0, message, self.fds)
         except OSError as error:
-            with suppress(OSError):  # nothing may follow half a frame
-                self._line.socket.shutdown(socket.SHUT_RDWR)
+            _shut(self._line.socket, socket.SHUT_RDWR)  # nothing may follow half a frame
             raise _lost(error) from None
         finally:
             framing.close_all(self.fds)
@@ -111,6 +110,7 @@ class LocalDoor:
         self._store, self._path = store, path
         self._lock_path = Path(f"{path}.lock")
         self._threads: dict[socket.socket, threading.Thread] = {}
+        self._calls: dict[socket.socket, _LocalCall] = {}
         self._stopping = False
         try:
             with ExitStack() as held:
@@ -139,17 +139,16 @@ class LocalDoor:
         self._path.unlink(missing_ok=True)
         self._listener.shutdown(socket.SHUT_RDWR)
         deadline = time.monotonic() + grace
-        self._shut_all(socket.SHUT_RD)
+        for connection in list(self._threads):
+            call = self._calls.get(connection)
+            if not (call and call.finished):  # one that has its whole request may yet need a window's signals
+                _shut(connection, socket.SHUT_RD)
         for thread in list(self._threads.values()):
             with suppress(RuntimeError):  # accepted just now, and not yet started
                 thread.join(max(deadline - time.monotonic(), 0))
-        self._shut_all(socket.SHUT_RDWR)  # a write that misses the last save must not be acknowledged
+        for connection in list(self._threads):  # a write that misses the last save must not be acknowledged
+            _shut(connection, socket.SHUT_RDWR)
         self._held.close()
-
-    def _shut_all(self, how: int) -> None:
-        for connection in list(self._threads):
-            with suppress(OSError):
-                connection.shutdown(how)
 
     def _accept(self) -> None:
         while not self._stopping:
@@ -188,7 +187,8 @@ class LocalDoor:
         call, started = None, 0.0
         try:
             kind, number, first, fds = _next_frame(line)
-            call, started = _LocalCall(line, kind, first, fds), time.monotonic()
+            call = self._calls[line.socket] = _LocalCall(line, kind, first, fds)
+            started = time.monotonic()
             if number not in _METHODS or kind == ERROR:
                 raise InvalidArgumentError(f"this server has no method number {number}")
             if number == _WATCH:  # one that does not read holds no memory, and is told what it has lost
@@ -209,7 +209,7 @@ class LocalDoor:
             seconds, ready = time.monotonic() - started, bool(call and call.finished and not call.replied_early)
         finally:
             if call is not None:
-                call.close()
+                self._calls.pop(line.socket).close()
         return seconds if ready and not self._stopping else None
 
 
@@ -221,6 +221,11 @@ def _next_frame(line: Line) -> tuple[int, int, wire.Bytes, list[int]]:
         except BlockingIOError:
             if line.within_frame:
                 raise
+
+
+def _shut(connection: socket.socket, how: int) -> None:
+    with suppress(OSError):
+        connection.shutdown(how)
 
 
 def _lost(error: OSError) -> UnavailableError:

@@ -117,7 +117,7 @@ class Upload:
             return pb.CopyFromHostResponse(loan=loan, tensor=tensor).SerializeToString()
 
         lender = self.lending_pool()
-        lends_them = lender is not None and all(buffer.pool is lender for buffer in buffers[:1])
+        lends_them = lender is not None and all(buffer.pool is lender for buffer in buffers)
         spread = wire.Spread(() if lends_them else buffers, _write)
         if lends_them:
             call.reply_early(offer(loans.lend(buffers, call.fds, set(buffers))), patient=True)
