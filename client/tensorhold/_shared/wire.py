@@ -18,7 +18,7 @@ Stream: TypeAlias = Generator[bytes, None, bytes]
 """Yields a call's messages and returns the last, so that the sender can mark it without waiting."""
 
 CHUNK_BYTES = 1 << 20
-LEND_ABOVE = 128 << 10  # bytes: on the local socket, less is sooner sent than mapped
+LEND_ABOVE = 256 << 10  # bytes: on the local socket, less is sooner sent than mapped
 _WORTH_NOT_COPYING = 8 << 10
 _DATA_FIELD = 15  # in each message that has one
 _DATA_TAG = _DATA_FIELD << 3 | 2
