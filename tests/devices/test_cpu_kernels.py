@@ -152,12 +152,14 @@ def test_narrow_accumulators_hold_the_greatest_values(rig, value, op, axis):
         ("min", "int16", (1001, 3), (1,)),
         ("argmax", "float16", (5, 4, 303), (0, 1)),
         ("sumsq", "float64", (999,), (0,)),
+        ("var", "uint8", (3, 2001), (0,)),
+        ("std", "bfloat16", (70, 99), (1,)),
     ],
     ids=str,
 )
 def test_a_kernel_that_finishes_its_result_gives_the_bits_that_the_host_would(rig, monkeypatch, op, dtype, shape, axes):
     array = sample(shape, dtype)
-    plan = plan_reduce(make_spec(array.dtype, shape), op, axes)
+    plan = plan_reduce(make_spec(array.dtype, shape), op, axes, ddof=int(op == "std"))
     assert fit_finished(plan)
     finished = rig.reduce(plan, array)
     monkeypatch.setattr(cpu, "fit_finished", lambda plan: None)
@@ -167,12 +169,12 @@ def test_a_kernel_that_finishes_its_result_gives_the_bits_that_the_host_would(ri
 @pytest.mark.parametrize(
     ("op", "shape", "layout", "axes"),
     [
-        ("var", (4, 50), None, (0,)),
+        ("stats", (4, 50), None, (0,)),
         ("sum", (4, 5, 60), None, (0, 2)),
         ("sum", (70_000,), None, (0,)),
         ("max", (2, 8, 5, 20), "NCHW4c", (0,)),
     ],
-    ids=["moments", "two loops", "two chunks", "outputs in another order"],
+    ids=["six results", "two loops", "two chunks", "outputs in another order"],
 )
 def test_states_that_need_more_work_are_left_to_the_host(op, shape, layout, axes):
     assert not fit_finished(plan_reduce(make_spec(np.dtype("float32"), shape, layout), op, axes))

@@ -54,12 +54,15 @@ class ReduceLaunch(NamedTuple):
 @lru_cache(maxsize=1024)
 def fit_finished(plan: ReducePlan) -> tuple[Sweep, ReduceLaunch] | None:
     """A launch that writes the result itself, where no states need merging."""
-    sweep = None if plan.kind in ("moments", "stats") else single_sweep(plan)
+    ddof = plan.reduced - plan.divisor
+    sweep = single_sweep(plan) if plan.kind != "stats" and ddof in (0, 1) else None  # each ddof is a kernel
     if sweep is None or (launch := fit_reduce(sweep)) is None or launch.nest[-2].block < sweep.length:
         return None
     dtype = plan.results[0].dtype
     nest = tuple(loop._replace(dst=loop.dst // _FIELD_BYTES * dtype.itemsize) for loop in launch.nest)
-    return sweep, ReduceLaunch(launch.recipe._replace(result=dtype, averages=plan.op == "mean"), nest)
+    divides, takes_root = plan.op in ("mean", "var", "std"), plan.op == "std"
+    recipe = launch.recipe._replace(result=dtype, divides=divides, ddof=int(ddof), takes_root=takes_root)
+    return sweep, ReduceLaunch(recipe, nest)
 
 
 @lru_cache(maxsize=1024)

@@ -51,8 +51,9 @@ def define(module: Any, fold: Fold) -> None:
         fields = _state(fold, lanes, start, count)
         if fold.result is not None:
             last = fields[-1]
-            last = last.astype(FLOAT64) / last.splat(count).astype(FLOAT64) if fold.averages else last
-            fields = [last.astype(held_as(fold.result))]
+            if fold.divides:
+                last = last.astype(FLOAT64) / (last.splat(count).astype(FLOAT64) - fold.ddof)
+            fields = [(last.call("sqrt") if fold.takes_root else last).astype(held_as(fold.result))]
         for field in fields:
             write(Pattern(builder, [address], [[Place(0, lane) for lane in range(fold.width)]]), [field])
             address = builder.add(address, field_bytes)

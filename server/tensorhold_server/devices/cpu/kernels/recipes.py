@@ -43,7 +43,9 @@ class Fold(NamedTuple):
     width: int
     width_stride: int
     result: DType | None = None  # in which to write a state's last field alone, as the finished result
-    averages: bool = False  # that result
+    divides: bool = False  # that result by the count, less `ddof`
+    ddof: int = 0
+    takes_root: bool = False  # of the quotient
 
     @property
     def slots(self) -> int:
