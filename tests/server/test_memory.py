@@ -21,7 +21,9 @@ def test_a_full_device_refuses_says_why_and_can_still_be_read_and_updated(device
         tensor.add_(1)[0] = 0
         assert (tensor.max(), tensor[:2].tolist(), store.get("full", dtype="int8").sum()) == (2, [0, 2], (2 << 20) - 2)
         store.delete("full")
-        assert store.create("again", 1 << 20, "float64").nbytes == 8 << 20
+        again = store.create("again", 2 << 20, "int32")
+        again[:2] = np.array([5, 6], np.int64)  # whose range must be found first
+        assert (again.nbytes, again.sum()) == (8 << 20, 11)
 
 
 def test_a_deleted_value_counts_until_its_view_goes():

@@ -1,4 +1,4 @@
-"""Byte counts as people write them."""
+"""Counts of bytes and elements: as people write them, and rounded."""
 
 import re
 from fractions import Fraction
@@ -24,3 +24,12 @@ def parse_size(text: str) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def floor_power(value: int) -> int:
+    """The greatest power of two up to `value`, and at least 1."""
+    return 1 << max(value.bit_length() - 1, 0)

@@ -145,7 +145,7 @@ def _integer_for(extremes: tuple[int, int], scale: Sequence[Number], bias: Seque
 
 
 def _extremes(pins: Pins, src: Operand) -> tuple[int, int]:
-    least, most = (moves.reduce(pins, src.buffer, plan_reduce(src.spec, op))[0] for op in ("min", "max"))
+    least, most = (moves.reduce(pins, src.buffer, plan_reduce(src.spec, op), passing=True)[0] for op in ("min", "max"))
     return int(moves.fetch(least)), int(moves.fetch(most))
 
 

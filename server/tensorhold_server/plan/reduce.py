@@ -50,6 +50,14 @@ class Sweep(NamedTuple):
     length: int
     stride: int
 
+    def output_loops(self) -> list[tuple[int, int, int]]:
+        """Its `shape` in as few loops as will do: each one's extent, stride, and step among dense outputs."""
+        loops: list[tuple[int, int, int]] = []
+        for extent, stride, step in zip(self.shape, self.strides, dense_steps(self.shape), strict=True):
+            outer = loops.pop()[0] if loops and loops[-1][1] == extent * stride else 1
+            loops.append((outer * extent, stride, step))
+        return loops
+
 
 class Step(NamedTuple):
     """A sweep, and where its states belong. `out` and `tag` walk the sweep's `shape`."""

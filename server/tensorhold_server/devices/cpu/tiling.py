@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorhold_server.devices.cpu.kernels.recipes import NEAR, VECTOR_BYTES, Loop, Move, floor_power
+from tensorhold._shared.sizes import ceil_div, floor_power
+from tensorhold_server.devices.cpu.kernels.recipes import NEAR, VECTOR_BYTES, Loop, Move
 from tensorhold_server.plan.boxes import Box, Walk
 
 _MAX_TILE_BYTES = 4096
@@ -76,7 +77,7 @@ def nest_loops(loops: list[Loop], rows: Loop | None, tile_bytes: int) -> tuple[L
         loops = [loop for loop in loops if loop is not rows]
         crossing = 0 < abs(rows.src) < abs(run.src)
     tiles = max(_ITEM_BYTES // tile_bytes, 1)
-    across = min(max(_CROSSED_ROWS // run.step, 1) if crossing else tiles, -(-run.extent // run.step))
+    across = min(max(_CROSSED_ROWS // run.step, 1) if crossing else tiles, ceil_div(run.extent, run.step))
     down = max(tiles // across, 1)
     return *loops, rows._replace(block=down * rows.step), run._replace(block=across * run.step)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorhold._shared.dtypes import FLOAT64, INT64, Array
-from tensorhold._shared.sizes import round_up
+from tensorhold._shared.sizes import ceil_div, floor_power, round_up
 from tensorhold_server.devices.cpu.kernels.calls import Call, Kernel, Reach, Region, reach_of, run_together
 from tensorhold_server.devices.cpu.kernels.recipes import (
     MAX_CHUNK,
@@ -16,7 +16,6 @@ from tensorhold_server.devices.cpu.kernels.recipes import (
     VECTOR_BYTES,
     Fold,
     Loop,
-    floor_power,
 )
 from tensorhold_server.devices.cpu.states import State
 from tensorhold_server.plan.boxes import Walk
@@ -41,7 +40,7 @@ class ReduceLaunch(NamedTuple):
             "moments": moments,
             "stats": (*moments, wide, wide, INT64),
         }.get(sweep.kind, (wide,))
-        fields = np.empty((len(dtypes), -(-sweep.length // self.nest[-2].block), *sweep.shape), INT64)
+        fields = np.empty((len(dtypes), ceil_div(sweep.length, self.nest[-2].block), *sweep.shape), INT64)
         self.write(kernel, sweep, src, fields, fields.strides[0])
         return tuple(field.view(dtype) for field, dtype in zip(fields, dtypes, strict=True))
 
@@ -77,7 +76,8 @@ def fit_reduce(sweep: Sweep) -> ReduceLaunch | None:
 
 @lru_cache(maxsize=1024)
 def _fit(sweep: Sweep) -> ReduceLaunch | None:
-    size, loops = sweep.dtype.itemsize, _kept_loops(sweep)
+    size = sweep.dtype.itemsize
+    loops = [Loop(extent, 1, 1, stride * size, step * _FIELD_BYTES) for extent, stride, step in sweep.output_loops()]
     # Runs that interleave, such as the channels of pixels, share their vectors.
     interleaved = bool(loops) and loops[-1].src == size and loops[-1].extent <= sweep.stride
     width = loops[-1].extent if interleaved else 1
@@ -102,11 +102,11 @@ def _along(sweep: Sweep, loops: list[Loop], width: int) -> ReduceLaunch:
 def _across(sweep: Sweep, loops: list[Loop]) -> ReduceLaunch:
     size, (*outer, columns) = sweep.dtype.itemsize, loops
     width = floor_power(min(columns.extent, max(VECTOR_BYTES // size, _LANES)))
-    strips = -(-columns.extent // MAX_STRIP)
-    strip = columns._replace(step=width, block=round_up(-(-columns.extent // strips), width))
+    strips = ceil_div(columns.extent, MAX_STRIP)
+    strip = columns._replace(step=width, block=round_up(ceil_div(columns.extent, strips), width))
     wanted = _ENOUGH_ITEMS // (strips * math.prod(loop.extent for loop in outer))
     chunks = max(min(wanted, sweep.length * size // _LEAST_CHUNK_BYTES), 1)
-    nest = *outer, _swept(sweep, _rows_at_once(sweep), min(-(-sweep.length // chunks), MAX_CHUNK)), strip
+    nest = *outer, _swept(sweep, _rows_at_once(sweep), min(ceil_div(sweep.length, chunks), MAX_CHUNK)), strip
     recipe = Fold(sweep.kind, sweep.dtype, sweep.wide, False, 1, 0, width, columns.src // size)
     return ReduceLaunch(recipe, nest)
 
@@ -122,16 +122,3 @@ def _swept(sweep: Sweep, step: int, chunk: int) -> Loop:
     """Its stride in the states is that between chunks."""
     states = math.prod(sweep.shape) * _FIELD_BYTES
     return Loop(sweep.length, step, chunk, sweep.stride * sweep.dtype.itemsize, states)
-
-
-def _kept_loops(sweep: Sweep) -> list[Loop]:
-    """The sweep's `shape`, with neighbouring axes joined where they are evenly strided."""
-    loops: list[Loop] = []
-    out = _FIELD_BYTES
-    for extent, stride in zip(reversed(sweep.shape), reversed(sweep.strides), strict=True):
-        if loops and stride * sweep.dtype.itemsize == loops[0].src * loops[0].extent:
-            loops[0] = loops[0]._replace(extent=loops[0].extent * extent)
-        else:
-            loops.insert(0, Loop(extent, 1, 1, stride * sweep.dtype.itemsize, out))
-        out *= extent
-    return loops

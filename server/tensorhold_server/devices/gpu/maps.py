@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorhold._shared.dtypes import UINT8, Array, DType, raw_bytes
-from tensorhold._shared.sizes import round_up
+from tensorhold._shared.sizes import ceil_div, round_up
 from tensorhold._shared.tiles import tiles
 from tensorhold_server.devices.gpu.program import (
     CODES,
@@ -22,7 +22,6 @@ from tensorhold_server.devices.gpu.program import (
     Launch,
     Loop,
     Mode,
-    ceil_div,
 )
 from tensorhold_server.devices.gpu.tiling import Tiling, tiling_of
 from tensorhold_server.plan.boxes import Box

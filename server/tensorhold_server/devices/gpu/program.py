@@ -128,12 +128,3 @@ def _packed(loop: Loop) -> bytes:
 @cache
 def _text(name: str) -> str:
     return (files(__package__) / "kernels" / f"{name}.h").read_text()
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
-def power_below(value: int) -> int:
-    """The greatest power of two up to `value`, and at least 1."""
-    return 1 << max(value.bit_length() - 1, 0)

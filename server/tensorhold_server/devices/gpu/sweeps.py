@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from tensorhold._shared.sizes import round_up
+from tensorhold._shared.sizes import ceil_div, floor_power, round_up
 from tensorhold_server.devices.gpu.program import (
     MAX_ITEMS,
     THREADS,
@@ -14,8 +14,6 @@ from tensorhold_server.devices.gpu.program import (
     Kernel,
     Launch,
     Loop,
-    ceil_div,
-    power_below,
 )
 from tensorhold_server.plan.reduce import Sweep
 
@@ -47,30 +45,17 @@ class Reader(NamedTuple):
 
 
 def reader_of(sweep: Sweep) -> Reader:
-    loops = _output_loops(sweep)
+    loops = [Loop(*loop) for loop in sweep.output_loops()]
     across = loops and (loops[-1].src < sweep.stride or sweep.length == 1)
     chunks, launch = (_columns if across else _rows)(sweep, loops)
     source = {"src": sweep.offset, "src_type": TYPE_CODES[sweep.dtype], "stride": sweep.stride, "tag": 0}
     return Reader(chunks, partial(launch, outputs=math.prod(sweep.shape), **source))
 
 
-def _output_loops(sweep: Sweep) -> list[Loop]:
-    """The sweep's shape in as few loops as will do, with `dst` counting outputs."""
-    loops: list[Loop] = []
-    outputs = 1
-    for extent, stride in zip(reversed(sweep.shape), reversed(sweep.strides), strict=True):
-        if loops and stride == loops[0].extent * loops[0].src:
-            loops[0] = loops[0]._replace(extent=loops[0].extent * extent)
-        else:
-            loops.insert(0, Loop(extent, stride, outputs))
-        outputs *= extent
-    return loops
-
-
 def _rows(sweep: Sweep, loops: list[Loop]) -> Reader:
     outputs = math.prod(sweep.shape)
     vector = VECTOR_BYTES // sweep.dtype.itemsize if sweep.stride == 1 else 1
-    lanes = power_below(min(sweep.length // (_LANE_LOADS * vector), THREADS, MAX_ITEMS // outputs))
+    lanes = floor_power(min(sweep.length // (_LANE_LOADS * vector), THREADS, MAX_ITEMS // outputs))
     wanted = ceil_div(_ROW_THREADS, outputs * lanes)
     chunk_length = max(ceil_div(sweep.length, wanted), _LOADS * lanes * vector)
     chunk_length = min(round_up(chunk_length, lanes * vector), _MOST_TAKEN * lanes)

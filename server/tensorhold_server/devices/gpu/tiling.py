@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from tensorhold_server.devices.gpu.program import SHARED_BYTES, TILE_BYTES, VECTOR_BYTES, Loop, ceil_div, power_below
+from tensorhold._shared.sizes import ceil_div, floor_power
+from tensorhold_server.devices.gpu.program import SHARED_BYTES, TILE_BYTES, VECTOR_BYTES, Loop
 
 _SHORT_ROW = 128  # elements; a tile takes rows up to this long whole
 _LONG_RUN_BYTES = 128  # runs this long fill whole cache lines without a tile
@@ -71,7 +72,7 @@ def tiling_of(origin: Loop, loops: list[Loop], pad: int, src_size: int, dst_size
     dst = _writing(plane, rows, dst_size, math.gcd(*(loop.dst for loop in starts)))
 
     # Neighbouring threads read rows this far apart. An odd number of vectors between them avoids conflicts.
-    skew_rows = power_below(dst.vector // plane.padded_run)
+    skew_rows = floor_power(dst.vector // plane.padded_run)
     skew = max(src.vector, _WORD_BYTES // src_size)
     if src.ragged or skew_rows * src.pitch % (4 * skew):
         skew = 0
@@ -144,13 +145,13 @@ def _plane(loops: list[Loop], pad: int, size: int) -> _Plane | None:
 
 def _tile_shape(plane: _Plane, room: int) -> tuple[int, int]:
     """Rows and columns: whole on a dense side, and else powers of two, as square as the plane allows."""
-    most_rows, most_columns = (power_below(2 * n - 1) for n in (plane.padded_rows, plane.column.extent))
+    most_rows, most_columns = (floor_power(2 * n - 1) for n in (plane.padded_rows, plane.column.extent))
     if plane.dense_src:
         fit = room // plane.row.src
         whole = plane.dense_dst and plane.padded_rows <= fit
-        return plane.padded_rows if whole else min(power_below(fit), most_rows), plane.column.extent
+        return plane.padded_rows if whole else min(floor_power(fit), most_rows), plane.column.extent
     room //= plane.run.extent
-    rows = min(max(power_below(math.isqrt(room)), power_below(room // most_columns)), most_rows)
+    rows = min(max(floor_power(math.isqrt(room)), floor_power(room // most_columns)), most_rows)
     if plane.dense_dst:
         rows = plane.padded_rows
-    return rows, min(power_below(room // rows), most_columns)
+    return rows, min(floor_power(room // rows), most_columns)

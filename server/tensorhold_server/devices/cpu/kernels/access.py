@@ -9,7 +9,8 @@ import numpy as np
 from llvmlite import ir
 
 from tensorhold._shared.dtypes import FLOAT32, FLOAT64, DType
-from tensorhold_server.devices.cpu.kernels.recipes import VECTOR_BYTES, floor_power
+from tensorhold._shared.sizes import floor_power
+from tensorhold_server.devices.cpu.kernels.recipes import VECTOR_BYTES
 from tensorhold_server.devices.cpu.kernels.vectors import INT, Value, Vector, vector_type
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorhold._shared import parallel
 from tensorhold._shared.dtypes import Array
+from tensorhold._shared.sizes import ceil_div
 from tensorhold._shared.spec import Shape
 from tensorhold_server.devices.cpu.kernels.recipes import Loop
 from tensorhold_server.plan.boxes import Walk
@@ -77,7 +78,7 @@ class Call:
 
 @lru_cache(maxsize=1024)
 def _tabulate(nest: tuple[Loop, ...]) -> tuple[int, bytes]:
-    return math.prod(-(-loop.extent // loop.block) for loop in nest), np.array(nest, np.int64).tobytes()
+    return math.prod(ceil_div(loop.extent, loop.block) for loop in nest), np.array(nest, np.int64).tobytes()
 
 
 def run_together(calls: Sequence[Call]) -> None:

@@ -3,6 +3,7 @@
 from typing import NamedTuple, TypeAlias
 
 from tensorhold._shared.dtypes import DType
+from tensorhold._shared.sizes import floor_power
 from tensorhold._shared.spec import Shape
 from tensorhold_server.plan.reduce import Kind
 
@@ -65,8 +66,3 @@ class Loop(NamedTuple):
     src: int
     dst: int
     tag: int = 0
-
-
-def floor_power(number: int) -> int:
-    """The greatest power of two that does not exceed `number`, or else 1."""
-    return 1 << max(number.bit_length() - 1, 0)
