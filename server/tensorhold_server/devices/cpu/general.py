@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorhold._shared import parallel
 from tensorhold._shared.dtypes import FLOAT64, Array, cast, is_float
+from tensorhold._shared.spec import Shape
 from tensorhold._shared.tiles import tiles
 from tensorhold_server.devices.cpu.states import State, merge, stack
 from tensorhold_server.plan.boxes import Box, Walk
@@ -14,6 +15,7 @@ from tensorhold_server.plan.map import Affine, MapPlan, Rows
 from tensorhold_server.plan.reduce import Sweep
 
 _BLOCK = 1 << 17  # elements
+_FEW_LANES, _MANY_RUNS = 4, 2048
 
 
 def map_box(plan: MapPlan, box: Box, src: Array, dst: Array) -> None:
@@ -24,21 +26,31 @@ def map_box(plan: MapPlan, box: Box, src: Array, dst: Array) -> None:
     affine = plan.affine
 
     def map_tile(tile: tuple[slice, ...]) -> None:
-        values = source[tile]
-        if affine is not None:
-            addend = target if affine.bias is None else box.tag.view(affine.bias, box.shape)
-            values = _affine(values, box.tag.view(affine.scale, box.shape)[tile], addend[tile])
-        target[tile] = cast(values, dst.dtype)
+        for part in _by_lane(tile, box.shape):
+            values = source[part]
+            if affine is not None:
+                addend = target if affine.bias is None else box.tag.view(affine.bias, box.shape)
+                values = _affine(values, box.tag.view(affine.scale, box.shape)[part], addend[part])
+            target[part] = cast(values, dst.dtype)
 
     parallel.run(map_tile, tiles(box.shape, _BLOCK))
     if box.pad:
         *outer, run = box.shape
-        Walk(box.dst.offset + run, box.dst.strides).view(dst, (*outer, box.pad))[...] = 0
+        padding = Walk(box.dst.offset + run, box.dst.strides).view(dst, (*outer, box.pad))
+        for part in _by_lane((slice(None),) * padding.ndim, padding.shape):
+            padding[part] = 0
+
+
+def _by_lane(tile: tuple[slice, ...], shape: Shape) -> list[tuple[slice, ...]]:
+    """NumPy's inner loop runs along the last axis. Where that is very short, a pass for each position is faster."""
+    if shape[-1] > _FEW_LANES or math.prod(shape[:-1]) < _MANY_RUNS:
+        return [tile]
+    return [(*tile[:-1], slice(lane, lane + 1)) for lane in range(shape[-1])]
 
 
 @np.errstate(all="ignore")
 def _affine(values: Array, scale: Array, addend: Array) -> Array:
-    result: Array = values.astype(scale.dtype)
+    result: Array = values.astype(scale.dtype, order="C")  # as `dst` lies
     result *= scale
     result += addend.astype(scale.dtype, copy=False)
     return result
