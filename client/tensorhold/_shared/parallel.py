@@ -13,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from tensorhold._shared.dtypes import Array
+from tensorhold._shared.sizes import ceil_div
 from tensorhold._shared.tiles import tiles
 
 Item = TypeVar("Item")
@@ -114,7 +115,7 @@ def copy(dst: Array, src: Array) -> None:
     if dst.nbytes < 2 * _SHARE_BYTES:
         dst[...] = src
     else:
-        share = max(-(-dst.size // CORES), _SHARE_BYTES // dst.itemsize)
+        share = max(ceil_div(dst.size, CORES), _SHARE_BYTES // dst.itemsize)
         run(lambda tile: np.copyto(dst[tile], src[tile]), tiles(dst.shape, share))
 
 

@@ -68,6 +68,10 @@ class Step(NamedTuple):
     tag_stride: int
     first: bool  # no earlier step reached these outputs
 
+    def gives_whole_outputs(self, reduced: int) -> bool:
+        """Whether its sweep takes all `reduced` elements of each output, and has the outputs in order."""
+        return self.sweep.length == reduced and self.out.strides == dense_steps(self.sweep.shape)
+
 
 class Part(NamedTuple):
     """The steps that give some consecutive outputs. A reduction of no elements has none."""
@@ -146,8 +150,7 @@ def single_sweep(plan: ReducePlan) -> Sweep | None:
     part = _short_part(plan, max(plan.src.size, 1))
     if part is None or len(steps := tuple(part.steps)) != 1:
         return None
-    sweep, out = steps[0][:2]
-    return sweep if sweep.length == plan.reduced and out.strides == dense_steps(sweep.shape) else None
+    return steps[0].sweep if steps[0].gives_whole_outputs(plan.reduced) else None
 
 
 @lru_cache(maxsize=1024)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorhold._shared import wire
+from tensorhold._shared import parallel, wire
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError
 from tensorhold._shared.layout import parse_layout
 from tensorhold._shared.messages import if_version, parse_spec
@@ -18,7 +18,6 @@ from tensorhold_server.service import fields, reads, windows
 from tensorhold_server.service.call import Call
 
 _CACHED_BYTES = 256  # of a declaration
-_SMALL_PIECE = 64 << 10  # bytes: sooner copied here than through the device
 
 
 class HostArray(NamedTuple):
@@ -139,8 +138,8 @@ class Upload:
 
 
 def _write(buffer: Buffer, start: int, piece: memoryview) -> None:
-    if (host := buffer.slab.host) is not None and len(piece) < _SMALL_PIECE:
+    if (host := buffer.slab.host) is not None:
         start += buffer.offset
-        host.data[start : start + len(piece)] = piece
+        parallel.copy_bytes(host[start : start + len(piece)], piece)
     else:
         buffer.device.write(buffer, start, np.frombuffer(piece, np.uint8))

@@ -100,8 +100,7 @@ class _Builder:
     def step(self, step: Step, target: _Target) -> None:
         shape, reader, words_before = step.sweep.shape, reader_of(step.sweep), self._words
         cells, target = math.prod(shape), target._replace(start=target.start + step.out.offset)
-        in_order = step.first and step.out.strides == dense_steps(shape)
-        if in_order and reader.chunks == 1 and step.sweep.length == self._plan.reduced:
+        if reader.chunks == 1 and step.gives_whole_outputs(self._plan.reduced):
             self._add(reader.launch, SOURCE, target)
             return
         states = self.states(reader.chunks * cells)
