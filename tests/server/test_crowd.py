@@ -52,8 +52,11 @@ def desk():
 @pytest.fixture
 def lines(desk):
     lines = [desk.connect() for _ in range(3)]
-    gather(lines)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tensorhold_server.doors.crowd._PATIENCE_SECONDS", 60)  # or a busy machine would send one away
+        gather(lines)
     yield lines
+    desk.proceed.set()  # after a failure too, or the joins would never end
     for line in lines:
         line.close()
         line.thread.join()
