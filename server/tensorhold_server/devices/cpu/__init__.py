@@ -11,10 +11,11 @@ from tensorhold._shared.dtypes import Array, DType
 from tensorhold._shared.parallel import CORES, copy
 from tensorhold_server.devices.base import Device, Slab, Span
 from tensorhold_server.devices.cpu import general
+from tensorhold_server.devices.cpu.capacity import usable_memory
 from tensorhold_server.devices.cpu.kernels.calls import run_together
 from tensorhold_server.devices.cpu.kernels.library import Library
 from tensorhold_server.devices.cpu.merging import reduce_in_parts
-from tensorhold_server.devices.cpu.shared_memory import SharedMemory, region, usable_memory
+from tensorhold_server.devices.cpu.shared_memory import SharedMemory, region
 from tensorhold_server.devices.cpu.states import State
 from tensorhold_server.devices.cpu.tiling import trimmed
 from tensorhold_server.devices.cpu.tuned_map import fit_map

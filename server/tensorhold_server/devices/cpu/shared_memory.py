@@ -4,9 +4,7 @@ import fcntl
 import itertools
 import os
 import threading
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from tensorhold._shared import libc, parallel
 from tensorhold._shared.libc import HUGE_PAGE, PAGE
@@ -107,18 +105,3 @@ def _populate(file: _File, start: int, end: int) -> None:
             os.posix_fallocate(file.fd, first, last - first)
 
     parallel.run(populate, range(start, end, _POPULATE_BYTES))
-
-
-def usable_memory() -> int:
-    """A quota that leaves room for the server itself, within the machine and every enclosing cgroup."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * PAGE]
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers in ("", "memory"):
-            root = Path("/sys/fs/cgroup", controllers)
-            for folder in (Path(group), *Path(group).parents):
-                file = root / folder.relative_to("/") / ("memory.limit_in_bytes" if controllers else "memory.max")
-                with suppress(OSError, ValueError):  # not mounted here, or "max"
-                    limits.append(int(file.read_text()))
-    total, own_needs = min(limits), 384 << 20
-    return max((total - own_needs) * 3 // 4, total // 8)
