@@ -9,6 +9,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Operator(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    OPERATOR_UNSPECIFIED: _ClassVar[Operator]
+    OPERATOR_ADD: _ClassVar[Operator]
+    OPERATOR_SUBTRACT: _ClassVar[Operator]
+    OPERATOR_MULTIPLY: _ClassVar[Operator]
+    OPERATOR_DIVIDE: _ClassVar[Operator]
+
 class ReduceOp(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     REDUCE_OP_UNSPECIFIED: _ClassVar[ReduceOp]
@@ -24,6 +32,11 @@ class ReduceOp(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REDUCE_OP_ASUM: _ClassVar[ReduceOp]
     REDUCE_OP_SUMSQ: _ClassVar[ReduceOp]
     REDUCE_OP_STATS: _ClassVar[ReduceOp]
+OPERATOR_UNSPECIFIED: Operator
+OPERATOR_ADD: Operator
+OPERATOR_SUBTRACT: Operator
+OPERATOR_MULTIPLY: Operator
+OPERATOR_DIVIDE: Operator
 REDUCE_OP_UNSPECIFIED: ReduceOp
 REDUCE_OP_SUM: ReduceOp
 REDUCE_OP_PROD: ReduceOp
@@ -63,7 +76,7 @@ class CreateResponse(_message.Message):
 class CopyFromHostRequest(_message.Message):
     __slots__ = ("put", "assign", "edit", "arrays", "commit", "lend_on", "data")
     class HostArray(_message.Message):
-        __slots__ = ("name", "spec", "layout", "shape", "diff", "if_version", "same_as", "metadata")
+        __slots__ = ("name", "spec", "layout", "shape", "diff", "if_version", "same_as", "metadata", "source")
         class MetadataEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +92,7 @@ class CopyFromHostRequest(_message.Message):
         IF_VERSION_FIELD_NUMBER: _ClassVar[int]
         SAME_AS_FIELD_NUMBER: _ClassVar[int]
         METADATA_FIELD_NUMBER: _ClassVar[int]
+        SOURCE_FIELD_NUMBER: _ClassVar[int]
         name: str
         spec: _tensor_pb2.TensorSpec
         layout: str
@@ -87,7 +101,8 @@ class CopyFromHostRequest(_message.Message):
         if_version: int
         same_as: int
         metadata: _containers.ScalarMap[str, str]
-        def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., layout: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., diff: bool = ..., if_version: _Optional[int] = ..., same_as: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ...) -> None: ...
+        source: _tensor_pb2.TensorRef
+        def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., layout: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., diff: bool = ..., if_version: _Optional[int] = ..., same_as: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., source: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ...) -> None: ...
     class Put(_message.Message):
         __slots__ = ("device", "live", "attributes", "store_as", "dtype", "prefix", "replace", "if_version")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -108,12 +123,14 @@ class CopyFromHostRequest(_message.Message):
         if_version: int
         def __init__(self, device: _Optional[str] = ..., live: bool = ..., attributes: _Optional[_Union[_tensor_pb2.Attributes, _Mapping]] = ..., store_as: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., prefix: _Optional[str] = ..., replace: bool = ..., if_version: _Optional[int] = ...) -> None: ...
     class Assign(_message.Message):
-        __slots__ = ("index", "add")
+        __slots__ = ("index", "add", "operator")
         INDEX_FIELD_NUMBER: _ClassVar[int]
         ADD_FIELD_NUMBER: _ClassVar[int]
+        OPERATOR_FIELD_NUMBER: _ClassVar[int]
         index: _tensor_pb2.Index
         add: _tensor_pb2.Scalar
-        def __init__(self, index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., add: _Optional[_Union[_tensor_pb2.Scalar, _Mapping]] = ...) -> None: ...
+        operator: Operator
+        def __init__(self, index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., add: _Optional[_Union[_tensor_pb2.Scalar, _Mapping]] = ..., operator: _Optional[_Union[Operator, str]] = ...) -> None: ...
     class Edit(_message.Message):
         __slots__ = ("keep",)
         KEEP_FIELD_NUMBER: _ClassVar[int]
@@ -154,7 +171,7 @@ class Wait(_message.Message):
     def __init__(self, newer_than: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class CopyToHostRequest(_message.Message):
-    __slots__ = ("tensors", "prefix", "if_version", "wait", "index", "layout", "view", "dtype")
+    __slots__ = ("tensors", "prefix", "if_version", "wait", "index", "layout", "view", "dtype", "own_versions")
     class View(_message.Message):
         __slots__ = ("device", "on_gpu", "copy")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +189,7 @@ class CopyToHostRequest(_message.Message):
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    OWN_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorRef]
     prefix: str
     if_version: int
@@ -180,19 +198,22 @@ class CopyToHostRequest(_message.Message):
     layout: str
     view: CopyToHostRequest.View
     dtype: _tensor_pb2.DType
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorRef, _Mapping]]] = ..., prefix: _Optional[str] = ..., if_version: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., layout: _Optional[str] = ..., view: _Optional[_Union[CopyToHostRequest.View, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ...) -> None: ...
+    own_versions: bool
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorRef, _Mapping]]] = ..., prefix: _Optional[str] = ..., if_version: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., layout: _Optional[str] = ..., view: _Optional[_Union[CopyToHostRequest.View, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., own_versions: bool = ...) -> None: ...
 
 class CopyToHostResponse(_message.Message):
-    __slots__ = ("tensors", "arrays", "loan", "data")
+    __slots__ = ("tensors", "arrays", "loan", "version", "data")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     LOAN_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorInfo]
     arrays: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorSpec]
     loan: _tensor_pb2.Loan
+    version: int
     data: bytes
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., arrays: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., arrays: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., version: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ReshapeRequest(_message.Message):
     __slots__ = ("tensor", "shape", "layout", "resize", "into", "in_place")
@@ -281,7 +302,7 @@ class ReduceResponse(_message.Message):
     def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., arrays: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class UpdateRequest(_message.Message):
-    __slots__ = ("tensor", "fill", "scale", "add", "step")
+    __slots__ = ("tensor", "fill", "scale", "add", "step", "arithmetic")
     class Add(_message.Message):
         __slots__ = ("scalar", "tensor", "alpha", "index")
         SCALAR_FIELD_NUMBER: _ClassVar[int]
@@ -300,17 +321,28 @@ class UpdateRequest(_message.Message):
         rate: _tensor_pb2.Scalar
         zero_diff: bool
         def __init__(self, rate: _Optional[_Union[_tensor_pb2.Scalar, _Mapping]] = ..., zero_diff: bool = ...) -> None: ...
+    class Arithmetic(_message.Message):
+        __slots__ = ("operator", "scalar", "tensor")
+        OPERATOR_FIELD_NUMBER: _ClassVar[int]
+        SCALAR_FIELD_NUMBER: _ClassVar[int]
+        TENSOR_FIELD_NUMBER: _ClassVar[int]
+        operator: Operator
+        scalar: _tensor_pb2.Scalar
+        tensor: _tensor_pb2.TensorRef
+        def __init__(self, operator: _Optional[_Union[Operator, str]] = ..., scalar: _Optional[_Union[_tensor_pb2.Scalar, _Mapping]] = ..., tensor: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ...) -> None: ...
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     FILL_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
     ADD_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
     tensor: _tensor_pb2.TensorRef
     fill: _tensor_pb2.Scalar
     scale: _tensor_pb2.Scalar
     add: UpdateRequest.Add
     step: UpdateRequest.Step
-    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ..., fill: _Optional[_Union[_tensor_pb2.Scalar, _Mapping]] = ..., scale: _Optional[_Union[_tensor_pb2.Scalar, _Mapping]] = ..., add: _Optional[_Union[UpdateRequest.Add, _Mapping]] = ..., step: _Optional[_Union[UpdateRequest.Step, _Mapping]] = ...) -> None: ...
+    arithmetic: UpdateRequest.Arithmetic
+    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ..., fill: _Optional[_Union[_tensor_pb2.Scalar, _Mapping]] = ..., scale: _Optional[_Union[_tensor_pb2.Scalar, _Mapping]] = ..., add: _Optional[_Union[UpdateRequest.Add, _Mapping]] = ..., step: _Optional[_Union[UpdateRequest.Step, _Mapping]] = ..., arithmetic: _Optional[_Union[UpdateRequest.Arithmetic, _Mapping]] = ...) -> None: ...
 
 class UpdateResponse(_message.Message):
     __slots__ = ("tensor",)

@@ -31,7 +31,14 @@ class TensorStoreServiceStub(object):
 
     Every write is one commit: it happens whole or not at all, and a read sees one moment. Each commit takes
     the next *version* from a store-wide counter that never repeats, even after a restart, and stamps it on
-    the tensors that it wrote. The version of a group of tensors is the highest of theirs, or 0 for none.
+    the tensors that it wrote.
+
+    A *group* is the names under a prefix, or a list of names. Its version is that of the last commit that wrote,
+    added, deleted or renamed a member, or 0 while it has none. For a list in which some name does not exist, the
+    server goes by its last 1024 deletions, and takes it that a name which is not among them went just before.
+
+    Writes to the same name take turns. A write whose call is cancelled or passes its deadline while it waits
+    never happens.
 
     Every call needs the metadata "authorization: Bearer <token>", or gets UNAUTHENTICATED. A call that needs
     more memory than its device has free gets RESOURCE_EXHAUSTED; nothing is ever dropped to make room. After
@@ -122,7 +129,14 @@ class TensorStoreServiceServicer(object):
 
     Every write is one commit: it happens whole or not at all, and a read sees one moment. Each commit takes
     the next *version* from a store-wide counter that never repeats, even after a restart, and stamps it on
-    the tensors that it wrote. The version of a group of tensors is the highest of theirs, or 0 for none.
+    the tensors that it wrote.
+
+    A *group* is the names under a prefix, or a list of names. Its version is that of the last commit that wrote,
+    added, deleted or renamed a member, or 0 while it has none. For a list in which some name does not exist, the
+    server goes by its last 1024 deletions, and takes it that a name which is not among them went just before.
+
+    Writes to the same name take turns. A write whose call is cancelled or passes its deadline while it waits
+    never happens.
 
     Every call needs the metadata "authorization: Bearer <token>", or gets UNAUTHENTICATED. A call that needs
     more memory than its device has free gets RESOURCE_EXHAUSTED; nothing is ever dropped to make room. After
@@ -318,7 +332,14 @@ class TensorStoreService(object):
 
     Every write is one commit: it happens whole or not at all, and a read sees one moment. Each commit takes
     the next *version* from a store-wide counter that never repeats, even after a restart, and stamps it on
-    the tensors that it wrote. The version of a group of tensors is the highest of theirs, or 0 for none.
+    the tensors that it wrote.
+
+    A *group* is the names under a prefix, or a list of names. Its version is that of the last commit that wrote,
+    added, deleted or renamed a member, or 0 while it has none. For a list in which some name does not exist, the
+    server goes by its last 1024 deletions, and takes it that a name which is not among them went just before.
+
+    Writes to the same name take turns. A write whose call is cancelled or passes its deadline while it waits
+    never happens.
 
     Every call needs the metadata "authorization: Bearer <token>", or gets UNAUTHENTICATED. A call that needs
     more memory than its device has free gets RESOURCE_EXHAUSTED; nothing is ever dropped to make room. After
