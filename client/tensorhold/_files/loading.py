@@ -17,7 +17,7 @@ from tensorhold._files.paths import as_path
 from tensorhold._files.sources import FileSource
 from tensorhold._requests import Life, builder
 from tensorhold._shared import limits
-from tensorhold._shared.dtypes import as_dtype, is_number
+from tensorhold._shared.dtypes import as_dtype, dtype_name, is_number
 from tensorhold._shared.errors import InvalidArgumentError, attempt, quote
 
 
@@ -40,7 +40,9 @@ def load(
     progress: Progress | None = None,
 ) -> Transfer:
     if dtype is not None and not is_number(dtype := as_dtype(dtype)):
-        raise InvalidArgumentError(f"a load casts only to the types that the server computes on, and not {dtype}")
+        raise InvalidArgumentError(
+            f"a load casts only to the types that the server computes on, not {dtype_name(dtype)}"
+        )
     prefix = _requests.text(prefix, "a prefix")
     with ExitStack() as stack:
         tensors = _with_metadata(_named(_paths(paths), name, stack), metadata)

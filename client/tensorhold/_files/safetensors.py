@@ -12,7 +12,7 @@ from tensorhold._files.drafts import drafting
 from tensorhold._files.entries import Incoming, Outgoing, common, note, parse_json, parse_note
 from tensorhold._files.sources import Stretch, open_input
 from tensorhold._shared.errors import InvalidArgumentError
-from tensorhold._shared.safetensors_format import encode_header, read_header
+from tensorhold._shared.safetensors_format import alignment, encode_header, read_header
 
 _NOTES = "tensorhold"  # the entry of the file's metadata that has each tensor's own
 
@@ -39,7 +39,7 @@ def write(path: Path, tensors: Sequence[Outgoing]) -> None:
     metadata.pop(_NOTES, None)
     if notes := {tensor.key: noted for tensor in tensors if (noted := note(tensor, metadata))}:
         metadata[_NOTES] = json.dumps(notes, ensure_ascii=False)
-    widest_first = sorted(tensors, key=lambda tensor: -tensor.spec.dtype.itemsize)  # which aligns every one
+    widest_first = sorted(tensors, key=lambda tensor: -alignment(tensor.spec.dtype))
     arrays = {tensor.key: tensor.spec for tensor in widest_first}
     header = encode_header(arrays, dict(sorted(metadata.items())))
     ends = accumulate((spec.nbytes for spec in arrays.values()), initial=len(header))

@@ -19,16 +19,35 @@ FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype
 INTEGERS: tuple[DType, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 _NATIVE_FLOATS = (FLOAT16, FLOAT32, FLOAT64)
 _NATIVE: tuple[DType, ...] = (BOOL, *INTEGERS, *_NATIVE_FLOATS, np.dtype(np.complex64), np.dtype(np.complex128))
-_CANONICAL = {dtype: dtype for dtype in _NATIVE}
-_EXTENDED_NAMES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+# Floats narrower than a byte have no address of their own. So an element is the fewest that fill whole bytes, as in
+# torch's float4_e2m1fn_x2. NumPy sees it as a record, whose one field has the type's name and holds those bytes.
+_PACKED: dict[str, DType] = {
+    name: np.dtype([(name, np.uint8, shape)])
+    for name, shape in (("float4_e2m1fn_x2", ()), ("float6_e2m3fn_x4", (3,)), ("float6_e3m2fn_x4", (3,)))
+}
+_CANONICAL = {dtype: dtype for dtype in (*_NATIVE, *_PACKED.values())}
+
+_COMPUTED_NAMES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+_CAST_ONLY_NAMES = ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu")
+_EXTENDED_NAMES = _COMPUTED_NAMES + _CAST_ONLY_NAMES
 
 
 @cache
-def extended() -> tuple[DType, ...]:
-    """The floats that NumPy knows only through ml_dtypes, whose import takes longer than all of ours."""
-    import ml_dtypes
+def _from_ml_dtypes(name: str) -> DType:
+    import ml_dtypes  # only when it is needed, since its import takes longer than all of ours
 
-    return tuple(np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED_NAMES)
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def extended() -> tuple[DType, ...]:
+    """The floats that the server computes on, and that NumPy knows only through ml_dtypes."""
+    return tuple(map(_from_ml_dtypes, _COMPUTED_NAMES))
+
+
+def cast_only() -> tuple[DType, ...]:
+    """The floats that a device can cast to a number, but does not otherwise compute on or produce."""
+    return tuple(map(_from_ml_dtypes, _CAST_ONLY_NAMES))
 
 
 def numbers() -> tuple[DType, ...]:
@@ -36,7 +55,12 @@ def numbers() -> tuple[DType, ...]:
 
 
 def is_extended(dtype: DType) -> bool:
+    """Whether NumPy knows this type only through ml_dtypes."""
     return dtype.type.__name__ in _EXTENDED_NAMES
+
+
+def is_packed(dtype: DType) -> bool:
+    return dtype.names is not None and dtype in _CANONICAL
 
 
 def is_float(dtype: DType) -> bool:
@@ -44,8 +68,8 @@ def is_float(dtype: DType) -> bool:
 
 
 def is_number(dtype: DType) -> bool:
-    """Whether the server computes on this type. The others are only stored and moved."""
-    return dtype.kind in "biuf" or is_extended(dtype)
+    """Whether the server computes on this type. The others are stored and moved, and those that are floats cast."""
+    return dtype.kind in "biuf" or dtype.type.__name__ in _COMPUTED_NAMES
 
 
 def is_text(dtype: DType) -> bool:
@@ -57,6 +81,8 @@ def text_length(dtype: DType) -> int:
 
 
 def dtype_name(dtype: DType) -> str:
+    if dtype.names:
+        return dtype.names[0]
     return f"{dtype.kind}{text_length(dtype)}" if is_text(dtype) else dtype.name
 
 
@@ -66,10 +92,14 @@ def as_dtype(kind: Any) -> DType:
         return known
     if type(kind).__module__ == "torch":
         kind = str(kind).removeprefix("torch.")
-    if isinstance(kind, str) and (name := kind.strip().lower()) in _EXTENDED_NAMES:
-        return extended()[_EXTENDED_NAMES.index(name)]
-    if isinstance(kind, str) and name in np.sctypeDict:
-        kind = name
+    if isinstance(kind, str):
+        name = kind.strip().lower().removeprefix("torch.")
+        if name in _EXTENDED_NAMES:
+            return _from_ml_dtypes(name)
+        if name in _PACKED:
+            return _PACKED[name]
+        if name in np.sctypeDict:
+            kind = name
     try:
         dtype: DType = np.dtype(kind)
     except (TypeError, ValueError, SyntaxError):
@@ -84,7 +114,7 @@ def as_dtype(kind: Any) -> DType:
 
 
 def _unsupported(kind: object) -> InvalidArgumentError:
-    names = ", ".join([*map(str, _NATIVE), *_EXTENDED_NAMES])
+    names = ", ".join([*map(str, _NATIVE), *_EXTENDED_NAMES, *_PACKED])
     return InvalidArgumentError(
         f"dtype {quote(str(kind))} is not supported. Use one of {names}, "
         f"or text from U1 or S1 up to a length of {limits.TEXT_LENGTH}"
@@ -120,9 +150,15 @@ def cast(values: Array, dtype: DType) -> Array:
 
 
 def to_stored_only(values: Array, dtype: DType) -> Array:
-    """Numbers as complex numbers, or text as text of another width, which it must fit."""
-    if is_text(values.dtype) != is_text(dtype):
-        raise InvalidArgumentError(f"{dtype_name(values.dtype)} values do not go into {dtype_name(dtype)}")
+    """Numbers as complex numbers or as a cast-only float, or text as text of another width, which it must fit."""
+    given = values.dtype
+    if is_packed(dtype):
+        raise InvalidArgumentError(
+            f"{dtype_name(given)} values do not go into {dtype_name(dtype)}, which is never cast to. "
+            f"Pack them yourself, and view their bytes as the dtype {dtype}"
+        )
+    if is_packed(given) or is_text(given) != is_text(dtype) or (given.kind == "c" and is_float(dtype)):
+        raise InvalidArgumentError(f"{dtype_name(given)} values do not go into {dtype_name(dtype)}")
     if is_text(dtype) and (longest := np.strings.str_len(values).max(initial=0)) > text_length(dtype):
         raise InvalidArgumentError(f"a text of length {longest} overflows {dtype_name(dtype)}")
     try:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, BinaryIO, NamedTuple
 
-from tensorhold._shared.dtypes import DType, as_dtype
+from tensorhold._shared.dtypes import DType, as_dtype, dtype_name
 from tensorhold._shared.errors import InvalidArgumentError, quote
 from tensorhold._shared.spec import Shape, Spec, make_spec
 
@@ -21,8 +21,16 @@ _NAMES = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F4": "float4_e2m1fn_x2",
+    "F6_E2M3": "float6_e2m3fn_x4",
+    "F6_E3M2": "float6_e3m2fn_x4",
     "C64": "complex64",
 }
+# A header's last axis counts single values, where one element of a packed dtype is this many.
+_VALUES_IN_ELEMENT = {"F4": 2, "F6_E2M3": 4, "F6_E3M2": 4}
 _CODES = {name: code for code, name in _NAMES.items()}
 
 METADATA_KEY = "__metadata__"
@@ -39,11 +47,16 @@ class Header(NamedTuple):
 @lru_cache(maxsize=64)
 def code_of(dtype: DType) -> str | None:
     """Text and complex128 have none."""
-    return _CODES.get(dtype.name)
+    return _CODES.get(dtype_name(dtype))
+
+
+def alignment(dtype: DType) -> int:
+    """Arrays in falling order of this are all aligned, with no gaps between them."""
+    return dtype.itemsize & -dtype.itemsize
 
 
 def encode_header(arrays: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
-    """For arrays whose storage follows in this order. With the widest dtypes first, each is aligned."""
+    """For arrays whose storage follows in this order."""
     fields: dict[str, object] = {METADATA_KEY: dict(metadata)} if metadata else {}
     end = 0
     for key, spec in arrays.items():
@@ -52,7 +65,11 @@ def encode_header(arrays: Mapping[str, Spec], metadata: Mapping[str, str]) -> by
         if (code := code_of(spec.dtype)) is None:
             raise InvalidArgumentError(f"safetensors has no type for {quote(key)}, which is {spec}")
         start, end = end, end + spec.nbytes
-        fields[key] = {"dtype": code, "shape": spec.storage_shape, "data_offsets": (start, end)}
+        shape = spec.storage_shape
+        if count := _VALUES_IN_ELEMENT.get(code):
+            *outer, last = shape or (1,)
+            shape = (*outer, last * count)
+        fields[key] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _MOST_HEADER_BYTES:
@@ -91,6 +108,13 @@ def _arrays(fields: dict[str, Any]) -> tuple[dict[str, Spec], int]:
         shape: Shape = tuple(field["shape"])
         if not all(type(extent) is int for extent in shape):
             raise TypeError(f"the shape of {key} is not all integers")
+        if count := _VALUES_IN_ELEMENT.get(field["dtype"]):
+            if not shape or shape[-1] % count:
+                raise InvalidArgumentError(
+                    f"{quote(key)} is {field['dtype']} of shape {shape}, whose rows do not fill whole bytes. "
+                    f"Save it with a last axis that is a multiple of {count}"
+                )
+            shape = (*shape[:-1], shape[-1] // count)
         arrays[key] = spec = make_spec(as_dtype(_NAMES[field["dtype"]]), shape)
         if field["data_offsets"] != [end, end + spec.nbytes]:
             raise InvalidArgumentError(f"the bytes of {quote(key)} do not follow the last array's, or fit {spec}")

@@ -29,6 +29,12 @@ class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     D_TYPE_COMPLEX128: _ClassVar[DType]
     D_TYPE_UNICODE: _ClassVar[DType]
     D_TYPE_BYTES: _ClassVar[DType]
+    D_TYPE_FLOAT8_E4M3FNUZ: _ClassVar[DType]
+    D_TYPE_FLOAT8_E5M2FNUZ: _ClassVar[DType]
+    D_TYPE_FLOAT8_E8M0FNU: _ClassVar[DType]
+    D_TYPE_FLOAT4_E2M1FN_X2: _ClassVar[DType]
+    D_TYPE_FLOAT6_E2M3FN_X4: _ClassVar[DType]
+    D_TYPE_FLOAT6_E3M2FN_X4: _ClassVar[DType]
 D_TYPE_UNSPECIFIED: DType
 D_TYPE_BOOL: DType
 D_TYPE_INT8: DType
@@ -49,6 +55,12 @@ D_TYPE_COMPLEX64: DType
 D_TYPE_COMPLEX128: DType
 D_TYPE_UNICODE: DType
 D_TYPE_BYTES: DType
+D_TYPE_FLOAT8_E4M3FNUZ: DType
+D_TYPE_FLOAT8_E5M2FNUZ: DType
+D_TYPE_FLOAT8_E8M0FNU: DType
+D_TYPE_FLOAT4_E2M1FN_X2: DType
+D_TYPE_FLOAT6_E2M3FN_X4: DType
+D_TYPE_FLOAT6_E3M2FN_X4: DType
 
 class TensorSpec(_message.Message):
     __slots__ = ("dtype", "shape", "layout", "text_length")
