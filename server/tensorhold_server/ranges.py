@@ -11,14 +11,20 @@ class FreeRanges:
         self._end_of: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
 
-    def take(self, size: int) -> int | None:
-        """The start of a range of that size, if any is free."""
-        place = bisect_left(self._by_size, (size, 0))
-        if place == len(self._by_size):
+    def take(self, size: int, alignment: int = 1) -> int | None:
+        """The start of a range of that size, if any is free. It is a multiple of `alignment`."""
+        by_size = self._by_size
+        place = bisect_left(by_size, (size, 0))
+        if place < len(by_size) and -by_size[place][1] % alignment > by_size[place][0] - size:
+            place = bisect_left(by_size, (size + alignment - 1, 0))
+        if place == len(by_size):
             return None
-        found, start = self._by_size.pop(place)
+        start = by_size.pop(place)[1]
         end = self._end_of.pop(start)
-        if found > size:
+        if skipped := -start % alignment:
+            self._insert(start, start + skipped)
+            start += skipped
+        if end > start + size:
             self._insert(start + size, end)
         else:
             del self._start_of[end]

@@ -27,6 +27,15 @@ class Slab:
     file_offset: int = 0
     unlock: Callable[[], None] | None = None  # of host memory that a GPU has locked; to be called before it is freed
 
+    @property
+    def discards(self) -> bool:
+        """Whether parts of it can go back to the system while the rest is in use."""
+        return False
+
+    def discard(self, start: int, end: int) -> None:
+        """Give back the whole pages from `start` to `end`, which are never used again."""
+        raise NotImplementedError
+
 
 @dataclass(eq=False, slots=True)
 class Span:

@@ -97,10 +97,21 @@ def mirror(pins: Pins, buffer: Buffer, pool: Pool) -> Buffer:
     return found
 
 
+def is_prefix(old: Spec, new: Spec) -> bool:
+    """Whether resizing from one to the other only drops the end of the storage."""
+    if old.split_axis is None and new.split_axis is None:
+        return new.nbytes < old.nbytes
+    return old.layout == new.layout and old.split_axis != 0 and old.shape[1:] == new.shape[1:] and new.size < old.size
+
+
 def resized(pins: Pins, src: Operand, spec: Spec) -> Buffer:
     """The leading elements, in logical order, then zeros."""
+    if is_prefix(src.spec, spec):
+        buffer = pins.allocate(src.buffer.pool, spec.nbytes)
+        copy_bytes(src.buffer, buffer)
+        return buffer
     flat = reorder(pins, src, src.spec.logical(), passing=True).buffer
-    buffer = pins.allocate(flat.pool, spec.logical().nbytes)
+    buffer = pins.allocate(flat.pool, spec.logical().nbytes, passing=spec != spec.logical())
     copy_bytes(flat, buffer)
     if flat.nbytes < buffer.nbytes:
         clear(pins, buffer, flat.nbytes)

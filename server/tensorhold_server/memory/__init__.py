@@ -1,6 +1,8 @@
-"""Slabs, quotas, pins, reuse and loans, once for every device."""
+"""Slabs, quotas, pins, reuse, compaction and loans, once for every device."""
 
-from tensorhold_server.memory.memory import Memory, Pins
-from tensorhold_server.memory.pool import Buffer, Pool
+from tensorhold_server.memory.buffer import Buffer, Holders
+from tensorhold_server.memory.memory import Memory
+from tensorhold_server.memory.pins import Pins
+from tensorhold_server.memory.pool import Pool
 
-__all__ = ["Buffer", "Memory", "Pins", "Pool"]
+__all__ = ["Buffer", "Holders", "Memory", "Pins", "Pool"]

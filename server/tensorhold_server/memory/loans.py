@@ -1,65 +1,125 @@
-"""Lending buffers to other processes. The mapping is the pin, and the kernel tracks it.
+"""Lending buffers to other processes: which of them share a mapping, and where each lies in it."""
 
-Each loan is a fresh description of the slab's file, with a lock on a byte that stands for that loan. The
-server keeps no descriptor of it, so the lock lasts exactly as long as some process holds or maps it, through
-fork and kill.
-"""
-
-import itertools
-import os
 import threading
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from tensorhold._shared import locks
+import numpy as np
+
 from tensorhold._shared.errors import OutOfMemoryError
 from tensorhold._shared.libc import HUGE_PAGE, PAGE
 from tensorhold._shared.sizes import round_up
 from tensorhold.v1.tensor_pb2 import Loan
-from tensorhold_server.memory.pool import Buffer, Lock
+from tensorhold_server.memory import loan_locks
+from tensorhold_server.memory.buffer import Buffer
+from tensorhold_server.memory.loan_locks import NEIGHBOUR_BYTES, Lock
 
 _FEW_PAGES = 64 << 10  # bytes
+# Views of different classes of size never share a mapping. Each class has its largest size, and a share of the
+# descriptors of one loan, which all reach the client at once and must fit under the usual limit of 1024.
+_SMALL, _MEDIUM = 64 << 10, 2 << 20
+_SHARES = (64, 128, 256)
 
-_numbers = itertools.count()
 _recording = threading.Lock()
 
 
-def is_held(lock: Lock) -> bool:
-    """Ask only on behalf of a buffer, which keeps the file open."""
-    lock.held = lock.held and locks.is_held(lock.file, lock.byte, 1)
-    return lock.held
+class _Group(NamedTuple):
+    """The buffers of one mapping."""
+
+    writable: bool
+    starts: dict[Buffer, int]  # in the file, or in the GPU slab
 
 
-def holder(buffer: Buffer, presumed: Container[Lock] = ()) -> Lock | None:
-    """A loan of it that has not ended, or is among `presumed`. Nothing may be lending it meanwhile."""
-    while buffer.loans:
-        if (lock := buffer.loans[-1]) in presumed or is_held(lock):
-            return lock
-        buffer.loans.pop()
-    return None
-
-
-def lend(buffers: Sequence[Buffer], fds: list[int], shared: Container[Buffer] = ()) -> Loan:
+def lend(buffers: Sequence[Buffer], fds: list[int], shared: Container[Buffer] = (), *, passing: bool = False) -> Loan:
     """Lend pinned buffers in as few mappings as will do, those in `shared` for writing.
 
-    The loan's descriptors are added to `fds`, for the caller to send and close.
+    With `passing`, the borrower only copies them. The loan's descriptors are added to `fds`, for the caller to send
+    and close.
     """
-    groups: dict[tuple[object, bool], dict[Buffer, int]] = {}  # with each one's place in the file or GPU slab
+    return _loan(buffers, _groups(buffers, shared), fds, passing=passing, views=False)
+
+
+def lend_views(buffers: Sequence[Buffer], fds: list[int], shared: Container[Buffer] = ()) -> Loan:
+    """As `lend`, in so many mappings that a view which outlives the others keeps little besides itself in use."""
+    groups = _groups(buffers, shared) if len(buffers) == 1 else _split_groups(buffers, shared)
+    return _loan(buffers, groups, fds, passing=False, views=True)
+
+
+def _groups(buffers: Iterable[Buffer], shared: Container[Buffer]) -> Iterable[_Group]:
+    groups: dict[tuple[object, bool], dict[Buffer, int]] = {}
     for buffer in buffers:
         slab = buffer.slab
         group = groups.setdefault((slab if slab.host is None else slab.file, buffer in shared), {})
         group[buffer] = slab.file_offset + buffer.offset
+    return [_Group(writable, starts) for (_, writable), starts in groups.items()]
+
+
+def _split_groups(buffers: Sequence[Buffer], shared: Container[Buffer]) -> Iterator[_Group]:
+    classes: tuple[list[Buffer], ...] = ([], [], [])
+    for buffer in dict.fromkeys(buffers):
+        classes[(buffer.nbytes > _SMALL) + (buffer.nbytes > _MEDIUM)].append(buffer)
+    for members, share in zip(classes, _SHARES, strict=True):
+        budget = _budget(members, share)
+        for group in _groups(members, shared):
+            first = next(iter(group.starts))
+            if first.slab.host is None and first.nbytes > _MEDIUM:
+                yield group  # a GPU maps the whole slab for each, which is slow and keeps all of it anyway
+            else:
+                yield from _split(group, budget)
+
+
+def _budget(buffers: Sequence[Buffer], most: int) -> int:
+    """The bytes that a mapping should hold for `_split` to make at most that many."""
+    budget = NEIGHBOUR_BYTES
+    if len(buffers) > most:
+        sizes = np.array([buffer.nbytes for buffer in buffers])
+        while np.minimum(sizes, budget).sum() > most * budget:
+            budget *= 2
+    return budget
+
+
+def _split(group: _Group, budget: int) -> Iterator[_Group]:
+    """A buffer over the budget gets a mapping to itself, and the others share with their neighbours."""
+    part: dict[Buffer, int] = {}
+    left = budget
+    for buffer in sorted(group.starts, key=group.starts.__getitem__):
+        if buffer.nbytes >= budget:
+            yield _Group(group.writable, {buffer: group.starts[buffer]})
+            continue
+        part[buffer] = group.starts[buffer]
+        if (left := left - buffer.nbytes) <= 0:
+            yield _Group(group.writable, part)
+            part, left = {}, budget
+    if part:
+        yield _Group(group.writable, part)
+
+
+def _loan(buffers: Sequence[Buffer], groups: Iterable[_Group], fds: list[int], *, passing: bool, views: bool) -> Loan:
     loan = Loan()
     places: dict[Buffer, tuple[int, int]] = {}
-    for index, ((_, writable), starts) in enumerate(groups.items()):
+    for index, (writable, starts) in enumerate(groups):
         first = next(iter(starts))
-        _record(_open(first, writable, fds), list(starts))
+        assert first.slab.file is not None
+        try:
+            if views:
+                sizes: dict[object, int] = {buffer: buffer.nbytes for buffer in starts}
+                lock, fd = loan_locks.take_for_view(first.slab.file, sizes, writable=writable)
+            else:
+                lock, fd = loan_locks.take(first.slab.file, writable=writable, passing=passing)
+            fds.append(fd)
+            _record(lock, starts)
+            if (memory := first.device.export(first.slab)) is not None:
+                fds.append(memory)
+        except OSError as error:
+            raise OutOfMemoryError(f"the server cannot make another loan: {error.strerror}") from error
         if first.slab.host is None:
             base = 0
             loan.mappings.add(nbytes=first.slab.nbytes, gpu_uuid=first.device.uuid, shared=writable)
         else:
             last = max(starts, key=starts.__getitem__)
             start, end = min(starts.values()), starts[last] + last.room
-            page = HUGE_PAGE if end - start > _FEW_PAGES else PAGE  # a huge page that is mapped whole faults once
+            # A huge page that is mapped whole faults once. Another's file has none, and holds more than the slab.
+            page = HUGE_PAGE if end - start > _FEW_PAGES and first.on_free is None else PAGE
             base = start // page * page
             loan.mappings.add(offset=base, nbytes=round_up(end - base, page), shared=writable)
         places.update({buffer: (index, start - base) for buffer, start in starts.items()})
@@ -68,28 +128,17 @@ def lend(buffers: Sequence[Buffer], fds: list[int], shared: Container[Buffer] = 
     return loan
 
 
-def _open(buffer: Buffer, writable: bool, fds: list[int]) -> Lock:
-    assert buffer.slab.file is not None
-    lock = Lock(buffer.slab.file, next(_numbers))
-    try:
-        fds.append(os.open(f"/proc/self/fd/{lock.file}", os.O_RDWR if writable else os.O_RDONLY))
-        locks.share(fds[-1], lock.byte, 1)
-        if (memory := buffer.device.export(buffer.slab)) is not None:
-            fds.append(memory)
-    except OSError as error:
-        raise OutOfMemoryError(f"the server cannot make another loan: {error.strerror}") from error
-    return lock
-
-
-def _record(lock: Lock, buffers: Sequence[Buffer]) -> None:
+def _record(lock: Lock, buffers: Iterable[Buffer]) -> None:
     """Look at two older loans of each on the way, so that ended ones do not pile up."""
     held: set[Lock] = set()
     with _recording:
         for buffer in buffers:
             loans = buffer.loans = buffer.loans or []
+            if lock.key and lock in loans:
+                continue
             for older in loans[:2]:
-                del loans[0]
-                if older in held or is_held(older):
+                if older in held or older.is_held():
                     held.add(older)
                     loans.append(older)
+                del loans[0]
             loans.append(lock)

@@ -84,7 +84,7 @@ def deliver(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.S
     if not call.lends or nbytes <= wire.LEND_ABOVE:
         return wire.stream(heads, _pieces(buffers), nbytes)
     if all(buffer.slab.host is not None for buffer in buffers):
-        return lend(call, heads, buffers)
+        return _lending(heads, partial(loans.lend, buffers, call.fds, passing=True))
     return _through_a_window(call, heads, buffers)
 
 
@@ -101,8 +101,12 @@ def _with_loan(head: bytes, loan: Loan) -> bytes:
 
 
 def lend(call: Call, heads: list[bytes], buffers: Sequence[Buffer], shared: Collection[Buffer] = ()) -> wire.Stream:
+    return _lending(heads, partial(loans.lend_views, buffers, call.fds, shared))
+
+
+def _lending(heads: list[bytes], lend: Callable[[], Loan]) -> wire.Stream:
     yield from heads[:-1]
-    return _with_loan(heads[-1], loans.lend(buffers, call.fds, shared))
+    return _with_loan(heads[-1], lend())
 
 
 def tensor_head(name: str, value: Value) -> bytes:

@@ -21,7 +21,7 @@ def turns(call: Call, buffers: Sequence[Buffer], offer: Callable[[Loan], bytes],
     memory = call.pins.allocate(host, min(nbytes, _SLOTS * slot_bytes), passing=True)
     for device in {buffer.device for buffer in buffers}:
         device.expect_copies(memory.slab)
-    loan = loans.lend([memory], call.fds, () if filling else [memory])
+    loan = loans.lend([memory], call.fds, () if filling else [memory], passing=True)
     loan.window.nbytes, loan.window.slot_bytes = memory.nbytes, slot_bytes
     call.reply_early(offer(loan))
     whole = host_bytes(memory)

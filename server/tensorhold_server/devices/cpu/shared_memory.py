@@ -30,6 +30,13 @@ class _HostSlab(Slab):
     place: int
     address: int
 
+    @property
+    def discards(self) -> bool:
+        return self.unlock is None  # pages that a GPU has locked would stay
+
+    def discard(self, start: int, end: int) -> None:
+        libc.advise(self.address + start, end - start, libc.MADV_REMOVE)
+
 
 class SharedMemory:
     def __init__(self) -> None:
@@ -88,8 +95,10 @@ class SharedMemory:
 
 def region(span: Span) -> tuple[int, int]:
     """Its address and its size."""
-    assert isinstance(span.slab, _HostSlab)
-    return span.slab.address + span.offset, min(span.nbytes, span.slab.nbytes - span.offset)
+    slab = span.slab
+    assert slab.host is not None
+    address = slab.address if isinstance(slab, _HostSlab) else slab.host.ctypes.data
+    return address + span.offset, min(span.nbytes, slab.nbytes - span.offset)
 
 
 def _populate(file: _File, start: int, end: int) -> None:

@@ -1,0 +1,174 @@
+"""Who holds each buffer: names, pins, retainers, mirrors and loans. The last to let go frees it."""
+
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from tensorhold_server.alarm import Alarm
+from tensorhold_server.memory import loan_locks
+from tensorhold_server.memory.buffer import Buffer, Holders, stamps
+from tensorhold_server.memory.loan_locks import Lock
+from tensorhold_server.memory.pool import Pool
+
+_SWEEP_SECONDS = 0.2
+
+
+class Holds:
+    def __init__(self, on_free: Callable[[], None]) -> None:
+        self._on_free = on_free
+        self._lock = threading.Lock()
+        self._only_lent: dict[Lock, list[Buffer]] = {}  # by the loan that each waits for
+        self._sweeper = Alarm("loan sweeper", self._sweep_all)
+        self._disowned: deque[Callable[[], None]] = deque()  # the callbacks of adopted buffers that have been freed
+
+    def pin(self, buffers: Iterable[Buffer]) -> None:
+        with self._lock:
+            for buffer in buffers:
+                buffer.pins += 1
+                buffer.moving = False
+
+    def unpin(self, buffers: Iterable[Buffer]) -> None:
+        with self._lock:
+            for buffer in buffers:
+                buffer.pins -= 1
+                if not (buffer.pins or buffer.names or buffer.retains):
+                    self._free(buffer)
+
+    def retain(self, buffers: Iterable[Buffer]) -> None:
+        """Keep them from being freed or moved, until `release`. Unlike a pin, this does not count as a reader."""
+        with self._lock:
+            for buffer in buffers:
+                buffer.retains += 1
+                buffer.moving = False
+
+    def release(self, buffers: Iterable[Buffer]) -> None:
+        with self._lock:
+            for buffer in buffers:
+                buffer.retains -= 1
+                if not (buffer.retains or buffer.names or buffer.pins):
+                    self._free(buffer)
+
+    def expect_back(self, buffers: Iterable[Buffer]) -> None:
+        """They will be freed soon, whatever anybody else does, so their room is worth waiting for."""
+        with self._lock:
+            for buffer in buffers:
+                buffer.pool.leaving.add(buffer)
+
+    def prefix(self, base: Buffer, nbytes: int) -> Buffer:
+        with self._lock:
+            assert nbytes <= base.nbytes
+            assert not (base.base or base.prefix or base.on_free)
+            base.moving = False
+            base.prefix = Buffer(base.slab, base.offset, nbytes, base.pool, base.place, base=base)
+            return base.prefix
+
+    def holders(self, buffer: Buffer) -> Holders:
+        with self._lock:
+            if buffer.loans:
+                loan_locks.settle(buffer.nbytes, buffer.loans)
+            views = buffer.is_viewed()
+            lent = any(lock.passing and lock.is_held() for lock in buffer.loans or ())
+            return Holders(buffer.names > 1, views, bool(buffer.pins or lent or buffer.base or buffer.prefix))
+
+    def is_private(self, buffer: Buffer) -> bool:
+        """Whether only one name can see it."""
+        with self._lock:
+            if buffer.names != 1 or buffer.pins or buffer.base or buffer.prefix:
+                return False
+            if buffer.loans:
+                loan_locks.settle(buffer.nbytes, buffer.loans)
+            return buffer.loan() is None
+
+    def written(self, buffer: Buffer) -> None:
+        """Its contents changed in place."""
+        with self._lock:
+            buffer.stamp = next(stamps)
+            self._drop_mirrors(buffer)
+
+    def mirror_of(self, buffer: Buffer, pool: Pool) -> Buffer | None:
+        """Its mirror there, pinned once more, if it has one."""
+        with self._lock:
+            if mirror := buffer.mirrors and buffer.mirrors.get(pool):
+                mirror.pins += 1
+            return mirror or None
+
+    def keep_mirror(self, buffer: Buffer, mirror: Buffer) -> None:
+        with self._lock:
+            buffer.mirrors = {**(buffer.mirrors or {}), mirror.pool: mirror}
+            mirror.pool.mirrors[mirror] = buffer
+            mirror.pins += 1
+
+    def sweep(self, most: int | None = None) -> None:
+        """Free the buffers whose last loan has ended; with `most`, look only at that many of the latest."""
+        if most is None:
+            loan_locks.settle_all()
+        with self._lock:
+            suspects = list(itertools.islice(reversed(self._only_lent), most))
+        for lock in suspects:
+            with self._lock:
+                if lock in self._only_lent and not lock.is_held():
+                    for buffer in self._only_lent.pop(lock):
+                        self._free(buffer)
+
+    def _rename(self, gained: Iterable[Buffer], lost: Iterable[Buffer]) -> None:
+        for buffer in gained:
+            if not buffer.names:
+                buffer.pool.held += buffer.nbytes
+                buffer.pool.leaving.discard(buffer)
+                if buffer.passing:
+                    buffer.pool.settle(buffer)
+            buffer.names += 1
+        for buffer in lost:
+            buffer.names -= 1
+            if not buffer.names:
+                buffer.pool.held -= buffer.nbytes
+                if buffer.pins or buffer.retains:
+                    buffer.pool.leaving.add(buffer)
+                else:
+                    self._free(buffer)
+
+    def _free(self, buffer: Buffer) -> None:
+        """Only loans can hold it now."""
+        buffer.moving = False
+        if buffer.mirrors:
+            self._drop_mirrors(buffer)
+        if buffer.loans:
+            loan_locks.settle(buffer.nbytes, buffer.loans)
+            if lock := buffer.loan(self._only_lent):
+                self._only_lent.setdefault(lock, []).append(buffer)
+                if lock.passing:
+                    buffer.pool.leaving.add(buffer)
+                self._sweeper.within(_SWEEP_SECONDS)
+                return
+        buffer.pool.give(buffer)
+        self._on_free()
+        if buffer.on_free:
+            self._disowned.append(buffer.on_free)
+            self._sweeper.within(0)
+
+    def _drop_mirrors(self, buffer: Buffer) -> None:
+        for mirror in list((buffer.mirrors or {}).values()):
+            self._drop_mirror(mirror)
+
+    def _drop_mirror(self, mirror: Buffer) -> None:
+        siblings = mirror.pool.mirrors.pop(mirror).mirrors
+        assert siblings is not None
+        del siblings[mirror.pool]
+        mirror.pins -= 1
+        if not mirror.pins:
+            self._free(mirror)
+
+    def _evict_mirrors(self, pool: Pool) -> None:
+        with self._lock:
+            for mirror in [each for each in pool.mirrors if each.pins == 1 and each.loan() is None]:
+                self._drop_mirror(mirror)
+
+    def _sweep_all(self) -> None:
+        started = time.thread_time()
+        self.sweep()
+        if self._only_lent:  # with very many loans, sweep less often rather than keep a core busy
+            self._sweeper.within(max(_SWEEP_SECONDS, 20 * (time.thread_time() - started)))
+        while self._disowned:
+            self._disowned.popleft()()

@@ -1,0 +1,120 @@
+"""How the server knows that a loan has ended. The mapping is the pin, and the kernel tracks it.
+
+A loan is a description of the slab's file, with a lock on a byte that stands for that loan. Once the server has
+closed its own descriptor, the lock lasts exactly as long as some process holds or maps it, through fork and kill.
+
+The kernel keeps a file's locks in a list, and walks it for every lock and every close. So once a file has many,
+new views of it share descriptions: those of one large buffer, or those of up to 2 MiB of small ones.
+"""
+
+import itertools
+import os
+import threading
+from collections import deque
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from tensorhold._shared import locks
+
+NEIGHBOUR_BYTES = 2 << 20  # that one view may keep in use besides its own
+_SMALL_VIEW = NEIGHBOUR_BYTES // 8
+_MANY_LOCKS = 256  # on one file
+_MOST_JOINABLE = 64  # each costs the server a descriptor
+
+_bytes = itertools.count()
+_mutex = threading.Lock()
+_views: dict[int, deque["Lock"]] = {}  # for each file, the locks of views that were held when last asked
+_joinable: dict[Hashable, "_Joinable"] = {}  # oldest first
+
+
+@dataclass(eq=False, slots=True)
+class Lock:
+    file: int
+    byte: int
+    passing: bool  # its borrower only copies, and then lets go
+    key: Hashable = None  # in `_joinable`, while more views may join it
+    held: bool = True  # when last asked
+
+    def is_held(self) -> bool:
+        """Ask only on behalf of a buffer, which keeps the file open. One that is still joinable counts as held."""
+        self.held = self.held and locks.is_held(self.file, self.byte, 1)
+        return self.held
+
+
+@dataclass(slots=True)
+class _Joinable:
+    lock: Lock
+    fd: int
+    lent: set[Hashable] = field(default_factory=set)
+    nbytes: int = 0
+
+
+def take(file: int, *, writable: bool, passing: bool) -> tuple[Lock, int]:
+    """A new lock, and the descriptor that holds it."""
+    lock = Lock(file, next(_bytes), passing)
+    fd = os.open(f"/proc/self/fd/{file}", os.O_RDWR if writable else os.O_RDONLY)
+    try:
+        locks.share(fd, lock.byte, 1)
+    except OSError:
+        os.close(fd)
+        raise
+    return lock, fd
+
+
+def take_for_view(file: int, sizes: Mapping[Hashable, int], *, writable: bool) -> tuple[Lock, int]:
+    """As `take`, for a view of the buffers that have these sizes. The lock may be one that other views hold too."""
+    with _mutex:
+        views = _views.setdefault(file, deque())
+        if len(views) >= _MANY_LOCKS // 2:
+            _forget_ended(views)
+        if len(views) < _MANY_LOCKS:
+            lock, fd = take(file, writable=writable, passing=False)
+            views.append(lock)
+            return lock, fd
+        small = sum(sizes.values()) <= _SMALL_VIEW
+        key = (file, writable, None if small else frozenset(sizes))
+        if key not in _joinable:
+            if len(_joinable) == _MOST_JOINABLE:
+                _seal(next(iter(_joinable)))
+            lock, fd = take(file, writable=writable, passing=False)
+            lock.key, _joinable[key] = key, _Joinable(lock, fd)
+            views.append(lock)
+        joined = _joinable[key]
+        fd = os.dup(joined.fd)
+        joined.nbytes += sum(nbytes for buffer, nbytes in sizes.items() if buffer not in joined.lent)
+        joined.lent.update(sizes)
+        if small and joined.nbytes > NEIGHBOUR_BYTES - _SMALL_VIEW:
+            _seal(key)
+        return joined.lock, fd
+
+
+def settle(nbytes: int, loans: list[Lock]) -> None:
+    """Let no more views join the loans of a buffer of that size, if it is large, so that `is_held` is exact.
+
+    A small one is cheaper to copy than to ask about: a program that views and overwrites it in turn would
+    otherwise have a lock for each view again.
+    """
+    if _joinable and nbytes > _SMALL_VIEW:
+        with _mutex:
+            for lock in loans:
+                if lock.key:
+                    _seal(lock.key)
+
+
+def settle_all() -> None:
+    with _mutex:
+        for key in list(_joinable):
+            _seal(key)
+
+
+def _seal(key: Hashable) -> None:
+    joined = _joinable.pop(key)
+    joined.lock.key = None
+    os.close(joined.fd)
+
+
+def _forget_ended(views: deque[Lock]) -> None:
+    """Ask about two for each that is added, so that the count stays within twice the true one."""
+    for _ in range(2):
+        if (lock := views.popleft()).is_held():
+            views.append(lock)

@@ -1,0 +1,168 @@
+"""Where one device's buffers lie: small ones share slabs, and a freed slab is kept a while for reuse."""
+
+import itertools
+import math
+import time
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple
+
+from tensorhold._shared.libc import PAGE
+from tensorhold_server.devices.base import ALIGNMENT, Slab
+from tensorhold_server.memory.buffer import PAGE_ALIGNED_FROM, Buffer, room_for
+from tensorhold_server.ranges import FreeRanges
+
+if TYPE_CHECKING:
+    from tensorhold_server.memory.pool import Pool
+
+_SPACING = 1 << 40  # between shared slabs in `FreeRanges`
+
+
+@dataclass(eq=False, slots=True)
+class Arena:
+    """A slab that is in use."""
+
+    slab: Slab
+    origin: int | None  # its first byte's place in the free ranges, if it is shared
+    reserved: int  # less than the slab's size once its gaps have been discarded
+    open: bool  # whether its gaps are in the free ranges, for new buffers
+    occupied: int = 0
+    buffers: set[Buffer] = field(default_factory=set)
+
+    @property
+    def waste(self) -> int:
+        return self.reserved - self.occupied
+
+    @property
+    def is_whole(self) -> bool:
+        return self.reserved == self.slab.nbytes
+
+    def gaps(self) -> list[tuple[int, int]]:
+        """The start and end of each."""
+        gaps, start = [], 0
+        for buffer in sorted(self.buffers, key=attrgetter("offset")):
+            if buffer.offset > start:
+                gaps.append((start, buffer.offset))
+            start = buffer.offset + buffer.room
+        return [*gaps, (start, self.slab.nbytes)] if start < self.slab.nbytes else gaps
+
+
+class _Idle(NamedTuple):
+    reusable_bytes: int
+    number: int
+    since: float
+    arena: Arena
+
+
+class Slabs:
+    """Bookkeeping only, under the lock of the Memory that owns it."""
+
+    def __init__(self, pool: "Pool") -> None:
+        self.reserved = 0
+        self.padding = 0  # the bytes by which buffers are rounded up
+        self.arenas: dict[Slab, Arena] = {}
+        self.largest_shared = pool.device.slab_bytes // 4
+        self._pool = pool
+        self._shared: dict[int, Arena] = {}  # by origin
+        self._free = FreeRanges()
+        self._idle: list[_Idle] = []
+        self._numbers = itertools.count()
+
+    def size_for(self, room: int) -> int:
+        return self._pool.device.slab_bytes if room <= self.largest_shared else room
+
+    def take(self, nbytes: int) -> Buffer | None:
+        """A buffer in a slab that is there already, if any has room."""
+        room = room_for(nbytes)
+        if room <= self.largest_shared:
+            place = self._free.take(room, PAGE if room >= PAGE_ALIGNED_FROM else ALIGNMENT)
+            if place is not None:
+                offset = place % _SPACING
+                arena = self._shared[place - offset]
+                return self._add(arena, Buffer(arena.slab, offset, nbytes, self._pool, place), room)
+        wanted = self.size_for(room)
+        fit = bisect_left(self._idle, (wanted,))
+        if fit < len(self._idle) and self._idle[fit].reusable_bytes <= wanted + wanted // 8:
+            return self.take_from(self._idle.pop(fit).arena.slab, nbytes)
+        return None
+
+    def take_from(self, slab: Slab, nbytes: int) -> Buffer:
+        room = room_for(nbytes)
+        arena = self.begin(slab, shared=room <= self.largest_shared)
+        buffer = self._add(arena, Buffer(slab, 0, nbytes, self._pool, arena.origin), room)
+        self.open(arena)
+        return buffer
+
+    def begin(self, slab: Slab, *, shared: bool) -> Arena:
+        """Start to use a slab, which counts as reserved already."""
+        arena = self.arenas[slab] = Arena(slab, next(self._numbers) * _SPACING if shared else None, slab.nbytes, False)
+        if arena.origin is not None:
+            self._shared[arena.origin] = arena
+        return arena
+
+    def give(self, buffer: Buffer) -> None:
+        arena, room = self.arenas[buffer.slab], room_for(buffer.nbytes)
+        arena.buffers.remove(buffer)
+        arena.occupied -= room
+        self.padding -= room - buffer.nbytes
+        if arena.open:
+            assert buffer.place is not None
+            self._free.give(buffer.place, room)
+        if not arena.buffers:
+            self.end(arena, time.monotonic())
+
+    def hand_over(self, base: Buffer, prefix: Buffer) -> None:
+        """Give the front of one buffer's room to another, and take the rest back."""
+        arena, rest = self.arenas[base.slab], base.room - prefix.room
+        arena.buffers.remove(base)
+        arena.occupied -= base.room
+        self.padding -= base.room - base.nbytes
+        self._add(arena, prefix, prefix.room)
+        if arena.open and rest:
+            assert prefix.place is not None
+            self._free.give(prefix.place + prefix.room, rest)
+
+    def move(self, buffer: Buffer, to: Arena, offset: int) -> None:
+        """Both arenas are closed. One that this empties is not kept for reuse."""
+        arena = self.arenas[buffer.slab]
+        arena.buffers.remove(buffer)
+        arena.occupied -= buffer.room
+        to.buffers.add(buffer)
+        to.occupied += buffer.room
+        buffer.slab, buffer.offset, buffer.place = to.slab, offset, None if to.origin is None else to.origin + offset
+        if not arena.buffers:
+            self.end(arena, -math.inf)
+
+    def open(self, arena: Arena) -> None:
+        if arena.origin is not None and arena.is_whole and arena.buffers:
+            arena.open = True
+            for start, end in arena.gaps():
+                self._free.give(arena.origin + start, end - start)
+
+    def close(self, arena: Arena) -> None:
+        if arena.open:
+            assert arena.origin is not None
+            arena.open = False
+            for start, _ in arena.gaps():
+                self._free.remove(arena.origin + start)
+
+    def end(self, arena: Arena, since: float) -> None:
+        """It is empty, and idle since then."""
+        self.close(arena)
+        del self.arenas[arena.slab]
+        if arena.origin is not None:
+            del self._shared[arena.origin]
+        insort(self._idle, _Idle(arena.reserved if arena.is_whole else 0, next(self._numbers), since, arena))
+
+    def withdraw_idle(self, before: float) -> tuple[list[Arena], float | None]:
+        """Those that fell idle by then, for the caller to free; and when the oldest other did."""
+        arenas = [idle.arena for idle in self._idle if idle.since <= before]
+        self._idle = [idle for idle in self._idle if idle.since > before]
+        return arenas, min((idle.since for idle in self._idle), default=None)
+
+    def _add(self, arena: Arena, buffer: Buffer, room: int) -> Buffer:
+        arena.buffers.add(buffer)
+        arena.occupied += room
+        self.padding += room - buffer.nbytes
+        return buffer
