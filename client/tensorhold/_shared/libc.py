@@ -4,11 +4,13 @@ import ctypes
 import os
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_uint, c_void_p
 from functools import cache
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
 
 from tensorhold._shared.dtypes import Array
+from tensorhold._shared.finalizers import Finalizer, step
 from tensorhold._shared.sizes import round_up
 
 PAGE = 4096 if os.name == "nt" else os.sysconf("SC_PAGE_SIZE")
@@ -49,23 +51,36 @@ def own_pidfd() -> int:
     return _checked(_libc().syscall(c_long(_SYS_PIDFD_OPEN), c_long(os.getpid()), c_long(0)))
 
 
-def map_file(fd: int, offset: int, nbytes: int, flags: int) -> int:
-    """Map part of a file for reading and writing, so that its huge pages stay huge."""
+def map_file(fd: int, offset: int, nbytes: int, flags: int, span: list[int] | None = None) -> int:
+    """Map part of a file for reading and writing, so that its huge pages stay huge.
+
+    At every point where an interrupt can fall, `span` holds the address and length of what is mapped so far.
+    """
+    span, mmap, munmap = span or [0, 0], _libc().mmap, _libc().munmap
     if nbytes < HUGE_PAGE:
-        return _checked(_libc().mmap(None, nbytes, _PROT_READ_WRITE, flags, fd, offset))
+        span[:] = chain(step(mmap, None, nbytes, _PROT_READ_WRITE, flags, fd, offset), [nbytes])
+        return _checked(span[0])
     room = nbytes + HUGE_PAGE
-    reserve = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE
-    start = _checked(_libc().mmap(None, room, _PROT_NONE, reserve, -1, 0))
+    span[:] = chain(step(mmap, None, room, _PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0), [room])
+    start = _checked(span[0])
     address = start + (offset - start) % HUGE_PAGE
+    end = round_up(address + nbytes, PAGE)
     try:
         remap_file(address, fd, offset, nbytes, flags)
     except OSError:
-        unmap(start, room)
+        span[1] = 0
+        munmap(start, room)
         raise
-    end = round_up(address + nbytes, PAGE)
-    unmap(start, address - start)
-    unmap(end, start + room - end)
+    span[:] = address, start + room - address
+    munmap(start, address - start)
+    span[1] = nbytes
+    munmap(end, start + room - end)
     return address
+
+
+def unmapping(span: list[int]) -> Finalizer:
+    """The owner of whatever `map_file` records in `span`."""
+    return Finalizer(starmap(_libc().munmap, [span]))
 
 
 def remap_file(address: int, fd: int, offset: int, nbytes: int, flags: int) -> None:

@@ -146,7 +146,9 @@ class Memory(Holds):
                 with self._lock:
                     coming = [buffer for buffer in pool.leaving if buffer not in own and not buffer.is_viewed()]
                     freed_passing = total_bytes(buffer for buffer in coming if buffer.passing)
-                    will_fit = pool.fits(nbytes, passing=passing, freed=total_bytes(coming), freed_passing=freed_passing)
+                    will_fit = pool.fits(
+                        nbytes, passing=passing, freed=total_bytes(coming), freed_passing=freed_passing
+                    )
                 if not will_fit:
                     break
                 if self._try_charge(pool, nbytes, passing):
@@ -166,7 +168,9 @@ class Memory(Holds):
         slab = reserve.new_slab(size) or self._slab_after_compaction(pool, size, work, fresh)
         if slab is None:
             in_gaps = pool.slabs.reserved + size > pool.reserve_limit
-            cause = "in gaps between tensors that views keep in place" if in_gaps else "more than the device can give now"
+            cause = (
+                "in gaps between tensors that views keep in place" if in_gaps else "more than the device can give now"
+            )
             raise OutOfMemoryError(f"{pool.shortage(nbytes, nbytes)}; what is free is {cause}")
         with self._lock:
             return pool.slabs.take_from(slab, nbytes)
