@@ -44,6 +44,7 @@ def rig(device, monkeypatch):
 # The conformance suite's maps may run on NumPy while their kernels compile.
 test_scale_and_bias_round_twice = test_maps.test_scale_and_bias_apply_per_channel_with_two_roundings
 test_arithmetic_in_place = test_maps.test_arithmetic_in_place_is_exact_or_wraps_as_numpy_does
+test_products_and_quotients = test_maps.test_large_products_and_quotients_in_place_are_correctly_rounded
 test_repeated_rows_add_up_in_turn = test_maps.test_repeated_rows_add_up_in_turn
 
 

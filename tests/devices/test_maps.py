@@ -98,6 +98,17 @@ def test_arithmetic_in_place_is_exact_or_wraps_as_numpy_does(rig, dtype, size):
     assert_same_bits(added, (other.astype(compute) * three + data.astype(compute)).astype(dtype))
 
 
+@pytest.mark.parametrize(
+    ("combine", "dtype"), [("multiply", "int8"), ("multiply", "float16"), ("divide", "float32"), ("divide", "float64")]
+)
+def test_large_products_and_quotients_in_place_are_correctly_rounded(rig, combine, dtype):
+    data, other = noise((200_003,), dtype), noise((200_003,), dtype, seed=1)
+    spec, one = make_spec(data.dtype, data.shape), np.ones(1, "float32" if dtype == "float16" else dtype)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, combine)(data, other)
+    assert_same_values(rig.map(plan_reorder(spec, spec, None, Affine(one, None, combine)), other, data), expected)
+
+
 @st.composite
 def indexed(draw):
     layout, dtype = draw(st.sampled_from(LAYOUTS)), draw(st.sampled_from(MOVED))

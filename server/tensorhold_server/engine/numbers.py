@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from tensorhold_server.plan.map import Affine
 from tensorhold_server.plan.reduce import plan_reduce
 
 Number: TypeAlias = int | float
+Operator: TypeAlias = Literal["add", "subtract", "multiply", "divide"]  # as NumPy names its functions
 
 _SAFE_FLOAT32 = 3e38  # below which there is no overflow for NumPy to warn of
 
@@ -96,6 +97,33 @@ def for_subtracting(rate: Number, dtype: DType) -> Affine:
     return Affine(-for_adding(rate, dtype, dtype).scale, None)
 
 
+@cache
+def operand_type(operator: Operator, dtype: DType, given: DType | type[int | float]) -> DType:
+    """The type that NumPy brings an array or a Python number to for `tensor <operator>= given`, if it allows that."""
+    check_computable(dtype, dtype if isinstance(given, type) else given)
+    if operator == "divide" and not is_float(dtype):
+        raise InvalidArgumentError(f"it holds {dtype}, and true division gives fractions: cast it to a float first")
+    if operator == "subtract" and dtype == BOOL:
+        raise InvalidArgumentError("bool values cannot be subtracted")
+    if dtype == BOOL and given is int:  # a request carries True as 1
+        return BOOL
+    try:
+        common: DType = getattr(np, operator).resolve_dtypes((dtype, given, dtype), casting="same_kind")[1]
+    except TypeError:
+        name = given.__name__ if isinstance(given, type) else given
+        raise InvalidArgumentError(
+            f"it holds {dtype}, and with {name} values the result would be of another kind: cast them to {dtype}"
+        ) from None
+    return common
+
+
+@cache
+def for_operator(operator: Operator, dtype: DType, common: DType) -> Affine:
+    """`common` is the `operand_type`. Integers wrap around, so the tensor's own width is enough for them."""
+    one = for_adding(1, common, dtype).scale
+    return Affine(-one, None) if operator == "subtract" else Affine(one, None, operator)
+
+
 def for_reorder(
     pins: Pins, src: Operand, dtype: DType, scale: Sequence[Number], bias: Sequence[Number]
 ) -> tuple[Affine | None, int | None]:
@@ -105,8 +133,7 @@ def for_reorder(
     if not scale and not bias:
         return None, None
     check_computable(given)
-    count = max(len(scale), len(bias))
-    channel = _channel_axis(src.spec, len(scale), len(bias)) if count > 1 else None
+    count, channel = max(len(scale), len(bias)), channel_axis(src.spec, len(scale), len(bias))
     whole = not is_float(given) and not is_float(dtype) and all(type(x) is int for x in (*scale, *bias))
     tables = [list(table) * (count // len(table)) for table in (scale or [1], bias or [0 if whole else -0.0])]
     if whole and 8 in (given.itemsize, dtype.itemsize):
@@ -116,7 +143,10 @@ def for_reorder(
     return Affine(*(cast(np.array(table, FLOAT64), _float_for(given, dtype)) for table in tables)), channel
 
 
-def _channel_axis(spec: Spec, *counts: int) -> int:
+def channel_axis(spec: Spec, *counts: int) -> int | None:
+    """The axis that tables of these lengths run along, or None for scalars. Refuses lengths that fit neither."""
+    if max(counts) <= 1:
+        return None
     axis = spec.axis("C") if spec.layout else 1
     if axis >= len(spec.shape):
         raise InvalidArgumentError(f"shape {spec.shape} has no channels, so scale and bias must be scalars")

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from tensorhold._shared.dtypes import DType, is_number, to_stored_only
+from tensorhold._shared.dtypes import DType, is_float, is_number, to_stored_only
 from tensorhold._shared.errors import InvalidArgumentError
 from tensorhold._shared.index import Index, select
 from tensorhold._shared.spec import Spec
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.engine.numbers import Number
+from tensorhold_server.engine.numbers import Number, Operator
 from tensorhold_server.memory import Buffer, Pins, Pool
 from tensorhold_server.plan.map import Affine, MapPlan, plan_broadcast, plan_reorder, plan_scatter
 
@@ -36,7 +36,24 @@ def assign(pins: Pins, spec: Spec, pool: Pool, src: Operand, index: Index | None
     With no index, axes of the same letters are matched up, whatever their order and blocks.
     """
     src = writable(pins, src, spec.dtype)
-    affine: Affine | None = None if alpha is None else numbers.for_adding(alpha, src.spec.dtype, spec.dtype)
+    affine = None if alpha is None else numbers.for_adding(alpha, src.spec.dtype, spec.dtype)
+    return _writing(pins, spec, pool, src, index, affine)
+
+
+def operate(pins: Pins, spec: Spec, pool: Pool, operator: Operator, other: Operand | Number) -> Patch:
+    """`tensor += other`, `-=`, `*=` or `/=`, by NumPy's rules. Axes are matched up as `assign` does with no index."""
+    if not isinstance(other, Operand):
+        common = numbers.operand_type(operator, spec.dtype, type(other))
+        other = moves.constant(pins, pool, numbers.scalar(other, common))
+    if len(other.spec.shape) > len(spec.shape):  # NumPy drops leading axes of length 1 only to assign
+        raise InvalidArgumentError(f"an array of shape {other.spec.shape} does not broadcast to shape {spec.shape}")
+    common = numbers.operand_type(operator, spec.dtype, other.spec.dtype)
+    if is_float(common) and common.itemsize == 1:  # the only types that NumPy rounds an operand to
+        other = moves.reorder(pins, other, other.spec.with_dtype(common), passing=True)
+    return _writing(pins, spec, pool, other, None, numbers.for_operator(operator, spec.dtype, common))
+
+
+def _writing(pins: Pins, spec: Spec, pool: Pool, src: Operand, index: Index | None, affine: Affine | None) -> Patch:
     if index is None and _same_letters(src.spec, spec):
         src = moves.moved(pins, src, pool, passing=True)
         return Patch(plan_reorder(src.spec, spec, None, affine), src.buffer)

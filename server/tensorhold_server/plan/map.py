@@ -1,10 +1,10 @@
-"""Map plans. Reorder, cast, slice, gather, scatter, fill, scale and add are all one map."""
+"""Map plans. Reorder, cast, slice, gather, scatter, fill and arithmetic in place are all one map."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,17 +14,21 @@ from tensorhold._shared.index import Selection, select
 from tensorhold._shared.spec import Shape, Spec, dense_steps
 from tensorhold_server.plan.boxes import STILL, Axis, Box, Track, Walk, cover, tracks
 
+Combine: TypeAlias = Literal["add", "multiply", "divide"]
+
 
 class Affine(NamedTuple):
-    """`x * scale[tag] + bias[tag]`, or `x * scale[tag] + dst` where there is no bias.
+    """`x * scale[tag] + bias[tag]`. Where there is no bias, `combine(dst, x * scale[tag])`.
 
     The tables are 1-D, equally long, and in the compute type: float32, float64, or an integer type that
     wraps around. `x` and `dst` come to that type as in C. The product is rounded before the sum (no fused
-    multiply-add), and the sum goes to the destination's type by `dtypes.cast`.
+    multiply-add), and the result goes to the destination's type by `dtypes.cast`. Only floats divide, and the
+    quotient is correctly rounded.
     """
 
     scale: Array
     bias: Array | None
+    combine: Combine = "add"
 
     @property
     def compute(self) -> DType:

@@ -11,11 +11,12 @@ from tensorhold._shared.spec import Shape
 from tensorhold._shared.tiles import tiles
 from tensorhold_server.devices.cpu.states import State, merge, stack
 from tensorhold_server.plan.boxes import Box, Walk
-from tensorhold_server.plan.map import Affine, MapPlan, Rows
+from tensorhold_server.plan.map import Affine, Combine, MapPlan, Rows
 from tensorhold_server.plan.reduce import Sweep
 
 _BLOCK = 1 << 17  # elements
 _FEW_LANES, _MANY_RUNS = 4, 2048
+_COMBINE = {"add": np.add, "multiply": np.multiply, "divide": np.divide}
 
 
 def map_box(plan: MapPlan, box: Box, src: Array, dst: Array) -> None:
@@ -29,8 +30,8 @@ def map_box(plan: MapPlan, box: Box, src: Array, dst: Array) -> None:
         for part in _by_lane(tile, box.shape):
             values = source[part]
             if affine is not None:
-                addend = target if affine.bias is None else box.tag.view(affine.bias, box.shape)
-                values = _affine(values, box.tag.view(affine.scale, box.shape)[part], addend[part])
+                other = target if affine.bias is None else box.tag.view(affine.bias, box.shape)
+                values = _affine(values, box.tag.view(affine.scale, box.shape)[part], other[part], affine.combine)
             target[part] = cast(values, dst.dtype)
 
     parallel.run(map_tile, tiles(box.shape, _BLOCK))
@@ -49,10 +50,10 @@ def _by_lane(tile: tuple[slice, ...], shape: Shape) -> list[tuple[slice, ...]]:
 
 
 @np.errstate(all="ignore")
-def _affine(values: Array, scale: Array, addend: Array) -> Array:
+def _affine(values: Array, scale: Array, other: Array, combine: Combine) -> Array:
     result: Array = values.astype(scale.dtype, order="C")  # as `dst` lies
     result *= scale
-    result += addend.astype(scale.dtype, copy=False)
+    _COMBINE[combine](other.astype(scale.dtype, copy=False), result, out=result)
     return result
 
 
@@ -71,9 +72,9 @@ def _map_rows(rows: Rows, affine: Affine | None, box: Box, src: Array, dst: Arra
             target[place] = cast(values, dst.dtype)
         elif repeats:
             with np.errstate(all="ignore"):
-                np.add.at(target, place, values.astype(affine.compute) * affine.scale[0])
+                _COMBINE[affine.combine].at(target, place, values.astype(affine.compute) * affine.scale[0])
         else:
-            target[place] = cast(_affine(values, affine.scale, target[place]), dst.dtype)
+            target[place] = cast(_affine(values, affine.scale, target[place], affine.combine), dst.dtype)
 
     repeats = affine is not None and bool((rows.dst[1:] == rows.dst[:-1]).any())
     work = tiles((len(rows.src), *box.shape), _BLOCK)

@@ -11,7 +11,7 @@ from tensorhold_server.devices.cpu.kernels.calls import Call, Kernel, Reach, Reg
 from tensorhold_server.devices.cpu.kernels.recipes import NEAR, VECTOR_BYTES, Loop, Move
 from tensorhold_server.devices.cpu.tiling import Prefetch, can_stream, choose_tile, nest_loops, plan_prefetch
 from tensorhold_server.plan.boxes import Box
-from tensorhold_server.plan.map import MapPlan
+from tensorhold_server.plan.map import Combine, MapPlan
 
 
 class MapLaunch(NamedTuple):
@@ -35,7 +35,7 @@ class MapLaunch(NamedTuple):
         assert not self.recipe.streams or target % VECTOR_BYTES == 0  # as every span is
         scale, bias = (
             b"" if table is None else table.tobytes()[tag_reach.within(0, table.nbytes) :]
-            for table in plan.affine or (None, None)
+            for table in (plan.affine or (None, None))[:2]
         )
         tiled = run.extent - run.extent % run.step if self.recipe.once else run.extent
         return Call(kernel, nest, nbytes, source, target, scale, bias, self.strides, tiled, *self.ahead, *offsets)
@@ -43,14 +43,14 @@ class MapLaunch(NamedTuple):
 
 def fit_map(plan: MapPlan, box: Box, *, in_place: bool = False) -> MapLaunch | None:
     compute = None if plan.affine is None else plan.affine.compute
-    adds = plan.affine is not None and plan.affine.bias is None
-    once, indexed = adds or in_place, plan.rows is not None
-    return _fit(box, plan.src_dtype, plan.dst_dtype, compute, adds, once, indexed)
+    combine = plan.affine.combine if plan.affine is not None and plan.affine.bias is None else None
+    once, indexed = combine is not None or in_place, plan.rows is not None
+    return _fit(box, plan.src_dtype, plan.dst_dtype, compute, combine, once, indexed)
 
 
 @lru_cache(maxsize=1024)
 def _fit(
-    box: Box, src: DType, dst: DType, compute: DType | None, adds: bool, once: bool, indexed: bool
+    box: Box, src: DType, dst: DType, compute: DType | None, combine: Combine | None, once: bool, indexed: bool
 ) -> MapLaunch | None:
     if not _casts_exactly(src, dst, compute) or (box.pad and box.shape[-1] + box.pad > VECTOR_BYTES):
         return None
@@ -70,7 +70,7 @@ def _fit(
     ]
     shape = tuple(tile[axis] for axis in axes)
     streams = not (once or indexed) and can_stream(box, tile, dst.itemsize)
-    recipe = Move(src, dst, compute, adds, once, streams, shape, near[0], near[1], near[2], box.pad, stepped)
+    recipe = Move(src, dst, compute, combine, once, streams, shape, near[0], near[1], near[2], box.pad, stepped)
 
     loops = [Loop(box.shape[a], tile[a], tile[a], *(walk[a] for walk in strides)) for a in looped]
     rows = Loop(0, 1, 1, *sizes[:2]) if indexed else None  # as long as each call's rows

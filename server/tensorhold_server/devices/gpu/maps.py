@@ -66,8 +66,8 @@ def map_launches(plan: MapPlan) -> tuple[list[Launch], Array]:
     tables: Array = np.empty(0, UINT8)
     operation = _Operation(plan.mode, plan.src_dtype, plan.dst_dtype, plan.dst_dtype)
     if plan.affine is not None:
-        scale, bias = plan.affine
-        operation = operation._replace(mode="accumulate" if bias is None else "affine", compute=scale.dtype)
+        scale, bias, combine = plan.affine
+        operation = operation._replace(mode=combine if bias is None else "affine", compute=scale.dtype)
         tables = raw_bytes(np.stack([scale, scale if bias is None else bias], axis=1))
     table = _RowTable()
     if plan.rows is not None and plan.boxes:
@@ -93,7 +93,7 @@ def _box_launches(operation: _Operation, box: Box, table: _RowTable) -> tuple[La
     origin = Loop(1, box.src.offset, box.dst.offset, box.tag.offset)
     if operation.mode in ("copy", "convert"):
         loops, origin = [loop._replace(tag=0) for loop in loops], origin._replace(tag=0)
-    if not table.rows and operation.mode != "accumulate":
+    if not table.rows and operation.mode in ("copy", "convert", "affine"):
         tiled = _tiled(*_in_wider_words(operation, origin, loops, box.pad), box.pad)
         if tiled:
             return tiled

@@ -12,10 +12,11 @@ from importlib.resources import files
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from tensorhold._shared.dtypes import DType, numbers
+from tensorhold_server.plan.map import Combine
 from tensorhold_server.plan.reduce import Kind
 
 Dialect: TypeAlias = Literal["cuda", "opencl"]
-Mode: TypeAlias = Literal["copy", "convert", "affine", "accumulate"]
+Mode: TypeAlias = Literal["copy", "convert", "affine", Combine]  # those that read `dst` come last
 Result: TypeAlias = Literal[  # what `states.h` makes of a state
     "partial",
     "outcome",

@@ -1,6 +1,7 @@
 """The steps of a map: read a tile in the order of `dst`, compute, and write it."""
 
 import itertools
+import operator
 from typing import Any
 
 from tensorhold._shared.spec import Shape
@@ -10,6 +11,7 @@ from tensorhold_server.devices.cpu.kernels.recipes import VECTOR_BYTES, Move, St
 from tensorhold_server.devices.cpu.kernels.vectors import INT, Value, step
 
 _SRC, _DST, _TAG = range(3)
+_COMBINE = {"add": operator.add, "multiply": operator.mul, "divide": operator.truediv}
 
 
 def define(module: Any, move: Move) -> None:
@@ -54,13 +56,13 @@ def _move(
     vectors = [decode(held, move.src_dtype) for held in read(source, move.src_dtype)]
     if move.compute is not None:
         factors = read(pattern(_TAG, scale, fetched), move.compute)
-        if move.adds:
-            addends = [decode(held, move.dst_dtype) for held in read(pattern(_DST, dst, fetched), move.dst_dtype)]
+        if move.combine:
+            others = [decode(held, move.dst_dtype) for held in read(pattern(_DST, dst, fetched), move.dst_dtype)]
         else:
-            addends = read(pattern(_TAG, bias, fetched), move.compute)
+            others = read(pattern(_TAG, bias, fetched), move.compute)
         vectors = [
-            x.astype(move.compute) * factor + addend.astype(move.compute)
-            for x, factor, addend in zip(vectors, factors, addends, strict=True)
+            _COMBINE[move.combine or "add"](other.astype(move.compute), x.astype(move.compute) * factor)
+            for x, factor, other in zip(vectors, factors, others, strict=True)
         ]
     results = []
     for vector, group in zip(vectors, written, strict=True):

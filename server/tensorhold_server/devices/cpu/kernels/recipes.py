@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 from tensorhold._shared.dtypes import DType
 from tensorhold._shared.sizes import floor_power
 from tensorhold._shared.spec import Shape
+from tensorhold_server.plan.map import Combine
 from tensorhold_server.plan.reduce import Kind
 
 VECTOR_BYTES = 64  # a cache line. LLVM splits it on CPUs with narrower registers
@@ -21,7 +22,7 @@ class Move(NamedTuple):
     src_dtype: DType
     dst_dtype: DType
     compute: DType | None  # of the affine, if there is one
-    adds: bool  # to `dst`, in place of a bias
+    combine: Combine | None  # with `dst`, in place of adding a bias
     once: bool  # mapping an element twice would change it, so tiles must not overlap
     streams: bool  # it writes whole, aligned cache lines, which bypass the cache
     shape: Shape

@@ -22,6 +22,7 @@ typedef long long i64;
 #define UINT4 make_uint4
 #define byte_of(word, n) __byte_perm(word, 0, 0x4440 + (n))
 #define mul_hi __umulhi
+#define divide_floats __fdiv_rn
 #define as_float(bits) __uint_as_float(bits)
 #define as_uint(value) __float_as_uint(value)
 #define as_double(bits) __longlong_as_double(bits)

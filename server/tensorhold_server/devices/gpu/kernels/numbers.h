@@ -128,3 +128,9 @@ FUNCTION u64 times(u64 a, u64 b, int type) {
     if (type == FLOAT32) return as_uint(as_float((u32)a) * as_float((u32)b));
     return type == FLOAT64 ? as_ulong(as_double(a) * as_double(b)) : (a * b) & all_ones(type);
 }
+
+// Only floats divide.
+FUNCTION u64 over(u64 a, u64 b, int type) {
+    if (type == FLOAT32) return as_uint(divide_floats(as_float((u32)a), as_float((u32)b)));
+    return as_ulong(as_double(a) / as_double(b));
+}

@@ -22,6 +22,13 @@ typedef long i64;
 #define UINT4 (uint4)
 #define byte_of(word, n) ((word) >> 8 * (n) & 255)
 
+// OpenCL lets a float quotient be off by 2.5 ulp, but not a double one, which has enough bits to be rounded again.
+// `volatile` keeps the compiler from narrowing the division back to floats.
+FUNCTION float divide_floats(float a, float b) {
+    volatile double quotient = (double)a / (double)b;
+    return (float)quotient;
+}
+
 FUNCTION float from_half(u16 bits) { return vload_half(0, (const half *)&bits); }
 
 FUNCTION u16 to_half(float value) {

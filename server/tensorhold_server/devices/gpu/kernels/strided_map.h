@@ -9,7 +9,7 @@ FUNCTION void map_item(const Plan *p, Place at, GLOBAL const u8 *src, GLOBAL u8 
         store(dst, bytes, in);
         return;
     }
-    uint4 old = MODE == ACCUMULATE ? load(dst, bytes) : NO_BYTES, out = NO_BYTES;
+    uint4 old = READS_DST ? load(dst, bytes) : NO_BYTES, out = NO_BYTES;
     UNROLL for (u32 k = 0; k < VECTOR; k++) {
         if (PADDED && at.inner * VECTOR + k >= p->run) continue;
         u64 bits = PACKED ? element(in, k, SRC_TYPE) : load_element(src, at.src + k * p->src_step, SRC_TYPE);
