@@ -13,7 +13,7 @@ from tensorhold._shared.dtypes import Array
 from tensorhold._shared.errors import FailedPreconditionError
 from tensorhold._shared.sizes import format_size, round_up
 from tensorhold_server.devices.base import ALIGNMENT, Device, DeviceLostError, Slab
-from tensorhold_server.devices.cpu.shared_memory import usable_memory
+from tensorhold_server.devices.cpu.capacity import usable_memory
 from tensorhold_server.devices.gpu.device import Address, GpuDevice, GpuSlab, Queue
 from tensorhold_server.devices.gpu.program import THREADS, Launch, Program
 

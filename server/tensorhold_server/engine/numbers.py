@@ -98,7 +98,7 @@ def for_subtracting(rate: Number, dtype: DType) -> Affine:
 
 
 @cache
-def operand_type(operator: Operator, dtype: DType, given: DType | type[int | float]) -> DType:
+def operand_type(operator: Operator, dtype: DType, given: DType | type) -> DType:
     """The type that NumPy brings an array or a Python number to for `tensor <operator>= given`, if it allows that."""
     check_computable(dtype, dtype if isinstance(given, type) else given)
     if operator == "divide" and not is_float(dtype):
@@ -139,8 +139,10 @@ def for_reorder(
     if whole and 8 in (given.itemsize, dtype.itemsize):
         # Wrapping arithmetic is exact whenever the result fits, whatever happens on the way.
         compute = _integer_for(_extremes(pins, src) if src.spec.size else (0, 0), *tables)
-        return Affine(*(np.array([int(x) % 2**64 for x in table], UINT64).view(compute) for table in tables)), channel
-    return Affine(*(cast(np.array(table, FLOAT64), _float_for(given, dtype)) for table in tables)), channel
+        factors, terms = (np.array([int(x) % 2**64 for x in table], UINT64).view(compute) for table in tables)
+    else:
+        factors, terms = (cast(np.array(table, FLOAT64), _float_for(given, dtype)) for table in tables)
+    return Affine(factors, terms), channel
 
 
 def channel_axis(spec: Spec, *counts: int) -> int | None:

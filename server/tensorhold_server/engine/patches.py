@@ -43,7 +43,7 @@ def assign(pins: Pins, spec: Spec, pool: Pool, src: Operand, index: Index | None
 def operate(pins: Pins, spec: Spec, pool: Pool, operator: Operator, other: Operand | Number) -> Patch:
     """`tensor += other`, `-=`, `*=` or `/=`, by NumPy's rules. Axes are matched up as `assign` does with no index."""
     if not isinstance(other, Operand):
-        common = numbers.operand_type(operator, spec.dtype, type(other))
+        common = numbers.operand_type(operator, spec.dtype, float if isinstance(other, float) else int)
         other = moves.constant(pins, pool, numbers.scalar(other, common))
     if len(other.spec.shape) > len(spec.shape):  # NumPy drops leading axes of length 1 only to assign
         raise InvalidArgumentError(f"an array of shape {other.spec.shape} does not broadcast to shape {spec.shape}")
