@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorhold._shared.dtypes import UINT8, Array, DType, as_dtype, dtype_name, is_text
+from tensorhold._shared.dtypes import UINT8, Array, DType, as_dtype, dtype_name, is_packed, is_text
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, quote
 from tensorhold._shared.spec import Shape
 
@@ -74,7 +74,7 @@ class CuPy(Framework):
         return self.module.ndarray(shape, dtype, data.data)
 
     def download(self, x: Any) -> Array:
-        array: Array = self._as_words(x).get(order="C").view(x.dtype)
+        array: Array = self._as_words(x).get(order="C").view(x.dtype).reshape(x.shape)
         return array
 
     def copy(self, dst: Any, src: Any) -> None:
@@ -86,7 +86,9 @@ class CuPy(Framework):
 
     @staticmethod
     def _as_words(x: Any) -> Any:
-        """CuPy holds float8, but has no kernels for it."""
+        """CuPy holds float8 and the packed floats, but has no kernels for them."""
+        if is_packed(x.dtype):
+            return x[..., None].view(UINT8)
         return x.view(f"u{x.itemsize}") if x.itemsize <= 2 else x
 
 
@@ -122,9 +124,8 @@ class Torch(Framework):
         return host.cuda(ordinal)
 
     def typed(self, data: Any, dtype: DType, shape: Shape) -> Any:
-        if is_text(dtype):
+        if (kind := getattr(self.module, dtype_name(dtype), None)) is None:
             raise _cannot_hold("torch", dtype)
-        kind = getattr(self.module, dtype.name)
         return data.view(kind).reshape(shape) if len(data) else data.new_empty(shape, dtype=kind)
 
     def download(self, x: Any) -> Array:

@@ -3,7 +3,7 @@
 from typing import Any, Literal, TypeAlias
 
 from tensorhold import _gpu
-from tensorhold._shared.dtypes import Array, dtype_name, is_extended, is_text
+from tensorhold._shared.dtypes import Array, dtype_name, is_extended, is_packed, is_text
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError
 
 Kind: TypeAlias = Literal["numpy", "torch", "cupy"]
@@ -36,13 +36,12 @@ def as_kind(array: Array, kind: str) -> Any:
     """The same memory."""
     if kind == "numpy":
         return array
-    if is_text(array.dtype):
-        raise InvalidArgumentError(f"{kind} has no type for {dtype_name(array.dtype)}: view it as numpy")
-    torch = _torch()
-    if is_extended(array.dtype):
-        bits = array.view("int16" if array.itemsize == 2 else "uint8")
-        return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
-    return torch.from_numpy(array)
+    torch, dtype = _torch(), array.dtype
+    if not (is_extended(dtype) or is_packed(dtype) or is_text(dtype)):
+        return torch.from_numpy(array)
+    if (own := getattr(torch, dtype_name(dtype), None)) is None:
+        raise InvalidArgumentError(f"{kind} has no type for {dtype_name(dtype)}: view it as numpy")
+    return torch.from_numpy(array.view("int16" if array.itemsize == 2 else "uint8")).view(own)
 
 
 def copied_as_kind(array: Array, kind: str, device: str | None, home: str) -> Any:

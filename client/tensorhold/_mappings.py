@@ -13,6 +13,7 @@ from tensorhold._kinds import as_kind
 from tensorhold._shared import libc, window
 from tensorhold._shared.dtypes import UINT8, Array, DType
 from tensorhold._shared.errors import OutOfMemoryError
+from tensorhold._shared.finalizers import WeakSet
 from tensorhold._shared.framing import close_all
 from tensorhold._shared.spec import Shape
 from tensorhold._transports import Exchange
@@ -24,14 +25,14 @@ _PRIVATE = libc.MAP_PRIVATE | libc.MAP_NORESERVE
 
 class HostMapping:
     def __init__(self, fd: int, offset: int, nbytes: int, *, shared: bool) -> None:
+        self._span = [0, 0]
+        self.close = libc.unmapping(self._span)  # first, so that no interrupt leaves the mapping without an owner
         try:
-            self._address = libc.map_file(fd, offset, nbytes, libc.MAP_SHARED if shared else _PRIVATE)
+            self._address = libc.map_file(fd, offset, nbytes, libc.MAP_SHARED if shared else _PRIVATE, self._span)
         except OSError as error:
             raise OutOfMemoryError(f"cannot map a loan: {error.strerror}. Too many views may be open") from None
         self._fd, self._offset, self._nbytes, self._shared = fd, offset, nbytes, shared
         self._bytes: dict[bool, weakref.ref[Any]] = {}
-        self.close: Any = weakref.finalize(self, libc.unmap, self._address, nbytes)
-        self.close.atexit = False  # other exit handlers may still read it
 
     def array(self, offset: int, dtype: DType, shape: Shape, kind: str) -> Any:
         """An array that keeps this mapping alive."""
@@ -43,9 +44,8 @@ class HostMapping:
 
     def hide_from_children(self) -> None:
         """For a passing copy, which a child forked by another thread must not keep pinned."""
+        _hidden.add(self)
         libc.advise(self._address, self._nbytes, libc.MADV_DONTFORK)
-        self.close.detach()
-        self.close = weakref.finalize(self, _unmap_in, os.getpid(), self._address, self._nbytes)
 
     def disarm(self) -> None:
         """End the loan, but leave harmless memory in its place."""
@@ -56,9 +56,17 @@ class HostMapping:
         libc.remap_file(self._address, self._fd, self._offset, self._nbytes, _PRIVATE)
 
 
-def _unmap_in(pid: int, address: int, nbytes: int) -> None:
-    if os.getpid() == pid:  # in a child, something else may lie there by now
-        libc.unmap(address, nbytes)
+_hidden: WeakSet[HostMapping] = WeakSet()
+
+
+def _forget_hidden() -> None:
+    """A child lacks these mappings, and must not unmap whatever comes to lie in their place."""
+    for mapping in _hidden:
+        mapping._span[1] = 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_hidden)
 
 
 Mapping = HostMapping | GpuMapping

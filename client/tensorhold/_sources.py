@@ -9,7 +9,17 @@ import numpy as np
 
 from tensorhold import _gpu
 from tensorhold._shared import parallel
-from tensorhold._shared.dtypes import FLOAT64, UINT64, Array, DType, as_dtype, is_extended, is_text, raw_bytes
+from tensorhold._shared.dtypes import (
+    FLOAT64,
+    UINT64,
+    Array,
+    DType,
+    as_dtype,
+    is_extended,
+    is_packed,
+    is_text,
+    raw_bytes,
+)
 from tensorhold._shared.errors import InvalidArgumentError, TensorholdError
 from tensorhold._shared.spec import Spec, make_spec
 from tensorhold._shared.tiles import tiles
@@ -108,7 +118,7 @@ def as_numpy(x: Any) -> Array:
     try:
         if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
             dtype, x = as_dtype(x.dtype), x.detach()
-            if is_extended(dtype):
+            if is_extended(dtype) or is_packed(dtype):
                 x = x.view(torch.uint8 if dtype.itemsize == 1 else torch.int16)
             return np.asarray(x.numpy(force=True)).view(dtype)
         if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):

@@ -13,7 +13,7 @@ from tensorhold._handle import Handle, Latest
 from tensorhold._kinds import Kind, check_kind, on_gpu
 from tensorhold._records import Stats
 from tensorhold._requests import AxisLike, Life, ShapeLike
-from tensorhold._shared.dtypes import Array, is_extended, is_number
+from tensorhold._shared.dtypes import Array, is_extended, is_number, is_packed
 from tensorhold._shared.errors import InvalidArgumentError
 from tensorhold._shared.messages import UNNAMED, scalar_message
 from tensorhold._sources import as_literal
@@ -134,7 +134,7 @@ class Tensor(Handle):
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
         # Only a framework's own array can say bfloat16 or float8, or be writable for a consumer that insists.
         if "torch" in sys.modules and (
-            self._dlpack_on_gpu() or is_extended(self.dtype) or not options.get("max_version")
+            self._dlpack_on_gpu() or is_extended(self.dtype) or is_packed(self.dtype) or not options.get("max_version")
         ):
             return self.view("torch", device=None if self._dlpack_on_gpu() else "cpu", copy=copy).__dlpack__(**options)
         kind: Kind = "cupy" if self._dlpack_on_gpu() else "numpy"
