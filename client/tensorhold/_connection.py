@@ -4,6 +4,7 @@ import math
 import os
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,12 +16,13 @@ from google.protobuf.message import Message
 from tensorhold._dial import Endpoint, dial
 from tensorhold._shared import wire
 from tensorhold._shared.errors import DeadlineError, FailedPreconditionError, TensorholdError, UnavailableError
-from tensorhold._transports import NotSentError, Transport
+from tensorhold._transports import DEADLINE, NotSentError, Transport
 from tensorhold.v1.store_pb2 import InfoResponse
 
 Result = TypeVar("Result")
 
 RECONNECT_SECONDS = 5.0
+_SHORTEST_TRY_SECONDS = 0.02  # with less, a try would report its own timeout, and not that the server is away
 
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
@@ -30,12 +32,13 @@ class Connection:
         self.endpoint = endpoint
         self.server = InfoResponse()  # as of the latest dial
         self.closed = False
-        # Unfinished business that the next call must see the effect of. Each takes itself off when done.
-        self.backlog: dict[Callable[[], None], None] = {}
+        # Unfinished business that the next call must see the effect of. Each takes itself off when done, and
+        # may return the seconds that it took, if those count towards that call's timeout.
+        self.backlog: dict[Callable[[], float | None], None] = {}
         self.on_close: list[Callable[[], None]] = []
         self.after_close: Callable[[], None] = lambda: None
         self._transport: Transport | None = None
-        self._dialing = threading.Lock()
+        self._dialing = threading.RLock()  # a signal handler may make a call in the midst of another
         _connections.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,18 +56,27 @@ class Connection:
 
     def run(self, action: Callable[[Transport], Result], *, repeatable: bool, patience: float | None = None) -> Result:
         """Finish the backlog, then `attempt`."""
-        if self.backlog:
-            for settle in list(self.backlog):
-                settle()
-        return self.attempt(action, repeatable=repeatable, patience=patience)
+        spent = sum([settle() or 0 for settle in list(self.backlog)]) if self.backlog else 0
+        return self.attempt(action, repeatable=repeatable, patience=patience, spent=spent)
 
     def attempt(
-        self, action: Callable[[Transport], Result], *, repeatable: bool, patience: float | None = None
+        self,
+        action: Callable[[Transport], Result],
+        *,
+        repeatable: bool,
+        patience: float | None = None,
+        spent: float = 0,
     ) -> Result:
-        """Do it again while the server is away, for `patience` seconds, unless that could repeat a write."""
+        """Do it again while the server is away, for `patience` seconds, unless that could repeat a write.
+
+        The tries share one deadline, the timeout less `spent`, unless the patience is longer than the timeout.
+        """
+        timeout = self.endpoint.timeout
+        deadline = time.monotonic() + timeout - spent if timeout else math.inf
         give_up, pause = math.nan, 0.0
         while True:
             transport = self._transport
+            outer = DEADLINE.set(deadline) if timeout else None
             try:
                 return action(transport or (transport := self._dial()))
             except DeadlineError as error:
@@ -74,11 +86,26 @@ class Connection:
                     self._transport = None
                 if transport and not repeatable and not isinstance(error, NotSentError):
                     raise in_doubt(error) from None
+                cause, now = str(error), time.monotonic()
                 if math.isnan(give_up):
-                    default = self.endpoint.timeout or RECONNECT_SECONDS
-                    give_up = time.monotonic() + (default if patience is None else patience)
-                if time.monotonic() > give_up and (pause or not transport):  # a stale transport gets one more try
-                    raise UnavailableError(str(error)) from None
+                    give_up = now + ((timeout or RECONNECT_SECONDS) if patience is None else patience)
+                if now > give_up and (pause or not transport):  # a stale transport gets one more try
+                    raise UnavailableError(cause) from None
+            except TensorholdError:
+                raise
+            except BaseException as error:
+                # An interrupt may have skipped some clean-up, which falls to finalizers. A notebook keeps the last
+                # traceback, and its frames would keep those from running.
+                traceback.clear_frames(error.__traceback__)
+                raise
+            finally:
+                if outer:
+                    DEADLINE.reset(outer)
+            if timeout and patience and patience > timeout:
+                deadline = now + pause + timeout
+            elif now + pause + _SHORTEST_TRY_SECONDS > deadline:
+                time.sleep(max(deadline - now, 0))
+                raise UnavailableError(cause)
             time.sleep(pause)
             pause = min(2 * pause + 0.01, 0.25)
 
@@ -112,7 +139,7 @@ class Connection:
     def _forget_parent(self) -> None:
         if self._transport:
             self._transport.abandon()
-        self._transport, self._dialing = None, threading.Lock()
+        self._transport, self._dialing = None, threading.RLock()
         self.backlog, self.on_close = {}, []
 
 

@@ -49,9 +49,9 @@ def embedded(*, transport: Any = "auto", timeout: float | None = None, **options
 
 def _stop(server: "subprocess.Popen[bytes]") -> None:
     if server in _servers:
-        _servers.remove(server)
         assert server.stdin is not None
         server.stdin.close()
+        _servers.discard(server)
         if server.wait() > 0:
             raise TensorholdError("the embedded server did not stop cleanly: it has written why to standard error")
 

@@ -1,6 +1,7 @@
 """Values that end with this process, or with their handle."""
 
 import atexit
+import math
 import os
 import queue
 import secrets
@@ -8,15 +9,18 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import compress
 
 from google.protobuf.message import Message
 
 from tensorhold._connection import RECONNECT_SECONDS, Connection, unary
 from tensorhold._dial import Endpoint
 from tensorhold._shared import wire
-from tensorhold._shared.errors import TensorholdError
+from tensorhold._shared.errors import DeadlineError, TensorholdError
+from tensorhold._shared.finalizers import step
+from tensorhold._shared.threads import start_daemon
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorRef
 
@@ -30,7 +34,8 @@ class _Process:
         self.held_for_fork: dict[int, list[threading.RLock]] = {}  # by the thread that forks
         self.renewals: dict[str, _Renewal] = {}
         self.unnamed: weakref.WeakKeyDictionary[Connection, _Unnamed] = weakref.WeakKeyDictionary()
-        self.dropped: queue.SimpleQueue[Connection] | None = None
+        self.dropped: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        self.cleaning = threading.Lock()  # held by the thread that empties `dropped`
 
 
 _process = _Process()
@@ -40,14 +45,15 @@ def owner() -> str:
     return _process.owner
 
 
-def _quietly(connection: Connection, name: str, request: Message) -> Message | None:
+def _quietly(connection: Connection, name: str, request: Message) -> Message | TensorholdError:
     """A call that nobody waits for, so nobody is told if it fails."""
-    with suppress(TensorholdError):
+    try:
         response: Message = connection.attempt(
             lambda transport: unary(transport, wire.METHODS[name], request), repeatable=True, patience=0
         )
-        return response
-    return None
+    except TensorholdError as error:
+        return type(error)()  # with no traceback to keep the connection alive
+    return response
 
 
 class _Renewal:
@@ -57,22 +63,28 @@ class _Renewal:
         self.connection = Connection(replace(endpoint, timeout=RECONNECT_SECONDS))
         self.wanted = True
         self.calling = threading.RLock()
-        threading.Thread(target=self._run, name="tensorhold renewal", daemon=True).start()
+        self.running = threading.Lock()  # held by its thread
 
-    def _run(self) -> None:
-        lease, heard = RECONNECT_SECONDS, time.monotonic()
+    def run(self) -> None:
+        if not self.running.acquire(blocking=False):
+            return
+        lease, gone_at = RECONNECT_SECONDS, math.inf
         while True:
             self.wanted = False
             with self.calling:
                 response = _quietly(self.connection, "Renew", pb.RenewRequest(owner=owner()))
-            held = time.monotonic() < heard + lease
             if isinstance(response, pb.RenewResponse):
-                held, lease, heard = response.held, response.lease_seconds, time.monotonic()
+                held, lease, gone_at = response.held, response.lease_seconds, math.inf
+            elif isinstance(response, DeadlineError):  # a paused server keeps its leases, however long the pause
+                held, gone_at = True, math.inf
+            else:
+                gone_at = min(gone_at, time.monotonic() + lease)
+                held = time.monotonic() < gone_at
             with _process.lock:
                 if not held and not self.wanted:
                     del _process.renewals[self.connection.endpoint.address]
                     break
-            time.sleep(lease / (4 if response else 16))
+            time.sleep(lease / (16 if isinstance(response, TensorholdError) else 4))
         self.connection.close()
 
 
@@ -83,6 +95,8 @@ def keep_alive(connection: Connection) -> None:
             address = connection.endpoint.address
             renewal = _process.renewals.get(address) or _Renewal(connection.endpoint)
             renewal.wanted, _process.renewals[address] = True, renewal
+            if not renewal.running.locked():  # it is new, or an interrupt came before its thread began
+                start_daemon("tensorhold renewal", renewal.run)
 
 
 class _Unnamed:
@@ -90,32 +104,29 @@ class _Unnamed:
 
     def __init__(self, connection: Connection) -> None:
         self.connection = weakref.ref(connection)
-        self.alive: set[str] = set()
-        self.dropped: list[str] = []
+        self.alive: dict[str, weakref.ref[object]] = {}  # to their handles
+        self.dropped: set[str] = set()
         self.calling = threading.RLock()
         connection.on_close.append(self.close)
 
-    def drop(self, name: str, connection: Connection, process: _Process) -> None:
-        """A finalizer, which may run within any other code: so it takes no lock, and leaves the call for later."""
-        if process is _process and name in self.alive:
-            self.dropped.append(name)
-            connection.backlog[self.settle] = None
-            assert process.dropped is not None
-            process.dropped.put(connection)
-
-    def settle(self) -> None:
-        with self.calling:
-            if connection := self.connection():
-                while names := self.dropped[:10_000]:
-                    deletes = [TensorRef(name=name) for name in names]
-                    if _quietly(connection, "Commit", pb.CommitRequest(deletes=deletes, missing_ok=True)) is None:
-                        return  # the next call tries again
-                    self.alive.difference_update(names)
-                    del self.dropped[: len(names)]
-                connection.backlog.pop(self.settle, None)
+    def settle(self) -> float:
+        """Returns the seconds that it took. Threads do not wait for one another, as a second delete does no harm."""
+        started = time.monotonic()
+        if connection := self.connection():
+            while names := list(self.dropped)[:10_000]:
+                request = pb.CommitRequest(deletes=[TensorRef(name=name) for name in names], missing_ok=True)
+                if isinstance(_quietly(connection, "Commit", request), TensorholdError):
+                    return time.monotonic() - started  # the next call tries again
+                for name in names:
+                    self.alive.pop(name, None)
+                self.dropped.difference_update(names)
+            connection.backlog.pop(self.settle, None)
+            if self.dropped:  # just now
+                connection.backlog[self.settle] = None
+        return time.monotonic() - started
 
     def close(self) -> None:
-        self.dropped += list(self.alive)
+        self.dropped.update(self.alive)
         self.settle()
 
 
@@ -125,23 +136,32 @@ def free_with(handle: object, connection: Connection, name: str) -> Callable[[],
         if connection not in _process.unnamed:
             _process.unnamed[connection] = _Unnamed(connection)
         unnamed = _process.unnamed[connection]
-        if _process.dropped is None:
-            _process.dropped = queue.SimpleQueue()
-            threading.Thread(target=_settle_dropped, name="tensorhold cleanup", daemon=True).start()
-    unnamed.alive.add(name)
-    drop = weakref.finalize(handle, unnamed.drop, name, connection, _process)
-    drop.atexit = False
-    return drop
+        if not _process.cleaning.locked():
+            start_daemon("tensorhold cleanup", _settle_dropped)
+    # A handle may go within any other code, so these take no lock and leave the call for later. In a forked child they
+    # reach only the parent's objects, which nothing there reads.
+    steps = zip(
+        step(unnamed.dropped.add, name),
+        step(connection.backlog.setdefault, unnamed.settle),
+        step(_process.dropped.put, connection),
+        strict=False,
+    )
+    unnamed.alive[name] = weakref.ref(handle, partial(next, steps))
+    return partial(next, steps, None)
 
 
 def _settle_dropped() -> None:
-    assert _process.dropped is not None
+    if not _process.cleaning.acquire(blocking=False):
+        return
     while True:
         connections = {_process.dropped.get()}
         time.sleep(0.02)  # a busy client's next call does it anyway, with no switch of threads
         connections.update(_process.dropped.get() for _ in range(_process.dropped.qsize()))
         while connections:
-            _process.unnamed[connections.pop()].settle()
+            unnamed = _process.unnamed[connection := connections.pop()]
+            with unnamed.calling:
+                unnamed.settle()
+        del connection, unnamed
 
 
 @atexit.register
@@ -155,11 +175,13 @@ def _pause_for_fork() -> None:
     with _process.lock:
         locks = [each.calling for each in _process.renewals.values()]
         locks += [each.calling for each in _process.unnamed.values()]
-    _process.held_for_fork[threading.get_ident()] = [lock for lock in locks if lock.acquire(timeout=0.1)]
+    held = _process.held_for_fork[threading.get_ident()] = []
+    for lock in locks:
+        held += compress([lock], step(lock.acquire, True, 0.1))  # no interrupt comes between taking and listing it
 
 
 def _resume() -> None:
-    for lock in _process.held_for_fork.pop(threading.get_ident()):
+    for lock in _process.held_for_fork.pop(threading.get_ident(), ()):
         lock.release()
 
 

@@ -1,13 +1,19 @@
 """`Store.watch`."""
 
 import math
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from queue import Empty, SimpleQueue
 from typing import Self
 
 from tensorhold._connection import Connection
 from tensorhold._records import Commit
 from tensorhold._shared import wire
-from tensorhold._shared.errors import FailedPreconditionError, UnavailableError
-from tensorhold._transports import Exchange, Transport
+from tensorhold._shared.errors import DeadlineError, FailedPreconditionError, UnavailableError
+from tensorhold._shared.threads import start_daemon
+from tensorhold._transports import DEADLINE, Exchange, Transport
 from tensorhold.v1 import store_pb2 as pb
 
 _METHOD = wire.METHODS["Watch"]
@@ -49,22 +55,22 @@ class Watch:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        self._hang_up()
-
     def close(self) -> None:
         """Stop watching. Another thread that is waiting for the next commit sees the iteration end."""
         self._closed = True
         if exchange := self._exchange:
             exchange.interrupt()
+        self._exchange = None  # which closes it, once no other thread is waiting on it
 
     def _subscribe(self, transport: Transport) -> None:
         self._hang_up()
-        self._exchange = transport.open(_METHOD, self._request.SerializeToString(), waits=math.inf)
-        self._request.since = self._receive().version
+        self._exchange = exchange = transport.open(_METHOD, self._request.SerializeToString(), waits=math.inf)
+        with _within(self._connection.endpoint.timeout, exchange):
+            self._request.since = self._receive().version
 
     def _receive(self) -> pb.WatchResponse:
-        if self._closed or self._exchange is None or (raw := self._exchange.receive()) is None:
+        exchange = self._exchange
+        if self._closed or exchange is None or (raw := exchange.receive()) is None:
             raise UnavailableError("the watch ended")
         return wire.decode(pb.WatchResponse, raw)
 
@@ -80,3 +86,29 @@ class Watch:
         exchange, self._exchange = self._exchange, None
         if exchange:
             exchange.__exit__()
+
+
+@contextmanager
+def _within(timeout: float | None, exchange: Exchange) -> Iterator[None]:
+    """A watch has no deadline of its own, but its first response is due by that of the call that opens it."""
+    if not timeout:
+        yield
+        return
+    deadline = DEADLINE.get()
+    answers: SimpleQueue[None] = SimpleQueue()
+
+    def enforce() -> None:
+        try:
+            answers.get(timeout=min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
+        except Empty:
+            exchange.interrupt()
+
+    try:
+        start_daemon("tensorhold deadline", enforce)
+        yield
+    except UnavailableError:
+        if time.monotonic() < deadline:
+            raise
+        raise DeadlineError(f"the server did not begin the watch within {timeout} s") from None
+    finally:
+        answers.put(None)

@@ -1,6 +1,5 @@
 """`info`, `flush`, `health` and `token`."""
 
-from contextlib import closing
 from typing import Any
 
 from tensorhold._cli import output
@@ -67,10 +66,10 @@ def _grpc_health(endpoint: Endpoint, *, patient: bool) -> str:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    from tensorhold._transports.grpc import GrpcTransport
+    from tensorhold._transports.grpc import credentials_of, open_channel
 
-    with closing(GrpcTransport(endpoint.address, None, endpoint.tls, endpoint.timeout)) as transport:
-        stub: Any = health_pb2_grpc.HealthStub(transport.channel)
+    with open_channel(endpoint.address, credentials_of(endpoint.tls)) as channel:
+        stub: Any = health_pb2_grpc.HealthStub(channel)
         try:
             response = stub.Check(health_pb2.HealthCheckRequest(), endpoint.timeout, wait_for_ready=patient)
         except grpc.RpcError as error:

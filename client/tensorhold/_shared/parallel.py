@@ -14,6 +14,7 @@ import numpy as np
 
 from tensorhold._shared.dtypes import Array
 from tensorhold._shared.sizes import ceil_div
+from tensorhold._shared.threads import start_daemon
 from tensorhold._shared.tiles import tiles
 
 Item = TypeVar("Item")
@@ -38,9 +39,9 @@ class _Pool:
     def submit(self, jobs: Sequence[Callable[[], None]]) -> None:
         with suppress(RuntimeError):  # the system has no more threads, or the interpreter is exiting
             while len(self._threads) < len(jobs):
-                thread = threading.Thread(target=self._serve, name="tensorhold-compute", daemon=True)
-                thread.start()
-                self._threads.append(thread.native_id or 0)
+                started: SimpleQueue[None] = SimpleQueue()
+                start_daemon("tensorhold-compute", partial(self._serve, started))
+                started.get()
         if sys.platform == "linux" and threading.get_native_id() not in self._threads:
             self._keep_off_this_core()
         for job in jobs[: len(self._threads)]:
@@ -55,7 +56,9 @@ class _Pool:
                 for thread in self._threads:
                     os.sched_setaffinity(thread, others)
 
-    def _serve(self) -> None:
+    def _serve(self, started: SimpleQueue[None]) -> None:
+        self._threads.append(threading.get_native_id())
+        started.put(None)
         while True:
             self._jobs.get()()
 
@@ -83,21 +86,26 @@ def run(work: Callable[[Item], object], items: Iterable[Item]) -> None:
                 os.sched_yield()
 
     def assist(turn: threading.Lock) -> None:
-        if turn.acquire(blocking=False):
+        with turn:
             try:
                 take_items()
             except BaseException as error:
                 errors.append(error)
-            turn.release()
+
+    def await_helpers() -> None:
+        for turn in turns:
+            with turn:  # a helper that begins later finds no items
+                pass
 
     turns = [threading.Lock() for _ in range(min(CORES, len(items)) - 1)]
     try:
         _pool().submit([partial(assist, turn) for turn in turns])
         take_items()
-    finally:
-        # Even after an error, since helpers write to memory that the caller will free.
-        for turn in turns:
-            turn.acquire()  # waits for a helper that has begun, and turns away one that has not
+        await_helpers()
+    except BaseException:
+        items.clear()  # so that each helper stops after the item that it has
+        await_helpers()  # since they write to memory that the caller will free
+        raise
     if errors:
         raise errors.pop()
 

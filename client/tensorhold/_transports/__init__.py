@@ -1,10 +1,14 @@
 """The seam between the client and a door: serialized messages go in, and come out."""
 
 from abc import ABC, abstractmethod
+from contextvars import ContextVar
 from typing import Self
 
 from tensorhold._shared.errors import UnavailableError
 from tensorhold._shared.wire import Bytes, Method, Stream
+
+DEADLINE: ContextVar[float] = ContextVar("deadline")
+"""When the call under way must end, by `time.monotonic`. It is set for a connection that has a timeout."""
 
 
 class NotSentError(UnavailableError):
@@ -12,7 +16,7 @@ class NotSentError(UnavailableError):
 
 
 class Exchange(ABC):
-    """One call under way. Leaving its `with` cancels what is left of it."""
+    """One call under way. Leaving its `with` cancels what is left of it, and so does dropping it."""
 
     __slots__ = ()
 
@@ -39,11 +43,15 @@ class Exchange(ABC):
 
 class Transport(ABC):
     name: str
-    binds_owner = False  # whether the server can watch this process, and needs no renewals
+
+    @property
+    def binds_owner(self) -> bool:
+        """Whether the server can watch this process, and needs no renewals."""
+        return False
 
     @abstractmethod
     def open(self, method: Method, requests: bytes | Stream, *, owned: bool = False, waits: float = 0) -> Exchange:
-        """Send a call's requests. `owned` says that it makes an owned value; `waits` adds to the timeout."""
+        """Send a call's requests. `owned` says that it makes an owned value; `waits` adds to the deadline."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -1,8 +1,9 @@
 """The local socket. Each call borrows a line of its own, so threads never wait for one another."""
 
+import math
 import os
 import socket
-import weakref
+import time
 from contextlib import suppress
 from functools import cache
 
@@ -16,26 +17,26 @@ from tensorhold._shared.errors import (
     TensorholdError,
     UnavailableError,
 )
+from tensorhold._shared.finalizers import WeakSet
 from tensorhold._shared.framing import ERROR, LAST, MORE, Line
 from tensorhold._shared.wire import Bytes, Method, Stream, each
-from tensorhold._transports import Exchange, NotSentError, Transport
+from tensorhold._transports import DEADLINE, Exchange, NotSentError, Transport
 
 _IDLE_LINES = 8
 _MOST_DESCRIPTORS = 1 << 16
 
 
 @cache
-def _has_pidfds() -> bool:
+def _pidfds() -> list[int]:
+    """This process's, which stays open, or none."""
     try:
-        os.close(libc.own_pidfd())
+        return [libc.own_pidfd()]
     except OSError:  # before Linux 5.3, or under a strict seccomp filter
-        return False
-    return True
+        return []
 
 
-def _close_all(lines: set[Line]) -> None:
-    while lines:
-        lines.pop().close()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pidfds.cache_clear)
 
 
 class LocalTransport(Transport):
@@ -43,11 +44,13 @@ class LocalTransport(Transport):
 
     def __init__(self, path: str, timeout: float | None) -> None:
         self.path, self.timeout = path, timeout
-        self.binds_owner = _has_pidfds()
         self._idle: list[Line] = []
-        self._lines: set[Line] = set()
+        self._lines: WeakSet[Line] = WeakSet()  # each belongs to `_idle` or to an exchange, and closes if that drops it
         self._closed = False
-        weakref.finalize(self, _close_all, self._lines).atexit = False
+
+    @property
+    def binds_owner(self) -> bool:
+        return bool(_pidfds())
 
     def open(self, method: Method, requests: bytes | Stream, *, owned: bool = False, waits: float = 0) -> Exchange:
         exchange = LocalExchange(self, method, owned, waits)
@@ -77,17 +80,18 @@ class LocalTransport(Transport):
 
     def close(self) -> None:
         self._closed = True
-        for line in list(self._lines):
+        for line in self._lines:
             with suppress(OSError):
                 line.socket.shutdown(socket.SHUT_RDWR)  # a call on it fails, and closes it
         with suppress(IndexError):
             while True:
-                self.discard(self._idle.pop())
+                self._idle.pop().close()
 
     def abandon(self) -> None:
         # An inherited line would hide the parent's death from the server.
         self._idle.clear()
-        _close_all(self._lines)
+        for line in self._lines:
+            line.close()
 
     def borrow(self) -> Line:
         try:
@@ -99,11 +103,7 @@ class LocalTransport(Transport):
         if len(self._idle) < _IDLE_LINES and not self._closed:
             self._idle.append(line)
         else:
-            self.discard(line)
-
-    def discard(self, line: Line) -> None:
-        self._lines.discard(line)
-        line.close()
+            line.close()
 
     def _connect(self) -> Line:
         try:
@@ -112,10 +112,11 @@ class LocalTransport(Transport):
             raise OutOfMemoryError(f"cannot open a socket: {error.strerror}") from None
         self._lines.add(line)
         try:
-            framing.limit_silence(line.socket, self.timeout)
+            line.socket.setblocking(False)  # a server with a full backlog is tried again, as one that is away is
             line.socket.connect(self.path)
+            line.socket.setblocking(True)
         except OSError as error:
-            self.discard(line)
+            line.close()
             if isinstance(error, PermissionError):
                 raise AuthError(f"this user may not open {self.path}: see the server's --socket-mode") from None
             raise NotSentError(f"no server answers at {self.path}: {error.strerror or error}") from None
@@ -123,43 +124,45 @@ class LocalTransport(Transport):
 
 
 class LocalExchange(Exchange):
-    __slots__ = ("_done", "_line", "_method", "_owned", "_reusable", "_sent", "_transport", "_waits", "_whole", "fds")
+    __slots__ = ("_done", "_line", "_method", "_owned", "_reusable", "_sent", "_transport", "_whole", "fds")
 
     def __init__(self, transport: LocalTransport, method: Method, owned: bool, waits: float) -> None:
         self._transport, self._method, self._line = transport, method, transport.borrow()
-        self._owned = owned and transport.binds_owner
+        self._owned = owned
         self._sent = self._whole = False
         self._done = self._reusable = False
-        self._waits = waits
-        self.fds = []
-        if waits and transport.timeout:
-            framing.limit_silence(self._line.socket, transport.timeout + waits)
+        self.fds = self._line.kept
+        if transport.timeout:
+            self._line.deadline = DEADLINE.get() + waits
 
     def __exit__(self, *_: object) -> None:
         if self.fds:
             framing.close_all(self.fds)
         if self._reusable:
-            if self._waits:
-                framing.limit_silence(self._line.socket, self._transport.timeout)
             self._transport.give_back(self._line)
         else:
-            self._transport.discard(self._line)
+            self._line.close()  # which tells the server to drop the call
+
+    def restart_timeout(self) -> None:
+        """After time that was the user's to spend, as in the block of an edit."""
+        self._line.deadline = time.monotonic() + (self._transport.timeout or math.inf)
 
     def send(self, kind: int, request: bytes) -> None:
         if len(request) > limits.MESSAGE_BYTES:
             raise InvalidArgumentError(f"a request of {len(request)} bytes is over {limits.MESSAGE_BYTES}")
-        fds = [libc.own_pidfd()] if self._owned and not self._sent else []
+        fds = _pidfds() if self._owned and not self._sent else ()
         self._whole = kind == LAST and not self._sent  # the request is this one frame
+        if kind == LAST and self._sent and not self._done and self._line.deadline != math.inf:
+            self.restart_timeout()
         self._sent = True
         try:
             self._line.send(kind, self._method.number, request, fds)
         except BlockingIOError:
             raise self._timed_out() from None
+        except TimeoutError:  # from the user's own alarm
+            raise
         except OSError:
             raise self._why_closed() from None
-        finally:
-            if fds:
-                framing.close_all(fds)
 
     def signal(self) -> None:
         self.send(MORE, b"")
@@ -168,12 +171,13 @@ class LocalExchange(Exchange):
         if self._done:
             return None
         try:
-            kind, _, response, fds = self._line.receive()
+            kind, _, response, fds = self._line.receive(keep=True)
         except BlockingIOError:
             raise self._timed_out() from None
+        except TimeoutError:  # from the user's own alarm
+            raise
         except OSError:
             raise UnavailableError(f"the server at {self._transport.path} went away") from None
-        self.fds += fds
         if kind == ERROR:
             self._reusable = self._whole  # the server closes a line that has requests left unread
             status, _, message = bytes(response).decode().partition(" ")
@@ -197,4 +201,4 @@ class LocalExchange(Exchange):
         return NotSentError(f"the server at {self._transport.path} went away")
 
     def _timed_out(self) -> DeadlineError:
-        return DeadlineError(f"the server did not answer {self._method.name} within {self._transport.timeout} s")
+        return DeadlineError(f"the server did not finish {self._method.name} within {self._transport.timeout} s")
