@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from tensorhold._shared.dtypes import dtype_name, is_extended
+from tensorhold._shared.dtypes import dtype_name, is_extended, is_packed
 from tensorhold._words import visible
 
 if TYPE_CHECKING:
@@ -92,6 +92,7 @@ def facts(pairs: Sequence[tuple[str, str]]) -> None:
 
 def print_values(values: Any) -> None:
     array = np.asarray(values)
+    array = array[dtype_name(array.dtype)] if is_packed(array.dtype) else array  # its bytes
     array = array.astype(np.float32) if is_extended(array.dtype) else array
     lines([line] for line in np.array2string(array, int(min(width(), 120)), threshold=array.size).split("\n"))
 

@@ -23,7 +23,7 @@ _NAMES = {code: name.removeprefix("D_TYPE_").lower() for name, code in pb.DType.
 
 
 def dtype_code(dtype: DType) -> Any:
-    return _TEXT_CODES.get(dtype.kind) or pb.DType.Value(f"D_TYPE_{dtype.name.upper()}")
+    return _TEXT_CODES.get(dtype.kind) or pb.DType.Value(f"D_TYPE_{dtypes.dtype_name(dtype).upper()}")
 
 
 def parse_dtype(code: int, text_length: int = 0) -> DType:
