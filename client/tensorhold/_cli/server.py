@@ -74,7 +74,8 @@ def _grpc_health(endpoint: Endpoint, *, patient: bool) -> str:
             response = stub.Check(health_pb2.HealthCheckRequest(), endpoint.timeout, wait_for_ready=patient)
         except grpc.RpcError as error:
             raise UnavailableError(f"no healthy server answers at {endpoint.address}: {error.details()}") from None
-    return health_pb2.HealthCheckResponse.ServingStatus.Name(response.status)
+    names = {code: name for name, code in health_pb2.HealthCheckResponse.ServingStatus.items()}
+    return names.get(response.status, f"in state {response.status}")
 
 
 def token(address: Address = None) -> None:

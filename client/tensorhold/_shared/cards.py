@@ -79,7 +79,8 @@ def find_card(address: str) -> Card | None:
         try:
             with open(folder / f"{stem(ip, port)}.card", "rb") as file:
                 if locks.is_held(file.fileno()):
-                    return Card(**json.load(file))
+                    fields = json.load(file)  # a newer server may write more
+                    return Card(*(fields[name] for name in Card._fields))
         except FileNotFoundError:
             continue
     return None

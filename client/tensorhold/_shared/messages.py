@@ -18,6 +18,7 @@ UNNAMED = "<unnamed>/"
 
 OPS = {code: name.removeprefix("REDUCE_OP_").lower() for name, code in ReduceOp.items() if code}
 
+_LONGEST_CACHED_SPEC = 512  # bytes, since unknown fields could make the cache hold any amount
 _TEXT_CODES: dict[str, Any] = {"U": pb.D_TYPE_UNICODE, "S": pb.D_TYPE_BYTES}
 _NAMES = {code: name.removeprefix("D_TYPE_").lower() for name, code in pb.DType.items() if code}
 
@@ -31,7 +32,8 @@ def parse_dtype(code: int, text_length: int = 0) -> DType:
         if code == text_code:
             return dtypes.as_dtype(f"{kind}{text_length}")
     if code not in _NAMES:
-        raise InvalidArgumentError(f"dtype {code} is not one of the DType values" if code else "no dtype is set")
+        unknown = f"dtype {code} is not one of the DType values that this version of tensorhold knows: upgrade it"
+        raise InvalidArgumentError(unknown if code else "no dtype is set")
     return dtypes.as_dtype(_NAMES[code])
 
 
@@ -47,15 +49,27 @@ def spec_message(spec: Spec) -> pb.TensorSpec:
 
 
 def parse_spec(message: pb.TensorSpec) -> Spec:
-    return _parse_spec(message.SerializeToString())  # one call, where reading the fields takes several
+    """Fields that this version does not know are passed over."""
+    serialized = message.SerializeToString()  # one call, where reading the fields takes several
+    return _cached_spec(serialized) if len(serialized) <= _LONGEST_CACHED_SPEC else _read_spec(message)
+
+
+def parse_listed_spec(message: pb.TensorSpec) -> Spec:
+    """As `parse_spec`, but a dtype that is newer than this version becomes a void of no size.
+
+    So one such tensor does not keep a client from listing the rest. Reading its elements is still refused.
+    """
+    if message.dtype in _NAMES:
+        return parse_spec(message)
+    return make_spec(np.dtype("V0"), tuple(message.shape), message.layout)
 
 
 @lru_cache(maxsize=4096)
-def _parse_spec(serialized: bytes) -> Spec:
-    message = pb.TensorSpec.FromString(serialized)
-    message.DiscardUnknownFields()
-    if message.ByteSize() != len(serialized):  # or the cache could be made to hold any amount
-        raise InvalidArgumentError("the spec has fields that this version does not know")
+def _cached_spec(serialized: bytes) -> Spec:
+    return _read_spec(pb.TensorSpec.FromString(serialized))
+
+
+def _read_spec(message: pb.TensorSpec) -> Spec:
     return make_spec(parse_dtype(message.dtype, message.text_length), tuple(message.shape), message.layout)
 
 

@@ -1,6 +1,7 @@
 """One pool of threads for work that releases the GIL: copies, and the server's CPU kernels."""
 
 import ctypes
+import math
 import os
 import sys
 import threading
@@ -12,6 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from tensorhold._shared import cgroups
 from tensorhold._shared.dtypes import Array
 from tensorhold._shared.sizes import ceil_div
 from tensorhold._shared.threads import start_daemon
@@ -19,7 +21,9 @@ from tensorhold._shared.tiles import tiles
 
 Item = TypeVar("Item")
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_VISIBLE_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# More threads than a container's quota would spend it early in each period, and then all stand still.
+CORES = math.ceil(min(_VISIBLE_CORES, cgroups.cpu_quota()))
 _SHARE_BYTES = 2 << 20  # less than this is copied before another thread wakes
 _SMALL_BYTES = 128 << 10
 _LONG_JOB = 4  # items for each core

@@ -1,4 +1,4 @@
-"""A thread that runs grpcio on the main thread's behalf.
+"""A thread that runs, on the main thread's behalf, libraries that an interrupt would damage. Chiefly that is grpcio.
 
 grpcio's blocking calls take Python locks from within Cython. An exception from a signal handler, as Ctrl-C raises, can
 leave those held for ever, and the call neither cancelled nor freed. Handlers run only on the main thread, so it hands
@@ -18,7 +18,7 @@ from tensorhold._shared.threads import start_daemon
 
 Result = TypeVar("Result")
 
-_NAME = "tensorhold grpc"
+_NAME = "tensorhold relay"
 
 
 class _Relay:
