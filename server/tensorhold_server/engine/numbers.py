@@ -39,12 +39,14 @@ _SAFE_FLOAT32 = 3e38  # below which there is no overflow for NumPy to warn of
 def check_computable(*dtypes: DType) -> None:
     for dtype in dtypes:
         if not is_number(dtype):
-            raise InvalidArgumentError(f"{dtype_name(dtype)} is stored and moved, but not cast or computed on")
+            limit = "cast to wider types, but not cast to" if is_float(dtype) else "moved, but not cast"
+            raise InvalidArgumentError(f"{dtype_name(dtype)} is stored and {limit} or computed on")
 
 
 def check_cast(src: DType, dst: DType) -> None:
+    """A device reads every float that is not packed, but produces only the types that it computes on."""
     if src != dst:
-        check_computable(src, dst)
+        check_computable(*([dst] if is_float(src) else [src, dst]))
 
 
 def check_writable(pins: Pins, src: Operand, dtype: DType) -> None:
@@ -132,7 +134,7 @@ def for_reorder(
     check_cast(given, dtype)
     if not scale and not bias:
         return None, None
-    check_computable(given)
+    check_computable(dtype)
     count, channel = max(len(scale), len(bias)), channel_axis(src.spec, len(scale), len(bias))
     whole = not is_float(given) and not is_float(dtype) and all(type(x) is int for x in (*scale, *bias))
     tables = [list(table) * (count // len(table)) for table in (scale or [1], bias or [0 if whole else -0.0])]

@@ -15,6 +15,8 @@ _STAND_INS = {
     "bfloat16": ("uint16",),
     "float8_e4m3fn": ("uint8",),
     "float8_e5m2": ("uint8",),
+    **dict.fromkeys(("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"), ("uint8",)),
+    **dict.fromkeys(("float6_e2m3fn_x4", "float6_e3m2fn_x4"), ("uint8",)),
     "complex64": ("float32",),
     "complex128": ("float64",),
 }

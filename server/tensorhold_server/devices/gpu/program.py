@@ -11,7 +11,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
-from tensorhold._shared.dtypes import DType, numbers
+from tensorhold._shared.dtypes import DType, cast_only, numbers
 from tensorhold_server.plan.map import Combine
 from tensorhold_server.plan.reduce import Kind
 
@@ -41,13 +41,16 @@ MAX_LOOPS = 22  # the parameters must fit in OpenCL's 1 KiB
 MAX_ITEMS = 1 << 30  # in one launch, so that only offsets need 64 bits
 
 
+_TYPES = (*numbers(), *cast_only())  # numbers.h relies on this order
+
+
 def _type_code(dtype: DType) -> int:
     """A family, then the size in the low four bits. The floats' families come last."""
-    family = "buif".index(dtype.kind) if dtype.kind in "bui" or dtype.itemsize > 2 else numbers().index(dtype)
+    family = "buif".index(dtype.kind) if dtype.kind in "bui" or dtype.itemsize > 2 else _TYPES.index(dtype)
     return family << 4 | dtype.itemsize
 
 
-TYPE_CODES = {dtype: _type_code(dtype) for dtype in numbers()}
+TYPE_CODES = {dtype: _type_code(dtype) for dtype in _TYPES}
 CODES: dict[str, int] = {
     **{dtype.name: code for dtype, code in TYPE_CODES.items()},
     **{name: code for names in (Mode, Kind, Result) for code, name in enumerate(get_args(names))},

@@ -90,8 +90,21 @@ FUNCTION u64 saturated(double value, int type) {
     return type == UINT64 ? (u64)rounded : (i64)rounded & all_ones(type);
 }
 
+// The float32 bits of a type that is only ever cast from. E8M0 is a bare exponent. The FNUZ types have no infinity,
+// a bias that is one more than usual, and NaN where negative zero would be.
+FUNCTION u32 widened(u32 bits, int type) {
+    if (type == FLOAT8_E8M0FNU) return bits << 23 | (bits == 0 || bits == 0xff) << 22;
+    if (bits == 0x80) return INFINITY_32 | 1u << 22;
+    u32 mantissa = type == FLOAT8_E4M3FNUZ ? 3 : 2, bias = 64u >> mantissa;
+    return as_uint(as_float((bits & 0x80) << 24 | (bits & 0x7f) << (23 - mantissa)) * as_float((254 - bias) << 23));
+}
+
 // The same results as `dtypes.cast`.
 FUNCTION u64 cast(u64 bits, int from, int to) {
+    if (from >= FLOAT8_E4M3FNUZ) {
+        bits = widened((u32)bits, from);
+        from = FLOAT32;
+    }
     if (from == to) return bits;
     if (to == BOOL) return (IS_FLOAT(from) ? bits & all_ones(from) >> 1 : bits) != 0;
     if (to == FLOAT64) return as_ulong(double_of(bits, from));
