@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -91,21 +91,32 @@ class ReducePlan:
     reduced: int  # elements that go into each output
     divisor: float  # of a mean or a variance
     results: tuple[Spec, ...]  # one, or for stats: min, max, mean, std, nans, infs
+    ranges: tuple[range, ...]  # of `src`, on each axis: all of it, except in a piece
+
+    def pieces(self, limit: int) -> Iterator["ReducePlan"]:
+        """Plans that give its outputs in order, at most `limit` each, as flat results."""
+        for ranges, outputs in self._tiles(limit):
+            results = tuple(make_spec(spec.dtype, (outputs,)) for spec in self.results)
+            yield replace(self, ranges=ranges, results=results)
 
     def parts(self, limit: int) -> Iterator[Part]:
         """Work in pieces of at most `limit` states, so that merging needs bounded memory."""
         whole = _short_part(self, limit)
         return self._parts(limit) if whole is None else iter([whole])
 
-    def _parts(self, limit: int) -> Iterator[Part]:
-        kept = [axis for axis in range(len(self.src.shape)) if axis not in self.axes]
-        start = 0
-        for tile in tiles([self.src.shape[axis] for axis in kept], limit):
-            ranges = list(map(range, self.src.shape))
+    def _tiles(self, limit: int) -> Iterator[tuple[tuple[range, ...], int]]:
+        """The ranges of `src` that give at most `limit` consecutive outputs, and how many they give."""
+        kept = [axis for axis in range(len(self.ranges)) if axis not in self.axes]
+        for tile in tiles([len(self.ranges[axis]) for axis in kept], limit):
+            ranges = list(self.ranges)
             for axis, cut in zip(kept, tile, strict=True):
                 ranges[axis] = ranges[axis][cut]
-            outputs = math.prod(len(ranges[axis]) for axis in kept)
-            boxes = _boxes(self.src, tuple(ranges), self.axes, self.kind in ("argmin", "argmax"))
+            yield tuple(ranges), math.prod(len(ranges[axis]) for axis in kept)
+
+    def _parts(self, limit: int) -> Iterator[Part]:
+        start = 0
+        for ranges, outputs in self._tiles(limit):
+            boxes = _boxes(self.src, ranges, self.axes, self.kind in ("argmin", "argmax"))
             yield Part(start, outputs, (step for box in boxes for step in self._steps(box, limit)))
             start += outputs
 
@@ -182,7 +193,8 @@ def plan_reduce(src: Spec, op: str, axes: Shape | None = None, keepdims: bool = 
     layout = "".join(src.layout.axes[axis] for axis in kept) if src.layout else None
     wide, dtypes = _types(op, src.dtype, reduced)
     results = tuple(make_spec(dtype, shape, layout) for dtype in dtypes)
-    return ReducePlan(op, _KIND_OF[op], wide, src, axes, reduced, max(reduced - ddof, 0), results)
+    ranges = tuple(map(range, src.shape))
+    return ReducePlan(op, _KIND_OF[op], wide, src, axes, reduced, max(reduced - ddof, 0), results, ranges)
 
 
 def _types(op: str, dtype: DType, reduced: int) -> tuple[DType, tuple[DType, ...]]:
