@@ -79,9 +79,11 @@ def test_a_sharded_checkpoint_is_one_commit_by_its_index_or_its_folder(host_stor
         assert len({info.version for info in host_store.list(prefix)}) == 1
 
 
-@pytest.mark.parametrize("shard", ["../a.safetensors", "/a.safetensors", "sub\\a.safetensors", "..", "", "a\0"])
-def test_an_index_names_only_files_beside_it(refused, tmp_path, shard):
-    refused(write_shards(tmp_path, {"a.safetensors": {"x": np.ones(1)}}, x=shard), "not the name of a file beside")
+@pytest.mark.parametrize(
+    "shard", ["../a.safetensors", "/a.safetensors", "sub\\a.safetensors", "..", "", "a\0", "sub/../../a"]
+)
+def test_an_index_names_only_files_inside_its_folder(refused, tmp_path, shard):
+    refused(write_shards(tmp_path, {"a.safetensors": {"x": np.ones(1)}}, x=shard), "not a path inside")
 
 
 def test_an_incomplete_checkpoint_loads_nothing(host_store, refused, tmp_path):
@@ -137,6 +139,7 @@ def test_shards_that_no_index_may_name_are_not_written(local_store, tmp_path, st
 
 def test_a_folder_with_a_checkpoint_both_whole_and_in_shards_is_refused(host_store, refused, tmp_path):
     host_store.put("x", np.arange(3))
-    for name in ("model.safetensors.index.json", "model.safetensors"):
-        host_store.save(tmp_path / name)
+    host_store.save(tmp_path / "model.safetensors")
+    with pytest.warns(UserWarning, match="instead of the new shards"):
+        host_store.save(tmp_path / "model.safetensors.index.json")
     refused(tmp_path, "it has both")

@@ -1,10 +1,12 @@
 """Which format a path has, by its suffix in any letter case."""
 
+import re
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from tensorhold._shared.errors import InvalidArgumentError
+from tensorhold._shared.errors import InvalidArgumentError, quote
 
 INDEX_SUFFIX = ".safetensors.index.json"
 IMAGE_SUFFIXES = (
@@ -20,20 +22,34 @@ _WRITABLE = {
     ".binaryproto": "blob",
 }
 _READABLE = _WRITABLE | dict.fromkeys(IMAGE_SUFFIXES, "images")
-_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle", ".bin.index.json")
+_PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
+
+# A variant stands after ".index", or before it in older checkpoints: model.safetensors.index.fp16.json.
+_INDEX = re.compile(r"(.*)(\.safetensors|\.bin)(\..+)?\.index(\..+)?\.json", re.IGNORECASE | re.DOTALL)
 
 
 def has_suffix(path: Path, suffixes: str | tuple[str, ...]) -> bool:
     return path.name.lower().endswith(suffixes)
 
 
+def index_name(path: Path) -> str | None:
+    """If it is the index of safetensors shards, their name: "model", or with a variant "model.fp16"."""
+    match = _INDEX.fullmatch(path.name)
+    return "".join(filter(None, match.group(1, 3, 4))) if match and match[2].lower() == ".safetensors" else None
+
+
+def refuse_pickles(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if has_suffix(path, _PICKLES) or (_INDEX.fullmatch(path.name) and index_name(path) is None):
+            raise InvalidArgumentError(
+                f"files such as {quote(path.name)} hold pickles, which can run code and are never read. "
+                "Convert it to .safetensors, or load it yourself and pass the tensors to put_many"
+            )
+
+
 def reader(path: Path) -> ModuleType:
     """A module with `read(path, stack)`, which gives `Incoming` tensors."""
-    if has_suffix(path, _PICKLES):
-        raise InvalidArgumentError(
-            "such files hold pickles, which can run code and are never read. Convert it to .safetensors, "
-            "or load it yourself and pass the tensors to put_many"
-        )
+    refuse_pickles([path])
     return _module(path, _READABLE)
 
 
@@ -44,6 +60,6 @@ def writer(path: Path) -> ModuleType:
 
 def _module(path: Path, formats: dict[str, str]) -> ModuleType:
     for suffix, name in formats.items():
-        if has_suffix(path, suffix):
+        if has_suffix(path, suffix) or (suffix == INDEX_SUFFIX and index_name(path)):
             return import_module(f"{__package__}.{name}")
     raise InvalidArgumentError(f"its suffix names no format that will do. Use one of {' '.join(formats)}")

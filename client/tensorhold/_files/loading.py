@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorhold import _requests, _uploads
 from tensorhold._connection import Connection
-from tensorhold._files import formats
+from tensorhold._files import checkpoints, formats
 from tensorhold._files.entries import Incoming, Progress, Transfer, common
 from tensorhold._files.paths import as_path
 from tensorhold._files.sources import FileSource
@@ -27,6 +27,7 @@ def load(
     *,
     prefix: str = "",
     name: str | None = None,
+    variant: str | None = None,
     replace: bool = False,
     layout: str | Mapping[str, str] | None = None,
     store_as: str | None = None,
@@ -44,8 +45,9 @@ def load(
             f"a load casts only to the types that the server computes on, not {dtype_name(dtype)}"
         )
     prefix = _requests.text(prefix, "a prefix")
+    variant = None if variant is None else _requests.text(variant, "a variant")
     with ExitStack() as stack:
-        tensors = _with_metadata(_named(_paths(paths), name, stack), metadata)
+        tensors = _with_metadata(_named(_paths(paths), name, variant, stack), metadata)
         shared = common(tensor.metadata for tensor in tensors.values())
         life = Life(ttl, owned, shared)
         upload = _uploads.putting(
@@ -63,13 +65,15 @@ def _paths(paths: Any) -> list[Path]:
     return list(map(as_path, [paths] if isinstance(paths, str | os.PathLike) else paths))
 
 
-def _named(paths: Sequence[Path], name: str | None, stack: ExitStack) -> dict[str, Incoming]:
+def _named(paths: Sequence[Path], name: str | None, variant: str | None, stack: ExitStack) -> dict[str, Incoming]:
     if not paths:
         raise InvalidArgumentError("there is nothing to load: the list of paths is empty")
     tensors: dict[str, Incoming] = {}
     for path in paths:
         with attempt("load", str(path)):
-            if not (found := _read_folder(path, stack) if path.is_dir() else _read_file(path, stack)):
+            if variant and path.is_file():
+                raise InvalidArgumentError("a variant chooses among the checkpoints of a folder, and this is a file")
+            if not (found := _read_folder(path, variant, stack) if path.is_dir() else _read_file(path, stack)):
                 raise InvalidArgumentError("it holds no tensors")
             own_name = Path(os.path.abspath(path)).name if path.is_dir() else path.stem
             for tensor in found:
@@ -89,18 +93,17 @@ def _read_file(path: Path, stack: ExitStack) -> list[Incoming]:
     return tensors
 
 
-def _read_folder(folder: Path, stack: ExitStack) -> list[Incoming]:
+def _read_folder(folder: Path, variant: str | None, stack: ExitStack) -> list[Incoming]:
     """A model's checkpoint if it has one, and else its images."""
+    if parts := checkpoints.find(folder, variant):
+        tensors = []
+        for start, path in parts.items():
+            with attempt("load", str(path)):
+                tensors += [tensor._replace(key=f"{start}{tensor.key}") for tensor in _read_file(path, stack)]
+        return tensors
     paths = sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=_natural_order)
-    for suffix in (formats.INDEX_SUFFIX, ".safetensors"):
-        if found := [path for path in paths if formats.has_suffix(path, suffix)]:
-            # An index beside a whole file of its name: either may be the stale one.
-            found += [path for path in paths if f"{path.name}.index.json" == found[0].name]
-            if len(found) > 1:
-                raise InvalidArgumentError(f"it has both {quote(found[0].name)} and {quote(found[1].name)}. Name one")
-            with attempt("load", str(found[0])):
-                return _read_file(found[0], stack)
     if not (found := [path for path in paths if formats.has_suffix(path, formats.IMAGE_SUFFIXES)]):
+        formats.refuse_pickles(paths)
         raise InvalidArgumentError("the folder itself has no images and no .safetensors file. Name the files to load")
     from tensorhold._files import images
 

@@ -70,7 +70,7 @@ def _writer(path: Path, max_shard_size: int | str | None) -> Callable[[Path, Seq
     write: Callable[..., None] = formats.writer(path).write
     if max_shard_size is None:
         return write
-    if not formats.has_suffix(path, formats.INDEX_SUFFIX):
+    if formats.index_name(path) is None:
         raise InvalidArgumentError(f"shards need an index: give a path that ends in {formats.INDEX_SUFFIX}")
     return partial(write, shard_bytes=parse_size(str(max_shard_size)))
 

@@ -3,24 +3,37 @@
 import json
 import re
 import secrets
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path, PureWindowsPath
 
-from tensorhold._files import safetensors
+from tensorhold._files import formats, safetensors
 from tensorhold._files.drafts import drafting
 from tensorhold._files.entries import Incoming, Outgoing, all_text, parse_json
-from tensorhold._files.formats import INDEX_SUFFIX
 from tensorhold._files.sources import open_input
 from tensorhold._shared.errors import InvalidArgumentError, attempt, quote
+
+# What a shard's name has beyond its checkpoint's. The random part comes from saving over an older set.
+NUMBERING = re.compile("(-[0-9a-f]{8})?-[0-9]+-of-[0-9]+")
+
+
+class MissingShardError(InvalidArgumentError, FileNotFoundError):
+    """A checkpoint is damaged and a file is missing, so callers may be catching either."""
 
 
 def read(path: Path, stack: ExitStack) -> list[Incoming]:
     shard_of = _weight_map(path)
-    tensors = []
-    for shard in sorted(set(shard_of.values())):
-        with attempt("load", str(path.with_name(shard))):
-            found = safetensors.read(path.with_name(shard), stack)
+    shards, tensors = sorted(set(shard_of.values())), []
+    formats.refuse_pickles(map(Path, shards))
+    if absent := [shard for shard in shards if not (path.parent / shard).exists()]:
+        raise MissingShardError(
+            f"the folder lacks {len(absent)} of its {len(shards)} shards, such as {quote(absent[0])}. "
+            "Finish the download"
+        )
+    for shard in shards:
+        with attempt("load", str(path.parent / shard)):
+            found = safetensors.read(path.parent / shard, stack)
         tensors += [tensor for tensor in found if shard_of.get(str(tensor.key), shard) == shard]
     if missing := sorted(shard_of.keys() - {tensor.key for tensor in tensors}):
         raise InvalidArgumentError(f"it puts {quote(missing[0])} in {quote(shard_of[missing[0]])}, which lacks it")
@@ -34,24 +47,29 @@ def _weight_map(path: Path) -> dict[str, str]:
     if not isinstance(shard_of, dict) or not all_text(shard_of):
         raise InvalidArgumentError("it has no weight_map from tensors' names to files' names")
     for shard in set(shard_of.values()):
-        _check_shard(shard)
+        check_inside(shard)
     return shard_of
 
 
-def _check_shard(shard: str) -> None:
-    """On any system, since checkpoints travel."""
-    if shard in ("", "..") or PureWindowsPath(shard).name != shard or re.search("[\0\ud800-\udfff]", shard):
-        raise InvalidArgumentError(f"shard {quote(shard)} is not the name of a file beside the index, on every system")
+def listed_in(index: Path) -> set[Path]:
+    return {index.parent / shard for shard in _weight_map(index).values()}
+
+
+def check_inside(name: str) -> None:
+    """A checkpoint may name only what is in its own folder or below, and on any system, since checkpoints travel."""
+    path = PureWindowsPath(name)
+    if not path.name or path.anchor or ".." in path.parts or re.search("[\\\\\0\ud800-\udfff]", name):
+        raise InvalidArgumentError(f"{quote(name)} is not a path inside the checkpoint's folder, on every system")
 
 
 def write(path: Path, tensors: Sequence[Outgoing], shard_bytes: int = 5 << 30) -> None:
     """Writing the index is the commit: until then an older one, and all of its shards, stay as they were."""
     groups = _groups(tensors, shard_bytes)
-    stem = path.name[: -len(INDEX_SUFFIX)]
+    stem = formats.index_name(path) or ""
     shards = _shard_paths(path, stem, len(groups))
     if any(shard.exists() for shard in shards):
         shards = _shard_paths(path, f"{stem}-{secrets.token_hex(4)}", len(groups))
-    _check_shard(shards[0].name)  # or the index could not be read back
+    check_inside(shards[0].name)  # or the index could not be read back
     index = {
         "metadata": {"total_size": sum(tensor.spec.nbytes for tensor in tensors)},
         "weight_map": {each.key: shard.name for shard, group in zip(shards, groups, strict=True) for each in group},
@@ -65,6 +83,8 @@ def write(path: Path, tensors: Sequence[Outgoing], shard_bytes: int = 5 << 30) -
     finally:
         for shard in {*shards, *outdated} - _own_shards(path, stem):  # whichever set lost, even to Ctrl-C
             shard.unlink(missing_ok=True)
+    if (whole := path.with_name(f"{stem}.safetensors")).exists():
+        warnings.warn(f"transformers will read {quote(str(whole))} instead of the new shards: delete it", stacklevel=2)
 
 
 def _groups(tensors: Sequence[Outgoing], shard_bytes: int) -> list[list[Outgoing]]:
@@ -85,7 +105,7 @@ def _shard_paths(index: Path, stem: str, count: int) -> list[Path]:
 
 def _own_shards(index: Path, stem: str) -> set[Path]:
     """Those that the index lists now, and that are named after it."""
-    pattern = re.compile(re.escape(stem) + r"(-[0-9a-f]{8})?-[0-9]+-of-[0-9]+\.safetensors")
+    pattern = re.compile(rf"{re.escape(stem)}{NUMBERING.pattern}\.safetensors")
     with suppress(FileNotFoundError, NotADirectoryError, InvalidArgumentError):
         return {index.with_name(shard) for shard in _weight_map(index).values() if pattern.fullmatch(shard)}
     return set()
