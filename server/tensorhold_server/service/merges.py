@@ -1,0 +1,109 @@
+"""Edits of live tensors. Other processes write such a tensor all the while, so only what an edit changed is written."""
+
+import hashlib
+
+import numpy as np
+
+from tensorhold._shared import changes
+from tensorhold._shared.changes import Changes
+from tensorhold._shared.dtypes import Array, raw_bytes
+from tensorhold._shared.errors import InvalidArgumentError, VersionConflictError
+from tensorhold._shared.index import select
+from tensorhold._shared.sizes import ceil_div
+from tensorhold._shared.spec import Spec, make_spec
+from tensorhold.v1.tensor_pb2 import TensorInfo
+from tensorhold_server.engine import moves
+from tensorhold_server.engine.moves import Operand
+from tensorhold_server.memory import Buffer, Pins, Pool
+from tensorhold_server.plan.map import plan_scatter
+from tensorhold_server.registry import Claim
+from tensorhold_server.service import fields, reads, writes
+from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.upload_stream import Upload
+from tensorhold_server.value import Value
+
+
+def merge(store: Store, call: Call, upload: Upload, ref: fields.Ref, since: int, digest: bytes) -> TensorInfo:
+    """Commit changes that the client worked out."""
+    buffers = call.pins.allocate_many(store.memory.host, [array.spec().nbytes for array in upload.arrays], passing=True)
+    upload.fill(buffers)
+    mask, values = map(_bytes, buffers)
+    return _commit(store, call, ref, since, Changes(mask, values, digest))
+
+
+def edit(store: Store, call: Call, upload: Upload, ref: fields.Ref, lender: Pool, keep: bool) -> TensorInfo:
+    """Lend a copy, and commit whatever differs in it afterwards."""
+    pins, host = call.pins, store.memory.host
+    value, (spec, storage) = reads.read(store, call, ref)
+    before = moves.clone(pins, storage, host, passing=True)
+    lent = moves.clone(pins, before, lender) if keep else moves.zeros(pins, lender, spec.nbytes)
+    upload.fill([lent], fields.describe(ref.name, value))
+    after = moves.moved(pins, Operand(spec, lent), host, passing=True).buffer
+    found = changes.between(*(_bytes(buffer).view(spec.dtype) for buffer in (before, after)))
+    return _commit(store, call, ref._replace(if_version=None), value.version, found)
+
+
+def _bytes(buffer: Buffer) -> Array:
+    memory = moves.host_bytes(buffer)
+    assert memory is not None
+    return memory
+
+
+def _commit(store: Store, call: Call, ref: fields.Ref, since: int, edited: Changes) -> TensorInfo:
+    def change(claim: Claim, value: Value) -> Value:
+        if not value.live or (value.created or value.version) > since:
+            raise VersionConflictError("it was replaced meanwhile")
+        buffer = value.buffer(ref.diff) or moves.zeros(call.pins, value.data.pool, value.spec.nbytes)
+        _check(Operand(value.spec, buffer), edited)
+        _write(call.pins, claim, Operand(value.spec, buffer), edited)
+        return writes.with_buffer(value, ref.diff, buffer)
+
+    return writes.rewrite(store, call, ref, change)
+
+
+def _check(tensor: Operand, edited: Changes) -> None:
+    """Refuse changes that do not fit the tensor, or that would erase another's write."""
+    spec, buffer = tensor
+    bits = changes.bits_dtype(spec.dtype.itemsize)
+    size = spec.nbytes // bits.itemsize
+    if len(edited.mask) != ceil_div(size, 8) or (size % 8 and edited.mask[-1] >> size % 8):
+        raise InvalidArgumentError(f"the mask must have a bit for each of the {size} elements stored, and no more")
+    digest, nbytes = hashlib.sha256(), 0
+    for positions in changes.marked(edited.mask, bits.itemsize):
+        first = int(positions[0])
+        present = np.empty(positions[-1] + 1 - first, bits)
+        buffer.device.read(buffer, first * bits.itemsize, raw_bytes(present))
+        digest.update(raw_bytes(present[positions - first]).data)
+        nbytes += len(positions) * bits.itemsize
+    if nbytes != len(edited.values):
+        raise InvalidArgumentError(f"the mask marks {nbytes} bytes, and the values have {len(edited.values)}")
+    if digest.digest() != edited.digest:
+        raise VersionConflictError("an element that this edit changed was also written by someone else meanwhile")
+
+
+def _write(pins: Pins, claim: Claim, tensor: Operand, edited: Changes) -> None:
+    spec, buffer = tensor
+    dtype, device = spec.dtype, buffer.device
+    flat = make_spec(dtype, (spec.nbytes // dtype.itemsize,))
+    left = edited.values.reshape(-1, dtype.itemsize)
+    # All of the memory is found first, so that the write cannot stop half way.
+    scratch = pins.allocate(buffer.pool, left[: changes.piece_size(dtype.itemsize)].nbytes, passing=True)
+    claim.confirm()
+    for positions in changes.marked(edited.mask, dtype.itemsize):
+        values, left = left[: len(positions)], left[len(positions) :]
+        if (real := _outside_padding(spec, positions)) is not None:
+            positions, values = positions[real], values[real]
+        if count := len(positions):
+            first, last = int(positions[0]), int(positions[-1])
+            picked = select(flat.shape, (slice(first, last + 1) if last - first < count else positions,))
+            device.write(scratch, 0, values.reshape(-1))
+            device.map(plan_scatter(make_spec(dtype, (count,)), flat, picked), scratch, buffer)
+    pins.memory.written(buffer)
+
+
+def _outside_padding(spec: Spec, positions: Array) -> Array | None:
+    """Which of these positions in storage hold an element. None if it has no blocks, so that all do."""
+    if (axis := spec.split_axis) is None:
+        return None
+    lanes, blocks = spec.storage_shape[-1], spec.storage_shape[axis]
+    return np.asarray(positions // spec.steps[axis] % blocks * lanes + positions % lanes < spec.shape[axis])
