@@ -2,13 +2,14 @@
 
 import logging
 import os
+import sys
 from typing import Annotated, Any
 
 import typer
 
 from tensorhold._shared import dtypes
 from tensorhold._shared.errors import InvalidArgumentError, TensorholdError
-from tensorhold_server import logs, stopping
+from tensorhold_server import logs
 from tensorhold_server.settings import CONTRADICTIONS, TOKEN_VARIABLE, Settings, parse_settings
 
 log = logging.getLogger(__name__)
@@ -69,12 +70,18 @@ def serve(
     log_format: Annotated[str | None, _option("log_format", "FORMAT", "text or json.", Settings.log_format)] = None,
 ) -> None:
     """Run the server. Its token is $TENSORHOLD_TOKEN, or one that it makes and `tensorhold token` prints."""
+    if sys.platform != "linux":
+        typer.echo("error: the server needs Linux: run it there, or in a container, and connect to it", err=True)
+        raise typer.Exit(_FAILED)
     try:
         settings = _settings(context)
     except InvalidArgumentError as error:
         typer.echo(f"error: {logs.printable(str(error))}", err=True)
         raise typer.Exit(_MISUSED) from None
     logs.configure(settings.log_level, settings.log_format)
+
+    from tensorhold_server import stopping  # not at the top: the client's commands also run where it cannot be imported
+
     stopping.on_signals()
 
     from tensorhold_server.server import running
