@@ -51,6 +51,17 @@ class Rig:
             self.device.free(self._slabs.pop())
 
 
+def waiting(queue):
+    """In place of the queue's `get_if_ready`, this makes every call run the compiled kernel."""
+    get_if_ready = queue.get_if_ready
+
+    def get(key):
+        get_if_ready(key) or queue.wait()
+        return queue.ready[key]
+
+    return get
+
+
 opened = functools.cache(open_device)
 
 

@@ -17,7 +17,7 @@ from tensorhold_server.plan.map import Affine, plan_gather, plan_reorder, plan_s
 from tensorhold_server.plan.reduce import plan_reduce
 from tests import oracle
 from tests.devices import test_maps, test_reductions
-from tests.devices.conftest import Rig
+from tests.devices.conftest import Rig, waiting
 from tests.oracle import assert_close, assert_same_bits, assert_same_values, noise, sample, stored
 
 LAYOUTS = st.sampled_from(["NCHW", "NHWC", "NCHW4c", "NCHW16c"])
@@ -28,7 +28,7 @@ shapes = st.tuples(st.integers(1, 3), st.sampled_from([3, 4, 7, 37, 70]), st.int
 def device():
     device = CpuDevice()
     device.tuned_from = 1
-    device.kernels.get_if_ready = device.kernels.get
+    device.kernels.get_if_ready = waiting(device.kernels)
     return device
 
 
@@ -67,7 +67,7 @@ def test_results_too_large_for_the_cache_stream_past_it(rig, shape, after):
     array = noise(shape, "f4")
     src, dst = test_maps.spec_of(array, "NCHW"), test_maps.spec_of(array, after)
     assert_same_bits(rig.map(plan_reorder(src, dst), array, dst), stored(array, "NCHW", after))
-    assert any(getattr(recipe, "streams", False) for recipe in rig.device.kernels._kernels)
+    assert any(getattr(recipe, "streams", False) for recipe in rig.device.kernels.ready)
 
 
 @pytest.mark.parametrize(
@@ -184,6 +184,54 @@ def test_states_that_need_more_work_are_left_to_the_host(op, shape, layout, axes
 @pytest.mark.parametrize("op", ["sum", "min"])
 def test_an_odd_number_of_long_rows_reduces(rig, op):
     test_reductions.check(rig, sample((5, 20_001)), op, (0,))
+
+
+@pytest.fixture(scope="module")
+def uncompiled():
+    device = CpuDevice()
+    device.tuned_from, device.kernels.get_if_ready = 1, lambda recipe: None
+    return device
+
+
+def assert_numpy_gives_the_kernels_bits(rig, uncompiled, array, op, axes):
+    cold = Rig(uncompiled)
+    results = (test_reductions.reduced(each, array, op, axes) for each in (cold, rig))
+    for by_numpy, by_kernel in zip(*results, strict=True):
+        assert_same_values(by_numpy, by_kernel)
+    cold.release()
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((140_013,), None), ((70_001, 3), (0,)), ((3001, 37), (0,)), ((41, 77), (1,))],
+    ids=["whole", "interleaved", "columns", "rows"],
+)
+@pytest.mark.parametrize("op", ["sum", "var", "stats"])
+def test_numpy_gives_a_reduction_the_bits_that_its_kernel_will(rig, uncompiled, op, shape, axes):
+    array = np.random.default_rng(0).standard_normal(shape) * 1e3 + 7  # in float64, where any other order shows
+    if op == "stats":
+        array.flat[:5], array.flat[-9] = np.nan, np.inf
+    assert_numpy_gives_the_kernels_bits(rig, uncompiled, array, op, axes)
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [("prod", "f8"), ("asum", "i8"), ("sumsq", "i4"), ("std", "i1"), ("stats", "i2"), ("argmax", "f2"), ("mean", "u1")],
+)
+def test_numpy_gives_the_kernels_bits_for_other_ops_and_types(rig, uncompiled, op, dtype):
+    array = sample((3, 70_001), dtype)
+    assert_numpy_gives_the_kernels_bits(rig, uncompiled, 1 + array / 1e3 if op == "prod" else array, op, (1,))
+
+
+@pytest.mark.parametrize("op", ["min", "max", "stats"])
+def test_numpy_and_the_kernel_choose_the_same_of_two_zeros(rig, uncompiled, op):
+    array = np.random.default_rng(0).choice([0.0, -0.0, -1.0 if op == "max" else 1.0], (41, 77), p=[0.05, 0.05, 0.9])
+    assert_numpy_gives_the_kernels_bits(rig, uncompiled, array, op, (1,))
+
+
+def test_a_result_of_several_parts_has_the_bits_of_the_kernel_that_finishes_it(rig, uncompiled):
+    array = np.random.default_rng(0).standard_normal((9, (1 << 18) + 1))
+    assert_numpy_gives_the_kernels_bits(rig, uncompiled, array, "sum", (0,))
 
 
 def test_stats_far_from_zero_do_not_cancel_after_a_leading_nan(rig):

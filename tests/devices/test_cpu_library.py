@@ -32,7 +32,9 @@ def convert(array, dtype):
     src, dst = make_spec(array.dtype, array.shape), make_spec(expected.dtype, array.shape)
     assert_same_values(rig.map(plan_reorder(src, dst), array, dst), expected)
 """
-LARGE_SUM = "check(rig, sample(1 << 18), 'sum'); print(len(compilers()), 'numba' in sys.modules)"
+LARGE_SUM = (
+    "check(rig, sample(1 << 18), 'sum'); rig.device.kernels.wait(); print(len(compilers()), 'numba' in sys.modules)"
+)
 
 
 @pytest.fixture
@@ -81,6 +83,33 @@ del general.map_box
 convert(halves, 'f4'), convert(floats, 'f2')
 """
     assert start(script, NUMBA_CPU_NAME="generic", XDG_CACHE_HOME=os.devnull) == ["False", "True"]
+
+
+@pytest.mark.parametrize(
+    ("package", "fault", "cause"),
+    [
+        ("numba", "raise ImportError('NumPy is too new')", "NumPy is too new"),
+        ("numba", "import os; os.kill(os.getpid(), 9)", "crashed or hung"),
+        ("numba", "import time; time.sleep(100)", "crashed or hung"),
+        ("llvmlite", "raise OSError('no libLLVM')", "no libLLVM"),
+    ],
+    ids=["broken", "crashing", "hanging", "no LLVM"],
+)
+def test_a_compiler_that_does_not_work_is_logged_once_and_changes_no_answer(
+    start, tmp_path, capfd, package, fault, cause
+):
+    (tmp_path / f"{package}.py").write_text(fault)
+    script = f"""
+from tensorhold_server.devices.cpu.kernels import library
+library.COMPILE_SECONDS = {0.1 if "sleep" in fault else 100}
+for _ in range(2):
+    check(rig, sample(1 << 18), 'var'), convert(sample(1 << 18), 'f2')
+    rig.device.kernels.wait()
+print(len(compilers()))
+"""
+    assert start(script, PYTHONPATH=str(tmp_path)) == ["0"]
+    (line,) = capfd.readouterr().err.splitlines()
+    assert cause in line
 
 
 def test_warming_returns_at_once_and_its_compiler_ends_with_a_killed_server(start):

@@ -20,9 +20,9 @@ from tensorhold_server.devices.gpu.device import GpuSlab
 from tensorhold_server.plan.map import Affine, plan_gather, plan_reorder, plan_scatter
 from tensorhold_server.plan.reduce import plan_reduce
 from tests import needs, oracle
-from tests.devices.conftest import Rig, opened
+from tests.devices.conftest import Rig, opened, waiting
 from tests.devices.test_maps import LAYOUTS, awkward, spec_of
-from tests.devices.test_reductions import check, factors
+from tests.devices.test_reductions import check, factors, reduced
 from tests.oracle import assert_same_bits, assert_same_values, noise, sample, stored
 
 extents = st.sampled_from([1, 2, 3, 4, 6, 8, 16, 17, 24, 48, 64, 67, 100, 130, 256, 301])
@@ -65,6 +65,7 @@ def gpu(strict):
 @pytest.fixture
 def specialised(gpu, monkeypatch):
     monkeypatch.setattr(gpu.device, "specialise_from", 0)
+    monkeypatch.setattr(gpu.device.programs, "get_if_ready", waiting(gpu.device.programs))
     return gpu
 
 
@@ -251,25 +252,34 @@ def test_offsets_beyond_32_bits_reach_their_elements():
     rig.release()
 
 
-def test_a_compilation_delays_only_the_calls_that_need_it(gpu, monkeypatch):
-    array = sample((2, 3, 4, 5))
-    check_reorder(gpu, array, "NCHW", "NHWC")
-    started, proceed = threading.Event(), threading.Event()
+def test_large_work_neither_waits_for_its_specialised_program_nor_needs_it(gpu, monkeypatch, caplog):
+    array = sample((2, 7, 4, 5), "int16")
+    check_reorder(gpu, array, "NCHW", "NHWC", "float64")
+    check(gpu, array, "asum")
+    proceed = threading.Event()
 
-    def compile_slowly(what):
-        started.set()
+    def hang_and_fail(what):
         proceed.wait()
-        return what
+        raise RuntimeError("out of registers")
 
-    monkeypatch.setattr(gpu.device, "_compile", compile_slowly)
-    launch = program.Launch(maps.STRIDED_MAP, ("unseen",), 1, b"")
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(gpu.device._function, launch, True)
-        started.wait()
-        try:
-            check_reorder(gpu, array, "NCHW", "NHWC")
-        finally:
-            proceed.set()
+    monkeypatch.setattr(gpu.device, "_compile", hang_and_fail)
+    monkeypatch.setattr(gpu.device, "specialise_from", 0)
+    try:
+        check_reorder(gpu, array, "NCHW", "NHWC", "float64")
+        check(gpu, array, "asum")
+        assert not gpu.device.programs.wait(0)
+    finally:
+        proceed.set()
+        gpu.device.programs.wait()
+    check(gpu, array, "asum")
+    assert caplog.text.count("out of registers") == 1
+
+
+@pytest.mark.parametrize(("op", "axis"), [("var", 0), ("sum", 1)])
+def test_a_specialised_reduction_has_the_bits_of_the_general_one(gpu, request, op, axis):
+    array = np.random.default_rng(0).standard_normal((301, 1003))
+    general = reduced(gpu, array, op, (axis,))
+    assert_same_bits(reduced(request.getfixturevalue("specialised"), array, op, (axis,)), general)
 
 
 def test_threads_share_a_device(gpu):

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorhold._shared.dtypes import FLOAT32, FLOAT64, INT64, UINT64, DType, is_float, is_number
+from tensorhold._shared.dtypes import FLOAT32, FLOAT64, INT64, UINT64, Array, DType, is_float, is_number
 from tensorhold._shared.errors import InvalidArgumentError
 from tensorhold._shared.spec import Shape, Spec, dense_steps, make_spec
 from tensorhold._shared.tiles import tiles
@@ -34,6 +34,19 @@ _KIND_OF: dict[str, Kind] = {
 }
 
 
+def state_types(kind: Kind, wide: DType) -> tuple[DType, ...]:
+    """The fields of a partial state, on every device. Each has 8 bytes."""
+    moments = INT64, FLOAT64, FLOAT64  # count, mean, and the sum of squared distances from the mean
+    match kind:
+        case "argmin" | "argmax":
+            return wide, INT64  # the extreme and its position
+        case "moments":
+            return moments
+        case "stats":
+            return *moments, wide, wide, INT64  # then the least, the most and the number of NaNs
+    return (wide,)
+
+
 class Sweep(NamedTuple):
     """For each index of `shape`, reduce the `length` elements that lie `stride` apart from there.
 
@@ -49,6 +62,10 @@ class Sweep(NamedTuple):
     strides: Shape
     length: int
     stride: int
+
+    def view(self, flat: Array) -> Array:
+        """Its elements, in the shape `(length, *shape)`."""
+        return Walk(self.offset, (self.stride, *self.strides)).view(flat, (self.length, *self.shape))
 
     def output_loops(self) -> list[tuple[int, int, int]]:
         """Its `shape` in as few loops as will do: each one's extent, stride, and step among dense outputs."""

@@ -2,7 +2,7 @@
 
 import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from tensorhold._shared.dtypes import Array, DType
 from tensorhold._shared.parallel import CORES, copy
 from tensorhold_server.devices.base import Device, Slab, Span
-from tensorhold_server.devices.cpu import general
+from tensorhold_server.devices.cpu import general, lanes
 from tensorhold_server.devices.cpu.capacity import usable_memory
 from tensorhold_server.devices.cpu.kernels.calls import run_together
 from tensorhold_server.devices.cpu.kernels.library import Library
@@ -19,7 +19,7 @@ from tensorhold_server.devices.cpu.shared_memory import SharedMemory, region
 from tensorhold_server.devices.cpu.states import State
 from tensorhold_server.devices.cpu.tiling import trimmed
 from tensorhold_server.devices.cpu.tuned_map import fit_map
-from tensorhold_server.devices.cpu.tuned_reduce import fit_finished, fit_reduce
+from tensorhold_server.devices.cpu.tuned_reduce import ReduceLaunch, fit_finished, fit_reduce
 from tensorhold_server.devices.cpu.warming import common_recipes
 from tensorhold_server.plan.map import MapPlan
 from tensorhold_server.plan.reduce import ReducePlan, Sweep
@@ -71,20 +71,33 @@ class CpuDevice(Device):
 
     def reduce(self, plan: ReducePlan, src: Span, results: Sequence[Span]) -> None:
         # With many outputs, states cost more than the sweep. So a kernel writes the result itself where it can.
-        if plan.src.size >= self.tuned_from and (fitted := fit_finished(plan)):
-            sweep, launch = fitted
+        if plan.src.size < self.tuned_from or not (fitted := fit_finished(plan)):
+            _reduce_in_parts(plan, partial(self._sweep, src), results)
+            return
+        sweep, launch = fitted
+        if kernel := self.kernels.get_if_ready(launch.recipe):
             address, nbytes = region(results[0])
             assert nbytes >= plan.results[0].nbytes
-            launch.write(self.kernels.get(launch.recipe), sweep, region(src), address, nbytes)
+            launch.write(kernel, sweep, region(src), address, nbytes)
         else:
-            flat = [_elements(span, spec.dtype) for span, spec in zip(results, plan.results, strict=True)]
-            reduce_in_parts(plan, partial(self._sweep, src), flat)
+            _reduce_in_parts(plan, partial(_sweep_like, launch, src), results)
 
     def _sweep(self, src: Span, sweep: Sweep) -> State:
-        if sweep.length * math.prod(sweep.shape) >= self.tuned_from and (launch := fit_reduce(sweep)):
-            # NumPy would round differently, so a reduction waits for its kernel.
-            return launch.run(self.kernels.get(launch.recipe), sweep, region(src))
-        return general.reduce(sweep, _elements(src, sweep.dtype))
+        if sweep.length * math.prod(sweep.shape) < self.tuned_from or not (launch := fit_reduce(sweep)):
+            return general.reduce(sweep, _elements(src, sweep.dtype))
+        if kernel := self.kernels.get_if_ready(launch.recipe):
+            return launch.run(kernel, sweep, region(src))
+        return _sweep_like(launch, src, sweep)
+
+
+def _sweep_like(launch: ReduceLaunch, src: Span, sweep: Sweep) -> State:
+    """On NumPy, with the bits that the launch's kernel will give once it is compiled."""
+    return lanes.reduce(sweep, _elements(src, sweep.dtype), launch.chunk, launch.recipe.depth)
+
+
+def _reduce_in_parts(plan: ReducePlan, sweep: Callable[[Sweep], State], results: Sequence[Span]) -> None:
+    flat = [_elements(span, spec.dtype) for span, spec in zip(results, plan.results, strict=True)]
+    reduce_in_parts(plan, sweep, flat)
 
 
 def _bytes(span: Span) -> Array:

@@ -86,11 +86,11 @@ def _map_rows(rows: Rows, affine: Affine | None, box: Box, src: Array, dst: Arra
 
 
 def reduce(sweep: Sweep, src: Array) -> State:
-    values = Walk(sweep.offset, (sweep.stride, *sweep.strides)).view(src, (sweep.length, *sweep.shape))
+    values = sweep.view(src)
     rows = max(_BLOCK // math.prod(sweep.shape), 1)
     if sweep.length <= rows:
         with np.errstate(all="ignore"):
-            return tuple(field[np.newaxis] for field in _block_state(sweep, values, 0))
+            return tuple(field[np.newaxis] for field in block_state(sweep, values, 0))
     starts = range(0, sweep.length, rows)
     group = -(-len(starts) // 16)  # blocks to a chunk: a few chunks, however long the sweep
     chunks: dict[int, State] = {}
@@ -98,7 +98,7 @@ def reduce(sweep: Sweep, src: Array) -> State:
     @np.errstate(all="ignore")
     def reduce_chunk(first: int) -> None:
         for start in starts[first : first + group]:
-            state = _block_state(sweep, values[start : start + rows], start)
+            state = block_state(sweep, values[start : start + rows], start)
             if first in chunks:
                 state = merge(sweep.kind, stack([chunks[first], state]), (0,))
             chunks[first] = state
@@ -107,7 +107,7 @@ def reduce(sweep: Sweep, src: Array) -> State:
     return stack([chunks[first] for first in sorted(chunks)])
 
 
-def _block_state(sweep: Sweep, block: Array, start: int) -> State:
+def block_state(sweep: Sweep, block: Array, start: int) -> State:
     values = block.astype(sweep.wide)
     match sweep.kind:
         case "asum":

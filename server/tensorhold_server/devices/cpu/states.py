@@ -5,9 +5,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorhold._shared.dtypes import Array
+from tensorhold._shared.dtypes import FLOAT64, INT64, Array
 from tensorhold._shared.spec import Shape
-from tensorhold_server.plan.reduce import Kind, ReducePlan
+from tensorhold_server.plan.reduce import Kind, ReducePlan, Sweep, state_types
 
 State: TypeAlias = tuple[Array, ...]
 """Equally shaped arrays. By the kind of sweep:
@@ -19,8 +19,15 @@ moments                  (count, mean, m2), where m2 is the sum of squared dista
 stats                    (count, mean, m2, min, max) of the finite elements, then the number of NaNs.
                          With none finite: 0, 0, 0, +inf, -inf
 
-Values and extremes have the sweep's wide type, positions and counts int64, means and m2 float64.
+`plan.reduce.state_types` gives their types.
 """
+
+
+def empty_state(sweep: Sweep, chunks: int) -> State:
+    """Room for the states of that many chunks. The fields lie evenly spaced in one array, as a kernel writes them."""
+    dtypes = state_types(sweep.kind, sweep.wide)
+    fields = np.empty((len(dtypes), chunks, *sweep.shape), INT64)
+    return tuple(field.view(dtype) for field, dtype in zip(fields, dtypes, strict=True))
 
 
 def stack(states: Sequence[State]) -> State:
@@ -78,4 +85,4 @@ def finish(plan: ReducePlan, state: State) -> State:
 def of_nothing(kind: Kind, outputs: int) -> State:
     """The state of no elements, for the kinds that have one."""
     zeros = np.zeros(outputs)
-    return (zeros + 1,) if kind == "prod" else (zeros,) * {"moments": 3, "stats": 6}.get(kind, 1)
+    return (zeros + 1,) if kind == "prod" else (zeros,) * len(state_types(kind, FLOAT64))

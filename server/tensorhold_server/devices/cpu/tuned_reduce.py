@@ -4,9 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
-from tensorhold._shared.dtypes import FLOAT64, INT64, Array
+from tensorhold._shared.dtypes import Array
 from tensorhold._shared.sizes import ceil_div, floor_power, round_up
 from tensorhold_server.devices.cpu.kernels.calls import Call, Kernel, Reach, Region, reach_of, run_together
 from tensorhold_server.devices.cpu.kernels.recipes import (
@@ -17,7 +15,7 @@ from tensorhold_server.devices.cpu.kernels.recipes import (
     Fold,
     Loop,
 )
-from tensorhold_server.devices.cpu.states import State
+from tensorhold_server.devices.cpu.states import State, empty_state
 from tensorhold_server.plan.boxes import Walk
 from tensorhold_server.plan.reduce import ReducePlan, Sweep, single_sweep
 
@@ -32,17 +30,15 @@ class ReduceLaunch(NamedTuple):
     recipe: Fold
     nest: tuple[Loop, ...]
 
+    @property
+    def chunk(self) -> int:
+        """The positions of the sweep that share a state."""
+        return self.nest[-2].block
+
     def run(self, kernel: Kernel, sweep: Sweep, src: Region) -> State:
-        moments, wide = (INT64, FLOAT64, FLOAT64), sweep.wide
-        dtypes = {
-            "argmin": (wide, INT64),
-            "argmax": (wide, INT64),
-            "moments": moments,
-            "stats": (*moments, wide, wide, INT64),
-        }.get(sweep.kind, (wide,))
-        fields = np.empty((len(dtypes), ceil_div(sweep.length, self.nest[-2].block), *sweep.shape), INT64)
-        self.write(kernel, sweep, src, fields, fields.strides[0])
-        return tuple(field.view(dtype) for field, dtype in zip(fields, dtypes, strict=True))
+        state = empty_state(sweep, ceil_div(sweep.length, self.chunk))
+        self.write(kernel, sweep, src, state[0], state[0].nbytes)
+        return state
 
     def write(self, kernel: Kernel, sweep: Sweep, src: Region, out: int | Array, field_bytes: int) -> None:
         source = _reach(sweep).within(*src)
@@ -55,7 +51,7 @@ def fit_finished(plan: ReducePlan) -> tuple[Sweep, ReduceLaunch] | None:
     """A launch that writes the result itself, where no states need merging."""
     ddof = plan.reduced - plan.divisor
     sweep = single_sweep(plan) if plan.kind != "stats" and ddof in (0, 1) else None  # each ddof is a kernel
-    if sweep is None or (launch := fit_reduce(sweep)) is None or launch.nest[-2].block < sweep.length:
+    if sweep is None or (launch := fit_reduce(sweep)) is None or launch.chunk < sweep.length:
         return None
     dtype = plan.results[0].dtype
     nest = tuple(loop._replace(dst=loop.dst // _FIELD_BYTES * dtype.itemsize) for loop in launch.nest)

@@ -1,5 +1,6 @@
 """A GPU device, apart from the calls that differ between CUDA and OpenCL."""
 
+import atexit
 import math
 import threading
 from abc import ABC, abstractmethod
@@ -10,13 +11,17 @@ from typing import Any, NamedTuple
 
 from tensorhold._shared.dtypes import Array
 from tensorhold_server.devices.base import Device, Slab, Span
-from tensorhold_server.devices.gpu.maps import map_launches
+from tensorhold_server.devices.compiling import CompileQueue
+from tensorhold_server.devices.gpu.maps import STRIDED_MAP, TILED_TRANSPOSE, map_launches
 from tensorhold_server.devices.gpu.program import Launch, Program
-from tensorhold_server.devices.gpu.reductions import SOURCE, reduce_rounds
+from tensorhold_server.devices.gpu.reductions import MERGE_STATES, SOURCE, reduce_rounds
+from tensorhold_server.devices.gpu.sweeps import COLUMN_REDUCE, ROW_REDUCE
 from tensorhold_server.plan.map import MapPlan
 from tensorhold_server.plan.reduce import ReducePlan
 
 _WORKING_BYTES = 512 << 20  # left out of the quota, for programs and the states of reductions
+_KERNELS = STRIDED_MAP, ROW_REDUCE, MERGE_STATES, TILED_TRANSPOSE, COLUMN_REDUCE
+_EXIT_SECONDS = 10  # for a compiler to finish
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -60,6 +65,11 @@ class GpuDevice(Device):
         self._idle: list[Queue] = []
         self._functions: dict[Program, Any] = {}
         self._compiling: dict[Program, threading.Lock] = {}
+        self.programs = CompileQueue(self.name, self._compiled)
+        atexit.register(_stop_compiling, self.programs)
+
+    def warm(self) -> None:
+        self.programs.order(list(map(Program, _KERNELS)))
 
     @abstractmethod
     def _driver(self) -> AbstractContextManager[None]:
@@ -123,14 +133,25 @@ class GpuDevice(Device):
                 queue.finish()  # after an error too, since the caller will free what is being written
                 self._idle.append(queue)
 
-    def _function(self, launch: Launch, specialised: bool) -> Any:
-        program = Program(launch.kernel, launch.settings if specialised else None)
+    def _function(self, launch: Launch, large: bool) -> Any:
+        """Large work runs the general program too, with the same bits, until its specialised one is compiled."""
+        if large and (function := self.programs.get_if_ready(Program(launch.kernel, launch.settings))):
+            return function
+        return self._compiled(Program(launch.kernel))
+
+    def _compiled(self, program: Program) -> Any:
         if program not in self._functions:
             # Only the callers of this very program wait for it.
             with self._compiling.setdefault(program, threading.Lock()), self._driver():
                 if program not in self._functions:
                     self._functions[program] = self._compile(program)
         return self._functions[program]
+
+
+def _stop_compiling(programs: CompileQueue[Program, Any]) -> None:
+    """A driver's compiler runs in this process, and crashes if its library is torn down under it."""
+    programs.cancel()
+    programs.wait(_EXIT_SECONDS)
 
 
 def _address(span: Span, start: int = 0) -> Address:

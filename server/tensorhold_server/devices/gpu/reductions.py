@@ -13,7 +13,7 @@ from tensorhold._shared.sizes import ceil_div
 from tensorhold._shared.spec import dense_steps
 from tensorhold_server.devices.gpu.program import CODES, THREADS, TYPE_CODES, Kernel, Launch, Loop, Result
 from tensorhold_server.devices.gpu.sweeps import STATE_SETTINGS, STATE_SIZES, reader_of
-from tensorhold_server.plan.reduce import ReducePlan, Step, single_sweep
+from tensorhold_server.plan.reduce import ReducePlan, Step, single_sweep, state_types
 
 MERGE_STATES = Kernel(
     "merge_states",
@@ -26,7 +26,6 @@ SOURCE, SCRATCH, RESULTS = range(3)  # the buffers that stages name; each furthe
 _MOST_STATES = 1 << 20  # of one chunk, in scratch memory
 _MOST_OUTPUTS = 1 << 28  # of a sweep that finishes them itself
 _FAN_IN = 16
-_FIELDS = {"argmin": 2, "argmax": 2, "moments": 3, "stats": 6}  # of 8 bytes; the other kinds have one
 _RESULTS: dict[str, tuple[Result, ...]] = {
     "mean": ("quotient",),
     "var": ("variance",),
@@ -88,7 +87,7 @@ def _round(plan: ReducePlan, start: int, outputs: int, steps: tuple[Step, ...]) 
 
 class _Builder:
     def __init__(self, plan: ReducePlan) -> None:
-        self._plan, self._fields = plan, _FIELDS.get(plan.kind, 1)
+        self._plan, self._fields = plan, len(state_types(plan.kind, plan.wide))
         self.stages: list[Stage] = []
         self._words = self.most_words = 0  # of scratch memory
 

@@ -1,4 +1,7 @@
-"""The steps of a reduction. Every lane keeps a state of its own, and they combine at the end of a chunk."""
+"""The steps of a reduction. Every lane keeps a state of its own, and they combine at the end of a chunk.
+
+`cpu/lanes.py` does the same arithmetic in NumPy, in the same order.
+"""
 
 from typing import Any, TypeAlias
 

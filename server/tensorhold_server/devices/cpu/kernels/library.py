@@ -1,120 +1,106 @@
 """Kernels by recipe: from memory, from the disk cache, or from a compiler in a child process."""
 
-import logging
 import os
 import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
+from tensorhold_server.devices.compiling import CompileQueue
 from tensorhold_server.devices.cpu.kernels.calls import Kernel, kernel_at
 from tensorhold_server.devices.cpu.kernels.recipes import Recipe
 
-log = logging.getLogger(__name__)
-
+COMPILE_SECONDS = 300.0  # after which a compiler is taken to hang. It yields to all other work, so it may be slow
 _IDLE_SECONDS = 5  # after which a compiler gives its memory back
+_MOST_FAILURES = 3  # in a row, after which the compiler is at fault and not the recipe
 
 
 class _Compiler:
     """A child process that starts when it is needed, and ends when it is not."""
 
-    def __init__(self, niceness: int) -> None:
-        self._niceness = niceness
+    def __init__(self) -> None:
         self._lock = threading.RLock()
         self._child: subprocess.Popen[bytes] | None = None
         self._idle = threading.Timer(_IDLE_SECONDS, self._stop)
+        self._failures = 0
 
     def build(self, recipe: Recipe) -> bytes:
         with self._lock:
             self._idle.cancel()
-            self._child = child = self._child or subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.compiler", str(self._niceness)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
-            )
-            assert child.stdin
-            assert child.stdout
+            if self._failures >= _MOST_FAILURES:
+                raise RuntimeError("the compiler keeps failing, and is not started again")
             try:
-                child.stdin.write(pickle.dumps(recipe))
-                child.stdin.flush()
-                code: bytes = pickle.load(child.stdout)
-            except (OSError, EOFError, pickle.UnpicklingError) as error:
+                code = self._ask(recipe)
+            except Exception:
+                self._failures += 1
                 self._stop()
-                raise RuntimeError(f"the compiler ended with status {child.returncode} on {recipe}") from error
-            self._idle = threading.Timer(_IDLE_SECONDS, self._stop)
-            self._idle.daemon = True
-            self._idle.start()
+                raise
+            self._failures = 0
+            self._idle = _after(_IDLE_SECONDS, self._stop)
             return code
+
+    def _ask(self, recipe: Recipe) -> bytes:
+        self._child = child = self._child or subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.compiler"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,  # out of reach of the terminal's Ctrl-C
+        )
+        assert child.stdin
+        assert child.stdout
+        watchdog = _after(COMPILE_SECONDS, child.kill)
+        try:
+            child.stdin.write(pickle.dumps(recipe))
+            child.stdin.flush()
+            reply: bytes | str = pickle.load(child.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            reply = f"the compiler crashed or hung, and ended with status {child.wait()}"
+        finally:
+            watchdog.cancel()
+        if isinstance(reply, str):
+            raise RuntimeError(reply)
+        return reply
 
     def _stop(self) -> None:
         with self._lock, suppress(OSError):
             child, self._child = self._child, None
             if child:
+                child.kill()
                 child.communicate()
 
 
-class Library:
+def _after(seconds: float, action: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+class Library(CompileQueue[Recipe, Kernel]):
     def __init__(self) -> None:
-        self._kernels: dict[Recipe, Kernel] = {}
-        self._changed = threading.Condition()
-        self._ordered: set[Recipe] = set()  # ever, so that one that fails is not tried on every call
-        self._queue: list[Recipe] = []
-        self._working = False
-        # Two, so that a caller who must wait never queues behind the background's work.
-        self._urgent, self._background = _Compiler(niceness=0), _Compiler(niceness=10)
+        compiler = _Compiler()
+        super().__init__("cpu", lambda recipe: _saved(recipe) or _linked(recipe, compiler.build(recipe)))
 
-    def get(self, recipe: Recipe) -> Kernel:
-        """Wait for the kernel."""
-        return self._find(recipe) or self._link(recipe, self._urgent.build(recipe))
+    def get_if_ready(self, key: Recipe) -> Kernel | None:
+        """A kernel in the disk cache counts as ready, since loading it takes less time than NumPy would lose."""
+        if key not in self.ready and key not in self.ordered:
+            with suppress(Exception):  # such as a broken LLVM, which the background meets again and reports
+                if kernel := _saved(key):
+                    self.ready[key] = kernel
+        return super().get_if_ready(key)
 
-    def get_if_ready(self, recipe: Recipe) -> Kernel | None:
-        """The kernel, unless it has yet to be compiled: then that starts in the background."""
-        kernel = self._find(recipe)
-        if kernel is None:
-            self.order([recipe])
-        return kernel
 
-    def order(self, recipes: Sequence[Recipe]) -> None:
-        """Ready these in the background, ahead of earlier orders."""
-        with self._changed:
-            fresh = [recipe for recipe in recipes if recipe not in self._ordered or recipe in self._queue]
-            self._ordered.update(fresh)
-            self._queue = list(dict.fromkeys([*fresh, *self._queue]))
-            if self._queue and not self._working:
-                threading.Thread(target=self._work, name="tensorhold-kernels", daemon=True).start()
-                self._working = True
+def _saved(recipe: Recipe) -> Kernel | None:
+    from tensorhold_server.devices.cpu.kernels import stored  # loads LLVM, which small work never needs
 
-    def wait(self, timeout: float | None = None) -> bool:
-        """Whether the background has run out of work, within `timeout` seconds."""
-        with self._changed:
-            return self._changed.wait_for(lambda: not self._working, timeout)
+    code = stored.load(recipe)
+    return _linked(recipe, code) if code else None
 
-    def _work(self) -> None:
-        while recipe := self._next():
-            try:
-                self._find(recipe) or self._link(recipe, self._background.build(recipe))
-            except Exception:
-                log.exception("cannot compile a CPU kernel; maps that need it stay on NumPy")
 
-    def _next(self) -> Recipe | None:
-        with self._changed:
-            self._working = bool(self._queue)
-            self._changed.notify_all()
-            return self._queue.pop(0) if self._queue else None
+def _linked(recipe: Recipe, code: bytes) -> Kernel:
+    from tensorhold_server.devices.cpu.kernels import stored
 
-    def _find(self, recipe: Recipe) -> Kernel | None:
-        if kernel := self._kernels.get(recipe):
-            return kernel
-        from tensorhold_server.devices.cpu.kernels import stored  # loads LLVM, which small work never needs
-
-        code = stored.load(recipe)
-        return self._link(recipe, code) if code else None
-
-    def _link(self, recipe: Recipe, code: bytes) -> Kernel:
-        from tensorhold_server.devices.cpu.kernels import stored
-
-        return self._kernels.setdefault(recipe, kernel_at(stored.link(recipe, code)))
+    return kernel_at(stored.link(recipe, code))

@@ -1,0 +1,117 @@
+"""A reduction kernel's arithmetic in NumPy, step for step, so that the bits do not depend on what is compiled.
+
+`kernels/folds.py` deals the elements of a chunk to `depth` lanes in turn. Each lane takes its own in order, and the
+lanes then combine in a tree. A change to the order there needs the same change here.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorhold._shared import parallel
+from tensorhold._shared.dtypes import FLOAT64, Array, is_float
+from tensorhold._shared.sizes import ceil_div
+from tensorhold._shared.tiles import tiles
+from tensorhold_server.devices.cpu import general
+from tensorhold_server.devices.cpu.states import State, empty_state
+from tensorhold_server.plan.reduce import Sweep
+
+_BLOCK = 1 << 17  # elements
+_FEWEST_COLUMNS = 16  # in a block, however long its chunk, so that it reads whole cache lines
+
+
+def reduce(sweep: Sweep, src: Array, chunk: int, depth: int) -> State:
+    """The states of each `chunk` positions, as a kernel with that many lanes leaves them."""
+    values = sweep.view(src)
+    states = empty_state(sweep, ceil_div(sweep.length, chunk))
+
+    @np.errstate(all="ignore")
+    def reduce_block(work: tuple[int, tuple[slice, ...]]) -> None:
+        start, tile = work
+        block = values[start : start + chunk][:, *tile]
+        for field, found in zip(states, _chunk_state(sweep, block, start, depth), strict=True):
+            field[start // chunk, *tile] = found
+
+    columns = tiles(sweep.shape, max(_BLOCK // min(chunk, sweep.length), _FEWEST_COLUMNS))
+    parallel.run(reduce_block, list(itertools.product(range(0, sweep.length, chunk), columns)))
+    return states
+
+
+def _chunk_state(sweep: Sweep, block: Array, start: int, depth: int) -> State:
+    if sweep.kind in ("argmin", "argmax") or (sweep.kind in ("min", "max") and not is_float(sweep.dtype)):
+        return general.block_state(sweep, block, start)  # which no order changes
+    values = block.astype(sweep.wide, order="C")
+    match sweep.kind:
+        case "sum":
+            return (_fold(np.add, values, depth),)
+        case "prod":
+            return (_fold(np.multiply, values, depth),)
+        case "asum":
+            return (_fold(np.add, np.abs(values), depth),)
+        case "sumsq":
+            return (_fold(np.add, np.square(values), depth),)
+        case "min":
+            return (_least(values, depth, values[0]),)
+        case "max":
+            return (-_least(-values, depth, -values[0]),)
+    if sweep.kind == "stats" and is_float(sweep.dtype):
+        return _finite_stats(values, depth)
+    count, floats = np.array(len(values)), values.astype(FLOAT64, copy=False)
+    if sweep.dtype.itemsize == 1 and not is_float(sweep.dtype):  # these sums are exact, so they need no origin
+        total, squares = floats.sum(0), np.square(floats).sum(0)
+        moments: State = count, total / count, (squares * count - total * total) / count
+    else:
+        moments = _moments(floats - floats[0], floats[0], count, depth)
+    return moments if sweep.kind == "moments" else (*moments, values.min(0), values.max(0), np.array(0))
+
+
+def _finite_stats(values: Array, depth: int) -> State:
+    finite = np.isfinite(values)
+    origin = _pick(values, finite.argmax(0))
+    moments = _moments(np.where(finite, values - origin, 0), origin, finite.sum(0), depth)
+    least, negated_most = (_least(np.where(finite, each, np.inf), depth, np.inf) for each in (values, -values))
+    return *moments, least, -negated_most, np.isnan(values).sum(0)
+
+
+def _moments(distances: Array, origin: Array, count: Array, depth: int) -> State:
+    total, squares = _fold(np.add, distances, depth), _fold(np.add, np.square(distances), depth)
+    offset = total / count
+    m2 = np.where((squares == np.inf) & np.isfinite(total), np.inf, np.maximum(squares - total * offset, 0))
+    return count, np.where(count, origin + offset, 0), np.where(count, m2, 0)
+
+
+def _fold(operation: np.ufunc, terms: Array, depth: int) -> Array:
+    rows = _dealt(terms, depth, operation.identity)
+    if rows[0].size == 1:  # NumPy would sum along the only axis pairwise, but it takes longer rows in order
+        rows = np.repeat(rows, 2, axis=1)
+    return _tree(operation, operation.reduce(rows, axis=0, initial=operation.identity)[:depth])
+
+
+def _least(values: Array, depth: int, initial: Array | float) -> Array:
+    """The order matters even here, since it decides between 0.0 and -0.0."""
+
+    def lesser(earlier: Array | float, later: Array) -> Array:
+        return np.where((later < earlier) | np.isnan(later), later, earlier)
+
+    rows = _dealt(values, depth, np.inf)
+    return _tree(lesser, lesser(initial, _pick(rows, rows.argmin(0))))
+
+
+def _dealt(values: Array, depth: int, neutral: float) -> Array:
+    """As `(steps, depth, ...)`. A kernel's last step moves back to fit, so the odd elements go to the last lanes."""
+    if spare := -len(values) % depth:
+        whole = len(values) // depth * depth
+        gap = np.full((spare, *values.shape[1:]), neutral, values.dtype)
+        values = np.concatenate([values[:whole], gap, values[whole:]])
+    return values.reshape(-1, depth, *values.shape[1:])
+
+
+def _tree(combine: Callable[[Array, Array], Array], lanes: Array) -> Array:
+    while half := len(lanes) // 2:
+        lanes = combine(lanes[:half], lanes[half:])
+    return np.asarray(lanes[0])
+
+
+def _pick(values: Array, rows: Array) -> Array:
+    return np.asarray(np.take_along_axis(values, np.expand_dims(rows, 0), 0)[0])
