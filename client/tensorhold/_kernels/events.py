@@ -10,9 +10,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from queue import Empty, SimpleQueue
 
 from tensorhold._connection import Connection
 from tensorhold._shared.errors import DeadlineError, FailedPreconditionError, KernelError, TensorholdError, quote
+from tensorhold._transports import relay
 
 _moments = itertools.count()
 
@@ -30,7 +33,9 @@ class Event:
 
     def __init__(self, name: str) -> None:
         self._name, self._issued_at, self._pid = name, next(_moments), os.getpid()
-        self._ended = threading.Event()
+        # Not a `threading.Event`, whose lock an interrupted `wait` can leave held.
+        self._ended = False
+        self._waiters: list[SimpleQueue[None]] = []
         self._elapsed = 0.0
         self._error_type = TensorholdError
         self._message = ""
@@ -41,7 +46,7 @@ class Event:
 
     def done(self) -> bool:
         """Whether the launch has ended, well or badly. It never blocks."""
-        return self._ended.is_set()
+        return self._ended
 
     def wait(self, timeout: float | None = None) -> None:
         """Block until the launch is committed, or raise its error. A `timeout` leaves it running."""
@@ -59,8 +64,20 @@ class Event:
         if not self.done():
             if self._pid != os.getpid():
                 raise FailedPreconditionError(f"the launch of {quote(self._name)} belongs to the parent process")
-            if not self._ended.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX)):
-                raise DeadlineError(f"the launch of {quote(self._name)} did not end within {timeout} s")
+            waiter: SimpleQueue[None] = SimpleQueue()
+            self._waiters.append(waiter)
+            try:
+                if not self._ended:
+                    waiter.get(timeout=None if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
+            except Empty:
+                raise DeadlineError(f"the launch of {quote(self._name)} did not end within {timeout} s") from None
+            finally:
+                self._waiters.remove(waiter)
+
+    def _end(self) -> None:
+        self._ended = True
+        for waiter in list(self._waiters):
+            waiter.put(None)
 
     def _run(self, work: list[Callable[[], float]], after: Sequence["Event"]) -> None:
         """Takes the work out of its list, so that its tensors are let go before the event ends."""
@@ -133,7 +150,7 @@ class _Queue:
                 self._failed = [each for each in self._failed if each._is_unreported()]
                 if all(each._failure is not event._failure for each in self._failed):
                     self._failed.append(event)
-        event._ended.set()
+        event._end()
 
     def _next_error(self) -> TensorholdError | None:
         with self._lock:
@@ -155,7 +172,8 @@ def submit(connection: Connection, name: str, work: Callable[[], float], after: 
     queue = _queues.get(connection) or _queues.setdefault(connection, _Queue(connection))
     if connection.on_close[-1:] != [queue.close]:  # it must come first, before nameless arguments are freed
         connection.on_close.append(queue.close)
-    return queue.submit(name, work, after)
+    # An interrupt within `submit` could leave an event that never runs, or the executor's own locks held.
+    return relay.call(partial(queue.submit, name, work, after))
 
 
 @atexit.register
