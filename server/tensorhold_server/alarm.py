@@ -36,3 +36,25 @@ class Alarm:
                 self._work()
             except Exception:
                 log.exception("%s failed", threading.current_thread().name)
+
+
+class LeaseClock:
+    """Seconds, without those for which the server was paused: no client could be heard then, so none was silent.
+
+    A pause shows as a long gap between two readings. So whoever awaits a deadline must read it as `next_reading` says.
+    """
+
+    def __init__(self, lease_seconds: float) -> None:
+        self._step = lease_seconds / 8
+        self._lock = threading.Lock()
+        self._now = self._read_at = time.monotonic()
+
+    def now(self) -> float:
+        with self._lock:
+            previous, self._read_at = self._read_at, time.monotonic()
+            self._now += min(self._read_at - previous, 2 * self._step)
+            return self._now
+
+    def next_reading(self, deadline: float) -> float:
+        """The `time.monotonic()` at which to look again whether the deadline has come."""
+        return math.inf if deadline == math.inf else self._read_at + min(deadline - self._now, self._step)

@@ -7,24 +7,27 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from sortedcontainers import SortedList
 
-from tensorhold_server.alarm import Alarm
-from tensorhold_server.registry import Changes, Registry
+from tensorhold_server.alarm import Alarm, LeaseClock
+from tensorhold_server.registry import Changes, Claim, Registry
 from tensorhold_server.value import Attributes, Value
+
+_Doomed: TypeAlias = Callable[[Attributes], bool]
 
 
 @dataclass(slots=True)
 class _Owner:
-    deadline: float  # infinite while its process is watched instead
+    deadline: float  # by the lease clock; infinite while its process is watched instead
     names: set[str] = field(default_factory=set)
 
 
 class Lifetimes:
     def __init__(self, registry: Registry, lease_seconds: float) -> None:
         self.lease_seconds = lease_seconds
-        self._registry = registry
+        self._registry, self._clock = registry, LeaseClock(lease_seconds)
         self._lock = threading.Lock()
         self._expiring: SortedList[tuple[float, str]] = SortedList()
         self._owners: dict[str, _Owner] = {}
@@ -55,8 +58,8 @@ class Lifetimes:
 
     def _renewed(self, name: str) -> _Owner:
         owner = self._owners.get(name) or self._owners.setdefault(name, _Owner(0))
-        owner.deadline = max(owner.deadline, time.monotonic() + self.lease_seconds)
-        self._alarm.by(owner.deadline)
+        owner.deadline = max(owner.deadline, self._clock.now() + self.lease_seconds)
+        self._alarm.by(self._clock.next_reading(owner.deadline))
         return owner
 
     def _committed(self, version: int, changes: Changes, replaced: Mapping[str, Value]) -> None:
@@ -66,7 +69,7 @@ class Lifetimes:
             if (was_due, had_owner) != (due, owner):
                 with self._lock:
                     if was_due is not None:
-                        self._expiring.remove((was_due, name))
+                        self._expiring.discard((was_due, name))
                     if due is not None:
                         self._expiring.add((due, name))
                         self._alarm.by(due)
@@ -76,24 +79,35 @@ class Lifetimes:
                         self._renewed(owner).names.add(name)
 
     def _expire(self) -> None:
-        now = time.monotonic()
+        now, lease_now = time.monotonic(), self._clock.now()
         with self._lock:
-            due = [name for _, name in self._expiring.irange(maximum=(now, ""))]
-            lapsed = [name for name, owner in self._owners.items() if owner.deadline <= now]
+            count = self._expiring.bisect_left((now, ""))
+            due = [name for _, name in self._expiring[:count]]
+            del self._expiring[:count]
+            lapsed = [name for name, owner in self._owners.items() if owner.deadline <= lease_now]
         self._delete(due, lambda attributes: attributes.expires is not None and attributes.expires <= now)
         for name in lapsed:
             self.release(name)
         with self._lock:
             for name in lapsed:
-                if self._owners[name].deadline <= now and not self._owners[name].names:
+                if self._owners[name].names:  # a write has some, and their deletion waits for it
+                    self._renewed(name)
+                elif self._owners[name].deadline <= lease_now:
                     del self._owners[name]
-            deadlines = [owner.deadline for owner in self._owners.values()]
-            self._alarm.by(min([*deadlines, *(due for due, _ in self._expiring[:1])], default=math.inf))
+            deadline = min((owner.deadline for owner in self._owners.values()), default=math.inf)
+            self._alarm.by(min([self._clock.next_reading(deadline), *(due for due, _ in self._expiring[:1])]))
 
-    def _delete(self, names: Collection[str], doomed: Callable[[Attributes], bool]) -> None:
-        """Ask again under the claim: by now a name may hold a successor."""
+    def _delete(self, names: Collection[str], doomed: _Doomed) -> None:
+        """Names that a write holds are left to a thread that waits for that write, so that they delay no others."""
+        claim, busy = self._registry.claim_free(names)
+        with claim:
+            _delete_claimed(claim, doomed)
+        for held in busy:
+            threading.Thread(target=self._delete_in_turn, args=(held, doomed), name="late expiry", daemon=True).start()
+
+    def _delete_in_turn(self, names: Collection[str], doomed: _Doomed) -> None:
         with self._registry.claim(names) as claim:
-            claim.commit({name: None for name, value in claim.group().items() if doomed(value.attributes)})
+            _delete_claimed(claim, doomed)
 
     def _watch_processes(self) -> None:
         while True:
@@ -103,6 +117,11 @@ class Lifetimes:
                     self._owners[self._owner_of_pidfd.pop(pidfd)].deadline = 0
                     os.close(pidfd)
                 self._alarm.by(0)
+
+
+def _delete_claimed(claim: Claim, doomed: _Doomed) -> None:
+    """Ask again under the claim: by now a name may hold a successor."""
+    claim.commit({name: None for name, value in claim.group().items() if doomed(value.attributes)})
 
 
 _NONE = Attributes()

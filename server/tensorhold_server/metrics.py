@@ -43,6 +43,9 @@ class _Counted(Call):
     def waker(self) -> Callable[[], None]:
         return self._call.waker()
 
+    def check(self) -> None:
+        self._call.check()
+
     def pidfd(self) -> int | None:
         return self._call.pidfd()
 

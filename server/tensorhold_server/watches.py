@@ -6,17 +6,20 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from tensorhold._shared.messages import UNNAMED
 from tensorhold_server.registry import Changes, Registry
-from tensorhold_server.value import Value
+from tensorhold_server.value import Value, text_bytes
 
 LOG_COMMITS = 4096
-_LOG_NAMES = 250_000
+_LOG_BYTES = 24 << 20  # of names: enough for a whole batch of ordinary ones
+_NAME_OVERHEAD = 64  # bytes
 
 
 class Event(NamedTuple):
     version: int
     changed: list[str]
     deleted: list[str]
+    nbytes: int = 0
 
 
 class Log:
@@ -25,17 +28,18 @@ class Log:
     def __init__(self, horizon: int) -> None:
         self.horizon = horizon
         self.events: deque[Event] = deque()
-        self._names = 0
+        self._nbytes = 0
 
-    def append(self, event: Event) -> None:
+    def append(self, event: Event, *, keep: int) -> None:
+        """The last `keep` events stay, whatever their size."""
         self.events.append(event)
-        self._names += len(event.changed) + len(event.deleted)
-        while len(self.events) > LOG_COMMITS or (self._names > _LOG_NAMES and len(self.events) > 1):
+        self._nbytes += event.nbytes
+        while len(self.events) > LOG_COMMITS or (self._nbytes > _LOG_BYTES and len(self.events) > keep):
             self.horizon = self.pop().version
 
     def pop(self) -> Event:
         event = self.events.popleft()
-        self._names -= len(event.changed) + len(event.deleted)
+        self._nbytes -= event.nbytes
         return event
 
 
@@ -65,7 +69,7 @@ class Watches:
                 subscription.log = Log(self._history.horizon)
                 for event in self._history.events:
                     if event.version > since:
-                        subscription.log.append(event)
+                        subscription.log.append(event, keep=1)
             for prefix in prefixes:
                 self._by_prefix.setdefault(prefix, set()).add(subscription)
             self._lengths.update(map(len, prefixes))
@@ -93,15 +97,23 @@ class Watches:
                     subscription.wake()
 
     def _committed(self, version: int, changes: Changes, replaced: Mapping[str, Value]) -> None:
-        event = Event(version, [], [])
+        changed: list[str] = []
+        deleted: list[str] = []
+        nbytes = 0
         for name, value in changes.items():
-            (event.deleted if value is None else event.changed).append(name)
+            if not name.startswith(UNNAMED):  # no watch shows those, so they must not take the room of others
+                (deleted if value is None else changed).append(name)
+                nbytes += _NAME_OVERHEAD + text_bytes(name)
+        event = Event(version, changed, deleted, nbytes) if nbytes else None
         with self._lock:
-            self._history.append(event)
+            if event:
+                self._history.append(event, keep=0)
             if not self._lengths:
                 return
             prefixes = {name[:length] for length in self._lengths for name in changes}
             for subscription in {each for prefix in prefixes for each in self._by_prefix.get(prefix, ())}:
-                if subscription.log is not None:
-                    subscription.log.append(event)
-                subscription.wake()
+                if subscription.log is None:
+                    subscription.wake()
+                elif event:
+                    subscription.log.append(event, keep=1)
+                    subscription.wake()

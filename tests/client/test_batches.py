@@ -32,7 +32,7 @@ def test_a_batch_is_one_version_and_comes_back_whole(store, count):
     assert (store.view_many("none/"), store.get_many([]).version) == ({}, 0)
 
 
-def test_a_batch_is_viewed_through_one_mapping(local_store):
+def test_a_batch_is_viewed_through_a_mapping_for_every_few_mebibytes(local_store):
     def mappings():
         with open("/proc/self/maps") as maps:
             return sum("memfd:tensorhold" in line for line in maps)
@@ -40,7 +40,7 @@ def test_a_batch_is_viewed_through_one_mapping(local_store):
     local_store.put_many({str(i): np.full(2000 * i, i) for i in range(100)})
     before = mappings()
     views = local_store.view_many("")
-    assert mappings() - before == 1
+    assert 1 <= mappings() - before <= sum(view.nbytes for view in views.values()) >> 21
     assert [views[str(i)].sum() for i in range(100)] == [2000 * i * i for i in range(100)]
 
 

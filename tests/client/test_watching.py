@@ -33,7 +33,7 @@ def test_a_batch_waiter_gets_a_whole_version_and_holds_nothing_meanwhile(host_st
     by_names = pool.submit(host_store.get_many, ["m/a", "late"], newer_than=0, timeout=60)
     with pytest.raises(th.DeadlineError):
         host_store.get_many("m/", newer_than=version, timeout=0.05)
-    host_store.delete("m/b")
+    host_store.put("m2", 0), host_store.delete("m2")
     settled(host_store)
     newer = host_store.put_many({"m/a": 2, "m/b": 2, "late": 3})
     assert (by_prefix.result(), by_prefix.result().version) == ({"a": 2, "b": 2}, newer)

@@ -21,7 +21,7 @@ from tensorhold._shared.errors import (
     status_of,
 )
 from tensorhold._shared.grpc_options import GRPC_OPTIONS, KEEPALIVE_MS
-from tensorhold_server.alarm import Alarm
+from tensorhold_server.alarm import Alarm, LeaseClock
 from tensorhold_server.doors import reflection
 from tensorhold_server.doors.access import Port
 from tensorhold_server.doors.health import Health
@@ -48,16 +48,17 @@ _OPTIONS = [
 
 
 class _GrpcCall(Call):
-    __slots__ = ("_lease", "_requests", "_stalls", "_woken", "context", "due")
+    __slots__ = ("_deadline", "_requests", "_woken", "context", "due")
     lends = False
 
-    def __init__(self, requests: Iterator[bytes], context: grpc.ServicerContext, stalls: Alarm, lease: float) -> None:
+    def __init__(self, requests: Iterator[bytes], context: grpc.ServicerContext, deadline: Callable[[], float]) -> None:
         super().__init__()
-        self._requests, self.context, self._stalls, self._lease = requests, context, stalls, lease
+        self._requests, self.context, self._deadline = requests, context, deadline
+        self._woken: threading.Event | None = None
         self.due = math.inf  # when the client must have sent or taken the message that the server waits on
 
     def receive(self) -> bytes | None:
-        self._await_client()
+        self.due = self._deadline()
         try:
             return next(self._requests, None)
         except grpc.RpcError:
@@ -67,24 +68,25 @@ class _GrpcCall(Call):
 
     def paced(self, responses: Iterator[bytes]) -> Iterator[bytes]:
         for response in responses:
-            self._await_client()
+            self.due = self._deadline()
             yield response
             self.due = math.inf
 
-    def _await_client(self) -> None:
-        self.due = time.monotonic() + self._lease
-        self._stalls.by(self.due)
-
     def waker(self) -> Callable[[], None]:
-        self._woken = threading.Event()
-        self.context.add_callback(self._woken.set)
+        if self._woken is None:
+            self._woken = threading.Event()
+            self.context.add_callback(self._woken.set)
         return self._woken.set
 
     def sleep(self, timeout: float | None) -> None:
-        if self.context.is_active():
-            self._woken.wait(timeout)
-            self._woken.clear()
-        if not self.context.is_active():
+        assert self._woken is not None
+        self.check()
+        self._woken.wait(timeout)
+        self._woken.clear()
+        self.check()
+
+    def check(self) -> None:
+        if not self.context.is_active() or self.context.time_remaining() == 0:
             raise UnavailableError("the client went away")
 
 
@@ -95,7 +97,7 @@ class GrpcDoor:
         self._store = store
         self._authorization: bytes | None = None
         self._calls: set[_GrpcCall] = set()
-        self._stalls = Alarm("stalls", self._cancel_stalled)
+        self._clock, self._stalls = LeaseClock(store.settings.lease), Alarm("stalls", self._cancel_stalled)
         self._health = Health()
         self._server = server = grpc.server(Workers(), options=_OPTIONS)  # type: ignore[arg-type]  # it only submits
         handlers = {name: self._handler(method) for name, method in wire.METHODS.items()}
@@ -135,7 +137,7 @@ class GrpcDoor:
     def _responses(
         self, method: wire.Method, requests: Iterator[bytes], context: grpc.ServicerContext
     ) -> Iterator[bytes]:
-        call = _GrpcCall(requests, context, self._stalls, self._store.settings.lease)
+        call = _GrpcCall(requests, context, self._stall_deadline)
         try:
             self._admit(call, method.name)
             responses = wire.each(self._serve(self._store, method, call))
@@ -147,7 +149,7 @@ class GrpcDoor:
             self._calls.discard(call)
 
     def _reflect(self, requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
-        call = _GrpcCall(requests, context, self._stalls, self._store.settings.lease)
+        call = _GrpcCall(requests, context, self._stall_deadline)
         try:
             self._admit(call, "ServerReflectionInfo")
             yield from reflection.answer(requests, context)
@@ -165,11 +167,16 @@ class GrpcDoor:
             raise OutOfMemoryError(f"the server has {limits.GRPC_CALLS} gRPC calls open, which is its limit")
         self._calls.add(call)
 
+    def _stall_deadline(self) -> float:
+        due = self._clock.now() + self._store.settings.lease
+        self._stalls.by(self._clock.next_reading(due))
+        return due
+
     def _cancel_stalled(self) -> None:
-        now = time.monotonic()
+        now = self._clock.now()
         for call in list(self._calls):
             if call.due > now:
-                self._stalls.by(call.due)
+                self._stalls.by(self._clock.next_reading(call.due))
             else:
                 log.warning("dropped a stalled transfer", extra={"door": "grpc", "peer": call.context.peer()})
                 call.due = math.inf

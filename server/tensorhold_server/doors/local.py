@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from tensorhold._shared import framing, limits, wire
@@ -80,16 +81,24 @@ class _LocalCall(Call):
         self._patient, self.replied_early = patient, True
 
     def waker(self) -> Callable[[], None]:
-        alarm = self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        return lambda: os.eventfd_write(alarm, 1)
+        if self._alarm is None:
+            self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        return partial(os.eventfd_write, self._alarm, 1)
 
     def sleep(self, timeout: float | None) -> None:
         assert self._alarm is not None
+        self._poll(timeout, self._alarm)
+
+    def check(self) -> None:
+        self._poll(0, None)
+
+    def _poll(self, timeout: float | None, alarm: int | None) -> None:
         poller = select.poll()
-        poller.register(self._alarm, select.POLLIN)
-        poller.register(self._line.socket, select.POLLIN)  # a waiting client has nothing to say but goodbye
+        poller.register(self._line.socket, select.POLLHUP)  # a client that has only finished sending is still there
+        if alarm is not None:
+            poller.register(alarm, select.POLLIN)
         for fd, _ in poller.poll(None if timeout is None else timeout * 1000):
-            if fd != self._alarm:
+            if fd != alarm:
                 raise UnavailableError("the connection is closing")
             os.eventfd_read(fd)
 
@@ -118,6 +127,7 @@ class LocalDoor:
                 held.callback(self._lock_path.unlink, missing_ok=True)
                 _remove_if_stale(path)
                 self._listener = socket.socket(socket.AF_UNIX)
+                self._listener.settimeout(None)  # whatever socket.setdefaulttimeout says
                 self._listener.bind(str(path))
                 path.chmod(mode)  # nobody can connect before `listen`
                 self._listener.listen(socket.SOMAXCONN)

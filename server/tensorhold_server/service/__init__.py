@@ -9,7 +9,7 @@ from tensorhold._shared.errors import InvalidArgumentError, OutOfMemoryError, Te
 from tensorhold_server import stopping
 from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.memory import Pins
-from tensorhold_server.service import downloads, launches, names, operations, upkeep, uploads
+from tensorhold_server.service import downloads, launches, names, operations, updates, upkeep, uploads
 from tensorhold_server.service.call import Call, Store
 
 __all__ = ["Call", "Serve", "Store", "serve"]
@@ -26,7 +26,7 @@ _HANDLERS: dict[str, Callable[[Store, Call, Any], Any]] = {
     "Reshape": operations.reshape,
     "Reorder": operations.reorder,
     "Reduce": operations.reduce,
-    "Update": operations.update,
+    "Update": updates.update,
     "Commit": names.commit,
     "List": names.list_tensors,
     "Watch": names.watch,
@@ -40,7 +40,7 @@ _HANDLERS: dict[str, Callable[[Store, Call, Any], Any]] = {
 def serve(store: Store, method: wire.Method, call: Call) -> wire.Stream:
     """Run one call. It raises only TensorholdError, and holds no memory by its last response."""
     try:
-        with Pins(store.memory) as call.pins:
+        with Pins(store.memory, call.pause) as call.pins:
             if (raw := call.receive()) is None:
                 raise InvalidArgumentError(f"the {method.name} call sent no request")
             if method.uploads:

@@ -1,6 +1,7 @@
 """What a handler is given: the store, and one call through either door."""
 
 import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -52,6 +53,15 @@ class Call(ABC):
     @abstractmethod
     def waker(self) -> Callable[[], None]:
         """The `wake` for `sleep`. It may be called from any thread, until the call ends."""
+
+    def check(self) -> None:
+        """Raise if the client is known to have cancelled the call, hung up or passed its deadline."""
+        return
+
+    def pause(self, seconds: float) -> None:
+        """Sleep for a moment between two polls, unless the client has gone."""
+        self.check()
+        time.sleep(seconds)
 
     def pidfd(self) -> int | None:
         """The caller's process, if it sent it."""

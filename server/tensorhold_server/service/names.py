@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from tensorhold._shared import wire
 from tensorhold._shared.errors import AlreadyExistsError, InvalidArgumentError, attempt, quote
-from tensorhold._shared.messages import UNNAMED, check_name, if_version, parse_spec
+from tensorhold._shared.messages import check_name, if_version, parse_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves
-from tensorhold_server.registry import Claim, check_version, group_version, require
-from tensorhold_server.service import fields, reads
+from tensorhold_server.registry import ONE_NAME, Claim, check_version, require
+from tensorhold_server.service import fields, reads, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.value import Value
 from tensorhold_server.watches import Event
@@ -24,7 +24,7 @@ def create(store: Store, call: Call, request: pb.CreateRequest) -> pb.CreateResp
             store.memory.pool(request.device),
         )
         fields.parse_attributes(call, request)  # refuse bad ones before the work
-        with store.registry.claim((name,)) as claim:
+        with store.registry.claim((name,), None, call) as claim:
             value = claim.get(name)
             if value is None:
                 data = moves.zeros(call.pins, pool, spec.nbytes)
@@ -46,7 +46,7 @@ def commit(store: Store, call: Call, request: pb.CommitRequest) -> pb.CommitResp
     deletes = [fields.parse_ref(ref) for ref in request.deletes]
     names = {ref.name for ref in deletes}
     names.update(name for copy in request.copies for name in (copy.source.name, copy.into.name))
-    with store.registry.claim(names, prefix) as claim:
+    with store.registry.claim(names, prefix, call) as claim:
         doomed = {} if prefix is None else claim.group()
         for ref in deletes:
             with attempt("delete", ref.name):
@@ -54,7 +54,8 @@ def commit(store: Store, call: Call, request: pb.CommitRequest) -> pb.CommitResp
                     raise InvalidArgumentError("a diff goes with its tensor. Fill it with 0 instead")
                 if claim.get(ref.name) or not request.missing_ok:
                     doomed[ref.name] = require(claim.get(ref.name), ref.name, ref.if_version)
-        check_version(group_version(doomed.values()), if_version(request))
+        if (required := if_version(request)) is not None:
+            check_version(store.registry.group([ref.name for ref in deletes], prefix).version, required)
         written: dict[str, Value] = {}
         for copy in request.copies:
             with attempt("rename" if copy.rename else "copy", copy.source.name):
@@ -71,7 +72,7 @@ def commit(store: Store, call: Call, request: pb.CommitRequest) -> pb.CommitResp
 
 def _copied(call: Call, claim: Claim, copy: pb.CommitRequest.Copy) -> Value:
     ref = fields.parse_ref(copy.source)
-    source = require(claim.get(ref.name), ref.name, ref.if_version)
+    source = writes.claimed(call.pins, claim, ref)
     claim.get(copy.into.name, if_version(copy.into))
     if ref.diff:
         raise InvalidArgumentError("a diff is copied by Reorder, and not renamed")
@@ -95,6 +96,8 @@ def list_tensors(store: Store, call: Call, request: pb.ListRequest) -> pb.ListRe
 
         def newer() -> Value | None:
             value = store.registry.peek(ref.name)
+            if value is None and ref.name.endswith("/") and store.registry.page(ref.name, count=1).values:
+                raise InvalidArgumentError(f"other names start with it. {ONE_NAME}: use view_many with newer_than=")
             return value if value and value.version > request.wait.newer_than else None
 
         if request.HasField("wait"):
@@ -126,8 +129,7 @@ def watch(store: Store, call: Call, request: pb.WatchRequest) -> wire.Stream:
             elif event.version > seen:
                 seen = event.version
                 changed, deleted = (
-                    [name for name in names if name.startswith(prefix) and not name.startswith(UNNAMED)]
-                    for names in (event.changed, event.deleted)
+                    [name for name in names if name.startswith(prefix)] for names in (event.changed, event.deleted)
                 )
                 if changed or deleted:
                     yield from _responses(Event(seen, changed, deleted))

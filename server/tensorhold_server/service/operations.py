@@ -1,18 +1,19 @@
-"""Reshape, Reorder, Reduce and Update."""
+"""Reshape, Reorder and Reduce."""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
 
 from tensorhold._shared import wire
-from tensorhold._shared.dtypes import is_float
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
 from tensorhold._shared.layout import Layout
-from tensorhold._shared.messages import OPS, parse_dtype, parse_index_message, parse_scalar
+from tensorhold._shared.messages import OPS, parse_dtype, parse_scalar
 from tensorhold._shared.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorInfo
-from tensorhold_server.engine import moves, numbers, patches
+from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.engine.numbers import Number
 from tensorhold_server.plan.reduce import ReducePlan, plan_reduce
 from tensorhold_server.registry import Claim
 from tensorhold_server.service import reads, writes
@@ -20,12 +21,22 @@ from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import parse_axes, parse_ref
 from tensorhold_server.value import Value
 
+_Make: TypeAlias = Callable[[Operand, bool, Claim | None], Operand]
+"""Gives a tensor's new form. The flag says that the operand is the diff, following its tensor. With a claim, the
+result replaces the operand, and may take over its memory.
+"""
+
 
 def reshape(store: Store, call: Call, request: pb.ReshapeRequest) -> pb.ReshapeResponse:
-    def make(src: Operand, _: bool) -> Operand:
+    def make(src: Operand, _: bool, claim: Claim | None) -> Operand:
         spec = _reshaped(src.spec, tuple(request.shape), request.layout, request.resize)
-        in_order = spec.size == src.spec.size and src.spec.split_axis is None
-        return Operand(spec, src.buffer if in_order or spec == src.spec else moves.resized(call.pins, src, spec))
+        if spec == src.spec or (spec.size == src.spec.size and src.spec.split_axis is None):
+            return Operand(spec, src.buffer)
+        resized = partial(moves.resized, call.pins, src, spec)
+        if claim is None or not moves.is_prefix(src.spec, spec):
+            return Operand(spec, resized())
+        buffer = writes.seized_or_copied(call.pins, claim, request.tensor.name, src.buffer, resized)
+        return Operand(spec, call.pins.prefix(buffer, spec.nbytes) if buffer is src.buffer else buffer)
 
     with attempt("resize" if request.resize else "reshape", request.tensor.name):
         return pb.ReshapeResponse(tensor=_transform(store, call, request, make))
@@ -52,7 +63,7 @@ def _reshaped(spec: Spec, shape: Shape, layout: str, resize: bool) -> Spec:
 
 
 def reorder(store: Store, call: Call, request: pb.ReorderRequest) -> pb.ReorderResponse:
-    def make(src: Operand, is_diff: bool) -> Operand:
+    def make(src: Operand, is_diff: bool, _: Claim | None) -> Operand:
         spec, order = src.spec, None
         if request.HasField("axes"):
             order = parse_axes(spec, request.axes)
@@ -63,6 +74,7 @@ def reorder(store: Store, call: Call, request: pb.ReorderRequest) -> pb.ReorderR
             spec = spec.with_dtype(parse_dtype(request.dtype, 1))
         elif (request.scale or request.bias) and spec.dtype.kind in "iub":
             raise InvalidArgumentError(f"it holds {spec.dtype}, so scale and bias need a dtype, such as 'float32'")
+        numbers.channel_axis(src.spec, len(request.scale), len(request.bias))  # before parsing what may be millions
         scale, bias = ([] if is_diff else list(map(parse_scalar, each)) for each in (request.scale, request.bias))
         affine, channel = numbers.for_reorder(call.pins, src, spec.dtype, scale, bias)
         pool = store.memory.pool(request.device, src.buffer.pool)
@@ -79,24 +91,23 @@ def _permuted(spec: Spec, order: Shape) -> Spec:
     return make_spec(spec.dtype, tuple(spec.shape[axis] for axis in order), layout)
 
 
-def _transform(
-    store: Store, call: Call, request: pb.ReshapeRequest | pb.ReorderRequest, make: writes.Make
-) -> TensorInfo:
+def _transform(store: Store, call: Call, request: pb.ReshapeRequest | pb.ReorderRequest, make: _Make) -> TensorInfo:
     ref = parse_ref(request.tensor)
     if request.HasField("into"):
-        return writes.derive(store, call, ref, request.into, lambda src: make(src, False))
+        return writes.derive(store, call, ref, request.into, lambda src: make(src, False, None))
     if not request.in_place:
         raise InvalidArgumentError("the request sets neither `into` nor `in_place`")
     if ref.diff:
         raise InvalidArgumentError("a diff follows its tensor's spec: change the tensor instead")
 
-    def change(_: Claim, value: Value) -> Value:
-        successor = writes.following(call, value, make)
-        if value.live and successor.data is not value.data:
+    def change(claim: Claim, value: Value) -> Value:
+        reusing = None if value.live else claim
+        spec, data = make(Operand(value.spec, value.data), False, reusing)
+        if value.live and data is not value.data:
             raise FailedPreconditionError("it is live, so its storage never moves. Ask for a new tensor instead")
-        return successor
+        return value.successor(spec, data, value.diff and make(Operand(value.spec, value.diff), True, reusing).buffer)
 
-    return writes.rewrite(store, ref, change)
+    return writes.rewrite(store, call, ref, change)
 
 
 def reduce(store: Store, call: Call, request: pb.ReduceRequest) -> wire.Stream:
@@ -123,49 +134,3 @@ def reduce(store: Store, call: Call, request: pb.ReduceRequest) -> wire.Stream:
         results = moves.reduce(call.pins, src.buffer, planned(src.spec), passing=True)
         head = reads.tensor_head(ref.name, value) + b"".join(reads.array_head(spec) for spec, _ in results)
         return reads.deliver(call, [head], [buffer for _, buffer in results])
-
-
-def update(store: Store, call: Call, request: pb.UpdateRequest) -> pb.UpdateResponse:
-    ref, op, pins = parse_ref(request.tensor), request.WhichOneof("op"), call.pins
-
-    def change(claim: Claim, value: Value) -> Value:
-        spec, pool = value.spec, value.data.pool
-        match op:
-            case "fill":
-                patch = patches.fill(pins, spec, pool, parse_scalar(request.fill))
-            case "scale":
-                patch = patches.scale(spec, parse_scalar(request.scale))
-            case "add":
-                index = parse_index_message(request.add.index, spec) if request.add.HasField("index") else None
-                alpha = parse_scalar(request.add.alpha, 1)
-                addend, alpha = addend_of(value, alpha)
-                patch = patches.assign(pins, spec, pool, addend, index, alpha)
-            case "step":
-                return stepped(claim, value)
-            case _:
-                raise InvalidArgumentError("the request sets no op")
-        return writes.patched(call, claim, ref, value, patch)
-
-    def addend_of(value: Value, alpha: Number) -> tuple[Operand, Number]:
-        if not request.add.HasField("tensor"):
-            number = parse_scalar(request.add.scalar)
-            if is_float(value.spec.dtype):  # the product may fit a narrow type where the number does not
-                number, alpha = number * alpha, 1
-            return moves.constant(pins, value.data.pool, numbers.scalar(number, value.spec.dtype)), alpha
-        spec, buffer = reads.read(store, call, parse_ref(request.add.tensor))[1]
-        # A pin keeps an ordinary buffer from being written while it is read, but not a live one.
-        return Operand(spec, moves.clone(pins, buffer) if value.live and buffer in value.buffers else buffer), alpha
-
-    def stepped(claim: Claim, value: Value) -> Value:
-        if ref.diff:
-            raise InvalidArgumentError("a diff has no diff of its own")
-        patch = patches.step(value.spec, value.diff or value.data, parse_scalar(request.step.rate, 1))
-        if value.diff is None:
-            return value.successor(value.spec, value.data, None)
-        value = writes.patched(call, claim, ref, value, patch)
-        if request.step.zero_diff:
-            value.diff = moves.clear(pins, value.diff) if value.live and value.diff else None
-        return value
-
-    with attempt({"add": "add to", "fill": "fill", "scale": "scale"}.get(op or "", "update"), ref.name):
-        return pb.UpdateResponse(tensor=writes.rewrite(store, ref, change))

@@ -1,6 +1,7 @@
 """CopyFromHost, of new values."""
 
 import operator
+from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from tensorhold._shared.errors import InvalidArgumentError, attempt, quote
@@ -9,14 +10,15 @@ from tensorhold._shared.spec import Spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Buffer
-from tensorhold_server.registry import check_version, group_version
-from tensorhold_server.service import fields
+from tensorhold_server.memory import Pins
+from tensorhold_server.registry import Claim, check_version
+from tensorhold_server.service import fields, operands, reads, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.upload_stream import HostArray, Upload
 from tensorhold_server.value import Attributes, Value
 
 Put: TypeAlias = pb.CopyFromHostRequest.Put
+_Array: TypeAlias = tuple[Operand, Mapping[str, str] | None]  # with the metadata of its source, if it has one
 
 
 class _Options(NamedTuple):
@@ -42,30 +44,37 @@ def put(store: Store, call: Call, upload: Upload, message: Put | None) -> bytes:
         if options.replace:
             fields.check_deleting_prefix(options.prefix)
         fields.parse_attributes(call, message)  # refuse bad ones before the transfer
-        operands = _receive(store, call, upload, names, options)
-        values = _new_values(names, upload.arrays, operands, fields.parse_attributes(call, message), options.live)
+        received = _receive(store, call, upload, names, options)
 
         required = None if message is None else if_version(message)
-        grouped = options.replace or (bool(options.prefix) and required is not None)
-        with store.registry.claim(prefix=options.prefix) if grouped else store.registry.claim(values) as claim:
+        prefix = options.prefix if options.replace or (options.prefix and required is not None) else None
+        sources = [array.source.name for array in upload.arrays if array.source]
+        with store.registry.claim(names + sources if prefix is None else sources, prefix, call) as claim:
             for name, array in zip(names, upload.arrays, strict=True):
                 if array.if_version is not None:
                     claim.get(name, array.if_version)
-            if required is not None:
-                check_version(group_version(claim.group().values()), required)
-            version = claim.commit({**dict.fromkeys(claim.group()), **values} if options.replace else values)
+            doomed: dict[str, None] = {}
+            if required is not None or options.replace:
+                group = store.registry.group(names, prefix)
+                check_version(group.version, required)
+                doomed = dict.fromkeys(group.values if options.replace else ())
+            arrays = _gather(call.pins, claim, names, upload.arrays, received, options)
+            values = _new_values(
+                call.pins, names, upload.arrays, arrays, fields.parse_attributes(call, message), options.live
+            )
+            version = claim.commit({**doomed, **values} if doomed else values)
     return fields.upload_response(version, fields.described(names[0], values[names[0]]) if one else None)
 
 
-def _receive(
-    store: Store, call: Call, upload: Upload, names: list[str], options: _Options
-) -> list[tuple[Spec, Buffer]]:
-    """Each array, in its final form and place."""
+def _receive(store: Store, call: Call, upload: Upload, names: list[str], options: _Options) -> list[Operand]:
+    """Each array whose bytes are sent, in its final form and place."""
     pins, pool = call.pins, store.memory.pool(options.device)
     converts = bool(options.store_as or options.dtype)
     sent = []
     for place, array in enumerate(upload.arrays):
         check_name(names[place])
+        if array.source:
+            continue
         if array.same_as is None:
             try:
                 sent.append(array.spec())
@@ -81,36 +90,59 @@ def _receive(
     buffers = pins.allocate_many(staging, [spec.nbytes for spec in sent], passing=passing)
     upload.fill(buffers)
 
-    received = zip(sent, buffers, stored, strict=True)
-    operands: list[tuple[Spec, Buffer]] = []
-    for array in upload.arrays:
-        if array.same_as is not None:
-            spec, buffer = operands[array.same_as]
-            operands.append((spec, moves.clone(pins, buffer) if options.live else buffer))
-            continue
-        spec, buffer, wanted = next(received)
-        if spec.layout or converts or staging is not pool:
-            moves.clear_padding(pins, Operand(spec, buffer))
-            spec, buffer = moves.reorder(pins, Operand(spec, buffer), wanted, pool)
-        operands.append((spec, buffer))
-    return operands
+    received = list(map(Operand, sent, buffers))
+    for place, operand in enumerate(received):
+        if operand.spec.layout or converts or staging is not pool:
+            moves.clear_padding(pins, operand)
+            received[place] = moves.reorder(pins, operand, stored[place], pool)
+    return received
+
+
+def _gather(
+    pins: Pins, claim: Claim, names: list[str], arrays: list[HostArray], received: list[Operand], options: _Options
+) -> list[_Array]:
+    """All of the arrays: those received, and those that come from a stored tensor or from an earlier array."""
+    gathered: list[_Array] = []
+    sent = iter(received)
+    for name, array in zip(names, arrays, strict=True):
+        if array.source:
+            with attempt("put", name):
+                gathered.append(_from_source(pins, claim, array, options))
+        elif array.same_as is None:
+            gathered.append((next(sent), None))
+        else:
+            (spec, buffer), metadata = gathered[array.same_as]
+            gathered.append((Operand(spec, moves.clone(pins, buffer) if options.live else buffer), metadata))
+    return gathered
+
+
+def _from_source(pins: Pins, claim: Claim, array: HostArray, options: _Options) -> _Array:
+    assert array.source is not None
+    source = writes.claimed(pins, claim, array.source)
+    operand = operands.as_declared(pins, reads.operand_of(pins, source, array.source.diff), array)
+    pool = pins.memory.pool(options.device, source.data.pool)
+    spec, buffer = moves.reorder(pins, operand, _stored_spec(operand.spec, options), pool)
+    if (source.live or options.live) and buffer in source.buffers:  # live storage is written where it lies
+        buffer = moves.clone(pins, buffer)
+    return Operand(spec, buffer), source.attributes.metadata
 
 
 def _new_values(
-    names: list[str], arrays: list[HostArray], operands: list[tuple[Spec, Buffer]], attributes: Attributes, live: bool
+    pins: Pins, names: list[str], arrays: list[HostArray], gathered: list[_Array], attributes: Attributes, live: bool
 ) -> dict[str, Value]:
     values: dict[str, Value] = {}
-    for name, array, (spec, buffer) in zip(names, arrays, operands, strict=True):
+    for name, array, (operand, inherited) in zip(names, arrays, gathered, strict=True):
         value = values.get(name)
         if not array.diff and value is None:
-            own = attributes._replace(metadata=array.metadata) if array.metadata else attributes
-            values[name] = Value(spec, buffer, None, own, live)
+            metadata = array.metadata or (not attributes.metadata and inherited)
+            own = attributes._replace(metadata=metadata) if metadata else attributes
+            values[name] = Value(operand.spec, operand.buffer, None, own, live)
         elif not array.diff or (value and value.diff):
             raise InvalidArgumentError(f"{quote(name)} is in it twice")
-        elif value is None or value.spec != spec:
+        elif value is None or value.spec != operand.spec:
             raise InvalidArgumentError(f"the diff of {quote(name)} must come after the tensor, with its spec")
         else:
-            value.diff = buffer
+            value.diff = moves.moved(pins, operand, value.data.pool).buffer
     return values
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorhold._shared import parallel, wire
-from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError
+from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, OutOfMemoryError
 from tensorhold._shared.layout import parse_layout
 from tensorhold._shared.messages import if_version, parse_spec
 from tensorhold._shared.spec import Shape, Spec, make_spec
@@ -18,6 +18,7 @@ from tensorhold_server.service import fields, reads, windows
 from tensorhold_server.service.call import Call
 
 _CACHED_BYTES = 256  # of a declaration
+_METADATA_SLACK = 16 << 20  # bytes
 
 
 class HostArray(NamedTuple):
@@ -30,6 +31,7 @@ class HostArray(NamedTuple):
     if_version: int | None
     same_as: int | None
     metadata: Mapping[str, str]
+    source: fields.Ref | None
 
     def spec(self, like: Spec | None = None) -> Spec:
         """The spec whose storage form the array is: for an existing tensor, if it is to be `like` one."""
@@ -69,8 +71,11 @@ def _parse_array(serialized: bytes) -> HostArray:
     if plain and plain.layout:
         raise InvalidArgumentError("an array's layout goes in its own `layout` field, and not in its spec")
     same_as = array.same_as if array.HasField("same_as") else None
+    source = fields.parse_ref(array.source) if array.HasField("source") else None
+    if source and (plain or same_as is not None):
+        raise InvalidArgumentError("an array with a `source` has neither `spec` nor `same_as`")
     required, metadata = if_version(array), fields.parse_metadata(array)
-    return HostArray(plain, array.layout, tuple(array.shape), array.diff, required, same_as, metadata)
+    return HostArray(plain, array.layout, tuple(array.shape), array.diff, required, same_as, metadata, source)
 
 
 _parse_common_array = lru_cache(maxsize=4096)(_parse_array)
@@ -84,6 +89,7 @@ class Upload:
         self._call, self._latest = call, first
         self.names: list[str] = []
         self.arrays: list[HostArray] = []
+        metadata_room = call.pins.memory.host.limit + _METADATA_SLACK
         while True:
             declared = self._latest.arrays
             fields.check_batch(len(self.names) + len(declared))
@@ -92,6 +98,8 @@ class Upload:
                 array.name = ""  # the rest is the same for many arrays, and is parsed once
                 rest = array.SerializeToString()
                 self.arrays.append(_parse_common_array(rest) if len(rest) < _CACHED_BYTES else _parse_array(rest))
+                if len(rest) >= _CACHED_BYTES and (metadata_room := metadata_room - len(rest)) < 0:
+                    raise OutOfMemoryError("the batch's metadata alone is over the host's quota")
             self._lend_on = self._latest.lend_on
             if call.data or self._lend_on or self._latest.commit:
                 return

@@ -1,9 +1,6 @@
 """CopyFromHost, and its writes into an existing tensor."""
 
-from typing import TypeAlias
-
 from tensorhold._shared.errors import InvalidArgumentError, VersionConflictError, attempt
-from tensorhold._shared.messages import parse_index_message, parse_scalar
 from tensorhold._shared.spec import Spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorInfo
@@ -11,12 +8,11 @@ from tensorhold_server.engine import moves, patches
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pins, Pool
 from tensorhold_server.registry import Claim, require
-from tensorhold_server.service import fields, puts, reads, writes
+from tensorhold_server.service import fields, operands, puts, reads, updates, writes
 from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.updates import Assign
 from tensorhold_server.service.upload_stream import Upload
 from tensorhold_server.value import Value
-
-Assign: TypeAlias = pb.CopyFromHostRequest.Assign
 
 
 def copy_from_host(store: Store, call: Call, request: pb.CopyFromHostRequest) -> bytes:
@@ -41,46 +37,52 @@ def copy_from_host(store: Store, call: Call, request: pb.CopyFromHostRequest) ->
 
 def _assign(store: Store, call: Call, upload: Upload, ref: fields.Ref, seen: Value, assign: Assign) -> TensorInfo:
     array, pins, indexed = upload.arrays[0], call.pins, assign.HasField("index")
-    alpha = parse_scalar(assign.add) if assign.HasField("add") else None
-    whole = not indexed and alpha is None
-    if indexed and array.layout:
-        raise InvalidArgumentError("an index is in logical coordinates, so its array takes no layout")
-    spec = array.spec(seen.spec)
-    if whole:
-        _as_whole(spec, seen.spec)
-    pool = upload.staging_pool(seen.data.pool)
-    staged = Operand(spec, pins.allocate(pool, spec.nbytes, passing=not whole or seen.live))
-    upload.fill([staged.buffer])
-    if whole:
-        return _replace_elements(store, call, ref, staged)
-    moves.clear_padding(pins, staged)
+    if assign.operator and (indexed or assign.HasField("add")):
+        raise InvalidArgumentError("an `operator` is for the whole tensor, and takes neither `index` nor `add`")
+    whole = not (indexed or assign.operator or assign.HasField("add"))
+    like = None if indexed or array.shape else seen.spec
+    if array.source is None:
+        spec = array.spec(like)
+        if whole:
+            _as_whole(spec, seen.spec)  # refuse it before the transfer
+        buffer = pins.allocate(upload.staging_pool(seen.data.pool), spec.nbytes, passing=not whole or seen.live)
+        upload.fill([buffer])
+        moves.clear_padding(pins, staged := Operand(spec, buffer))
+    else:
+        upload.fill([])
 
     def change(claim: Claim, value: Value) -> Value:
-        index = parse_index_message(assign.index, value.spec) if indexed else None
-        patch = patches.assign(pins, value.spec, value.data.pool, staged, index, alpha)
-        return writes.patched(call, claim, ref, value, patch)
+        if array.source is None:
+            operand, live = staged, False
+        else:
+            source = writes.claimed(pins, claim, array.source)
+            operand = operands.as_declared(pins, reads.operand_of(pins, source, array.source.diff), array, like)
+            live = source.live and operand.buffer in source.buffers
+        if whole:
+            return _with_elements(pins, claim, ref, value, operand, shareable=not live)
+        return updates.apply(pins, claim, ref, value, assign, operand)
 
-    return writes.rewrite(store, ref, change)
+    return writes.rewrite(store, call, ref, change, array.source)
 
 
-def _replace_elements(store: Store, call: Call, ref: fields.Ref, staged: Operand) -> TensorInfo:
-    pins = call.pins
-    moves.clear_padding(pins, staged)
-
-    def change(claim: Claim, value: Value) -> Value:
-        spec, pool = value.spec, value.data.pool
-        source = Operand(_as_whole(staged.spec, spec), staged.buffer)
-        if value.live:
-            return writes.patched(call, claim, ref, value, patches.assign(pins, spec, pool, source, None, None))
-        buffer = moves.reorder(pins, patches.writable(pins, source, spec.dtype), spec, pool).buffer
-        return writes.with_buffer(value, ref.diff, buffer)
-
-    return writes.rewrite(store, ref, change)
+def _with_elements(
+    pins: Pins, claim: Claim, ref: fields.Ref, value: Value, source: Operand, *, shareable: bool = True
+) -> Value:
+    """The successor with all of its elements replaced. Unless it is live, it may take the source's own buffer."""
+    spec = value.spec
+    operand = source if operands.same_letters(source.spec, spec) else operands.logical(pins, source)
+    operand = Operand(_as_whole(operand.spec, spec), operand.buffer)
+    if value.live:
+        return updates.apply(pins, claim, ref, value, Assign(), operand)
+    buffer = moves.reorder(pins, patches.writable(pins, operand, spec.dtype), spec, value.data.pool).buffer
+    if buffer is source.buffer and not shareable:
+        buffer = moves.clone(pins, buffer)
+    return writes.with_buffer(value, ref.diff, buffer)
 
 
 def _as_whole(spec: Spec, tensor: Spec) -> Spec:
     """The array's spec in the tensor's own letters, if it has all of the tensor's elements."""
-    fitting = tensor.with_layout(str(spec.layout)) if spec.layout else tensor.logical()
+    fitting = tensor.with_layout(str(spec.layout)) if operands.same_letters(spec, tensor) else tensor.logical()
     if spec.shape != fitting.shape:
         raise InvalidArgumentError(
             f"it has shape {fitting.shape}, and the array has {spec.shape}. To change the shape, put it again"
@@ -96,7 +98,12 @@ def _edit(store: Store, call: Call, upload: Upload, ref: fields.Ref, lender: Poo
         else:
             buffer = moves.zeros(call.pins, lender, value.spec.nbytes)
     upload.fill([buffer], fields.describe(ref.name, value))
-    return _replace_elements(store, call, ref._replace(if_version=value.version), Operand(value.spec, buffer))
+    moves.clear_padding(call.pins, edited := Operand(value.spec, buffer))
+
+    def change(claim: Claim, current: Value) -> Value:
+        return _with_elements(call.pins, claim, ref, current, edited)
+
+    return writes.rewrite(store, call, ref._replace(if_version=value.version), change)
 
 
 def _edit_live(store: Store, call: Call, upload: Upload, ref: fields.Ref, lender: Pool, keep: bool) -> TensorInfo:
@@ -115,4 +122,4 @@ def _edit_live(store: Store, call: Call, upload: Upload, ref: fields.Ref, lender
         store.memory.written(lent.buffer)
         return writes.with_buffer(current, ref.diff, lent.buffer)
 
-    return writes.rewrite(store, ref._replace(if_version=None), touch)
+    return writes.rewrite(store, call, ref._replace(if_version=None), touch)

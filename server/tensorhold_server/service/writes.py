@@ -1,23 +1,26 @@
 """The one write path: validate, allocate and stage; then, under a claim, check the version and commit."""
 
+import time
 from collections.abc import Callable
-from typing import TypeAlias
+from functools import partial
 
 from tensorhold._shared.errors import OutOfMemoryError
-from tensorhold._shared.messages import UNNAMED, if_version
+from tensorhold._shared.messages import if_version
 from tensorhold.v1.tensor_pb2 import Target, TensorInfo
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.engine.patches import Patch
-from tensorhold_server.memory import Buffer
+from tensorhold_server.memory import Buffer, Pins
 from tensorhold_server.registry import Claim, require
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import Ref, describe, parse_attributes, result_name
-from tensorhold_server.service.reads import operand_of, read
+from tensorhold_server.service.reads import read
 from tensorhold_server.value import Value
 
-Make: TypeAlias = Callable[[Operand, bool], Operand]
-"""Gives a tensor's new form. The flag says that the operand is the diff, following its tensor."""
+_COPY_BYTES_A_SECOND = 5e9
+_MOST_SECONDS_TO_SPARE_A_COPY = 0.1
+_MOST_SECONDS_FOR_READS = 120.0  # a client that was stopped in the middle of a read may never end it
+_POLL_SECONDS = 0.005
 
 
 def derive(store: Store, call: Call, ref: Ref, target: Target, make: Callable[[Operand], Operand]) -> TensorInfo:
@@ -25,27 +28,34 @@ def derive(store: Store, call: Call, ref: Ref, target: Target, make: Callable[[O
     name = result_name(target)
     parse_attributes(call, target)  # refuse bad ones before the work
 
-    def made(source: Value, operand: Operand) -> Value:
+    # Read under the claim. The source may be the target, and a client that gives up on a nameless result may
+    # delete it straight away. Nor may a pin be held while waiting for a claim, whose holder may wait for that pin.
+    with store.registry.claim((name,), None, call) as claim:
+        claim.get(name, if_version(target))
+        source, operand = read(store, call, ref)
         spec, buffer = make(operand)
         if source.live and buffer is operand.buffer:
             buffer = moves.clone(call.pins, buffer)
-        return Value(spec, buffer, None, parse_attributes(call, target))
-
-    # From its own name, no write may come between. For an unlisted one, a client that gave up may delete it.
-    value = None if name == ref.name or name.startswith(UNNAMED) else made(*read(store, call, ref))
-    with store.registry.claim((name,)) as claim:
-        claim.get(name, if_version(target))
-        value = value or made(*read(store, call, ref))
+        value = Value(spec, buffer, None, parse_attributes(call, target))
         claim.commit({name: value})
     return describe(name, value)
 
 
-def rewrite(store: Store, ref: Ref, change: Callable[[Claim, Value], Value]) -> TensorInfo:
-    """Commit the successor that `change` gives, with no other write to the name in between."""
-    with store.registry.claim((ref.name,)) as claim:
-        value = change(claim, require(claim.get(ref.name), ref.name, ref.if_version))
+def rewrite(
+    store: Store, call: Call, ref: Ref, change: Callable[[Claim, Value], Value], source: Ref | None = None
+) -> TensorInfo:
+    """Commit the successor that `change` gives, with no other write to the name, or to `source`, in between."""
+    with store.registry.claim((ref.name, source.name) if source else (ref.name,), None, call) as claim:
+        value = change(claim, claimed(call.pins, claim, ref))
         claim.commit({ref.name: value})
     return describe(ref.name, value)
+
+
+def claimed(pins: Pins, claim: Claim, ref: Ref) -> Value:
+    """A claimed name's value, to work on. Its buffers stay where they lie, and no write counts this as a read."""
+    value = require(claim.get(ref.name), ref.name, ref.if_version)
+    pins.retain(value.buffers)
+    return value
 
 
 def with_storage(store: Store, call: Call, ref: Ref) -> Ref:
@@ -55,33 +65,57 @@ def with_storage(store: Store, call: Call, ref: Ref) -> Ref:
         return with_buffer(value, True, value.diff or moves.zeros(call.pins, value.data.pool, value.spec.nbytes))
 
     if ref.diff and (value := store.registry.peek(ref.name)) and value.live and value.diff is None:
-        version = rewrite(store, ref, with_diff).version
+        version = rewrite(store, call, ref, with_diff).version
         return ref if ref.if_version is None else ref._replace(if_version=version)
     return ref
 
 
-def patched(call: Call, claim: Claim, ref: Ref, value: Value, patch: Patch) -> Value:
+def patched(pins: Pins, claim: Claim, ref: Ref, value: Value, patch: Patch) -> Value:
     """Run the patch: in place if nobody else can see the buffer, else on a copy. Commit straight after."""
-    buffer = value.buffer(ref.diff)
+    buffer = old = value.buffer(ref.diff)
     if buffer is None:
-        buffer = moves.zeros(call.pins, value.data.pool, value.spec.nbytes)
-    elif not value.live and not claim.seize(ref.name, buffer):
-        try:
-            buffer = moves.clone(call.pins, buffer)
-        except OutOfMemoryError:
-            if not claim.seize(ref.name, buffer):  # the save that pinned it may have ended meanwhile
-                raise
+        buffer = moves.zeros(pins, value.data.pool, value.spec.nbytes)
+    elif not value.live:
+        buffer = seized_or_copied(pins, claim, ref.name, buffer, partial(moves.clone, pins, buffer))
+    if buffer is old:
+        claim.confirm()
     buffer.device.map(patch.plan, patch.src or buffer, buffer)
-    call.pins.memory.written(buffer)
+    pins.memory.written(buffer)
     return with_buffer(value, ref.diff, buffer)
+
+
+def seized_or_copied(pins: Pins, claim: Claim, name: str, buffer: Buffer, copy: Callable[[], Buffer]) -> Buffer:
+    """The buffer itself if nobody else can see it, and else `copy()`. With no room for that, wait for reads to end.
+
+    Reads that overlap might never leave a gap, so from time to time new ones are held up. They are held for an
+    eighth of the time that the write has waited, and then let through for three times as long.
+    """
+    started = time.monotonic()
+    hold = min(buffer.nbytes / _COPY_BYTES_A_SECOND, _MOST_SECONDS_TO_SPARE_A_COPY)
+    while not claim.seize(name, buffer, hold):
+        try:
+            return copy()
+        except OutOfMemoryError as error:
+            waited = time.monotonic() - started
+            if obstacle := _lasting_obstacle(pins, buffer, waited):
+                raise OutOfMemoryError(f"{obstacle}, so it must be copied first, but {error}") from None
+        until = time.monotonic() + 3 * hold
+        while pins.memory.holders(buffer).reads and time.monotonic() < until:
+            claim.caller.check()
+            time.sleep(_POLL_SECONDS)
+        hold = max(waited / 8, _POLL_SECONDS)
+    return buffer
+
+
+def _lasting_obstacle(pins: Pins, buffer: Buffer, waited: float) -> str | None:
+    holders = pins.memory.holders(buffer)
+    if holders.views:
+        return "a view of it is open, which must not change"
+    if holders.names:
+        return "it shares its memory with another name, or between its data and its diff"
+    return f"a read of it has not ended in {waited:.0f} s" if waited > _MOST_SECONDS_FOR_READS else None
 
 
 def with_buffer(value: Value, diff: bool, buffer: Buffer) -> Value:
     data, gradient = (value.data, buffer) if diff else (buffer, value.diff)
     return value.successor(value.spec, data, gradient)
-
-
-def following(call: Call, value: Value, make: Make) -> Value:
-    """The successor whose data and diff are both what `make` gives."""
-    spec, data = make(operand_of(call.pins, value, False), False)
-    return value.successor(spec, data, value.diff and make(Operand(value.spec, value.diff), True).buffer)

@@ -1,0 +1,113 @@
+"""Update, and every other write in place: a request and at most one operand give a patch."""
+
+from typing import TypeAlias
+
+from tensorhold._shared.dtypes import is_float
+from tensorhold._shared.errors import InvalidArgumentError, attempt
+from tensorhold._shared.index import Index
+from tensorhold._shared.messages import parse_index_message, parse_scalar
+from tensorhold._shared.spec import Spec
+from tensorhold.v1 import store_pb2 as pb
+from tensorhold_server.engine import moves, numbers, patches
+from tensorhold_server.engine.moves import Operand
+from tensorhold_server.engine.patches import Patch
+from tensorhold_server.memory import Pins
+from tensorhold_server.registry import Claim
+from tensorhold_server.service import operands, reads, writes
+from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.fields import Ref, parse_ref
+from tensorhold_server.value import Value
+
+Assign: TypeAlias = pb.CopyFromHostRequest.Assign
+Request: TypeAlias = pb.UpdateRequest | Assign
+
+_OPERATORS: dict[int, numbers.Operator] = {
+    pb.OPERATOR_ADD: "add",
+    pb.OPERATOR_SUBTRACT: "subtract",
+    pb.OPERATOR_MULTIPLY: "multiply",
+    pb.OPERATOR_DIVIDE: "divide",
+}
+_ACTIONS = {"add": "add to", "fill": "fill", "scale": "scale"}
+
+
+def update(store: Store, call: Call, request: pb.UpdateRequest) -> pb.UpdateResponse:
+    ref, op, pins = parse_ref(request.tensor), request.WhichOneof("op") or "", call.pins
+    source = None
+    if op in ("add", "arithmetic") and (message := getattr(request, op)).HasField("tensor"):
+        source = parse_ref(message.tensor)
+
+    def change(claim: Claim, value: Value) -> Value:
+        operand = source and reads.operand_of(pins, writes.claimed(pins, claim, source), source.diff)
+        return apply(pins, claim, ref, value, request, operand)
+
+    with attempt(_ACTIONS.get(op, "update"), ref.name):
+        return pb.UpdateResponse(tensor=writes.rewrite(store, call, ref, change, source))
+
+
+def apply(pins: Pins, claim: Claim, ref: Ref, value: Value, request: Request, operand: Operand | None) -> Value:
+    """The successor that a write in place gives. It depends on nothing but these arguments. Commit straight after."""
+    if isinstance(request, pb.UpdateRequest) and request.HasField("step"):
+        return _stepped(pins, claim, ref, value, request.step)
+    patch = _patch(pins, value, request, operand)
+    if operand and patch.src is value.buffer(ref.diff):
+        # The operand is the buffer being written. That is safe only if each element reads just itself.
+        elementwise = operand.spec == value.spec and not _is_indexed(request)
+        patch = patch._replace(src=None if elementwise else moves.clone(pins, operand.buffer, passing=True))
+    return writes.patched(pins, claim, ref, value, patch)
+
+
+def _patch(pins: Pins, value: Value, request: Request, operand: Operand | None) -> Patch:
+    spec, pool = value.spec, value.data.pool
+
+    def assigning(source: Operand, index: Index | None, alpha: numbers.Number | None) -> Patch:
+        return patches.assign(pins, spec, pool, operands.matched(pins, source, spec, index), index, alpha)
+
+    if not isinstance(request, pb.UpdateRequest):
+        assert operand is not None
+        if request.operator:
+            operator = _parse_operator(request.operator)
+            return patches.operate(pins, spec, pool, operator, operands.matched(pins, operand, spec, None))
+        return assigning(operand, _index(request, spec), parse_scalar(request.add) if request.HasField("add") else None)
+    match request.WhichOneof("op"):
+        case "fill":
+            return patches.fill(pins, spec, pool, parse_scalar(request.fill))
+        case "scale":
+            return patches.scale(spec, parse_scalar(request.scale))
+        case "add":
+            alpha = parse_scalar(request.add.alpha, 1)
+            if operand is None:
+                number = parse_scalar(request.add.scalar)
+                if is_float(spec.dtype):  # the product may fit a narrow type where the number does not
+                    number, alpha = number * alpha, 1
+                operand = moves.constant(pins, pool, numbers.scalar(number, spec.dtype))
+            return assigning(operand, _index(request.add, spec), alpha)
+        case "arithmetic":
+            other = operands.matched(pins, operand, spec, None) if operand else parse_scalar(request.arithmetic.scalar)
+            return patches.operate(pins, spec, pool, _parse_operator(request.arithmetic.operator), other)
+    raise InvalidArgumentError("the request sets no op")
+
+
+def _stepped(pins: Pins, claim: Claim, ref: Ref, value: Value, step: pb.UpdateRequest.Step) -> Value:
+    if ref.diff:
+        raise InvalidArgumentError("a diff has no diff of its own")
+    patch = patches.step(value.spec, value.diff or value.data, parse_scalar(step.rate, 1))
+    if value.diff is None:
+        return value.successor(value.spec, value.data, None)
+    value = writes.patched(pins, claim, ref, value, patch)
+    if step.zero_diff:
+        value.diff = moves.clear(pins, value.diff) if value.live and value.diff else None
+    return value
+
+
+def _is_indexed(request: Request) -> bool:
+    return (request.add if isinstance(request, pb.UpdateRequest) else request).HasField("index")
+
+
+def _index(message: pb.UpdateRequest.Add | Assign, spec: Spec) -> Index | None:
+    return parse_index_message(message.index, spec) if message.HasField("index") else None
+
+
+def _parse_operator(code: int) -> numbers.Operator:
+    if code not in _OPERATORS:
+        raise InvalidArgumentError(f"operator {code} is not one of the Operator values")
+    return _OPERATORS[code]
