@@ -59,7 +59,7 @@ class Holds:
     def prefix(self, base: Buffer, nbytes: int) -> Buffer:
         with self._lock:
             assert nbytes <= base.nbytes
-            assert not (base.base or base.prefix or base.on_free)
+            assert base.base is base.prefix is base.on_free is None
             base.moving = False
             base.prefix = Buffer(base.slab, base.offset, nbytes, base.pool, base.place, base=base)
             return base.prefix
