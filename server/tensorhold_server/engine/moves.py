@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorhold._shared.dtypes import Array, DType, raw_bytes
-from tensorhold._shared.index import Selection
+from tensorhold._shared.dtypes import Array, raw_bytes
 from tensorhold._shared.spec import Shape, Spec, make_spec
+from tensorhold_server.devices.base import Span
 from tensorhold_server.memory import Buffer, Pins, Pool
-from tensorhold_server.plan.map import Affine, plan_bytes, plan_clear_padding, plan_gather, plan_reorder
+from tensorhold_server.plan.map import Affine, plan_bytes, plan_clear_padding, plan_reorder
 from tensorhold_server.plan.reduce import ReducePlan
 
 _BOUNCE_BYTES = 32 << 20
@@ -21,7 +21,7 @@ class Operand(NamedTuple):
     buffer: Buffer
 
 
-def host_bytes(buffer: Buffer) -> Array | None:
+def host_bytes(buffer: Span) -> Array | None:
     """Its memory, where the server can address that."""
     host = buffer.slab.host
     return None if host is None else host[buffer.offset : buffer.offset + buffer.nbytes]
@@ -140,13 +140,6 @@ def reorder(
     buffer = pins.allocate(here, spec.nbytes, passing=passing or here is not pool)
     here.device.map(plan_reorder(src.spec, spec, order, affine, channel), src.buffer, buffer)
     return moved(pins, Operand(spec, buffer), pool, passing=passing)
-
-
-def gather(pins: Pins, src: Operand, picked: Selection, dtype: DType) -> Operand:
-    spec = make_spec(dtype, picked.shape)
-    buffer = pins.allocate(src.buffer.pool, spec.nbytes, passing=True)
-    buffer.device.map(plan_gather(src.spec, picked, dtype), src.buffer, buffer)
-    return Operand(spec, buffer)
 
 
 def reduce(pins: Pins, src: Buffer, plan: ReducePlan, *, passing: bool = False) -> list[Operand]:

@@ -50,16 +50,10 @@ class Holds:
                 if not (buffer.retains or buffer.names or buffer.pins):
                     self._free(buffer)
 
-    def expect_back(self, buffers: Iterable[Buffer]) -> None:
-        """They will be freed soon, whatever anybody else does, so their room is worth waiting for."""
-        with self._lock:
-            for buffer in buffers:
-                buffer.pool.leaving.add(buffer)
-
     def prefix(self, base: Buffer, nbytes: int) -> Buffer:
         with self._lock:
             assert nbytes <= base.nbytes
-            assert base.base is base.prefix is base.on_free is None
+            assert not any((base.base, base.prefix, base.on_free))
             base.moving = False
             base.prefix = Buffer(base.slab, base.offset, nbytes, base.pool, base.place, base=base)
             return base.prefix

@@ -65,11 +65,15 @@ class Memory(Holds):
             reserved = pool.slabs.reserved + pool.adopted + pool.name_charge(0)
             return Usage(pool.limit, pool.used, pool.held, mirrored, pool.used - pool.held - mirrored, reserved)
 
-    def allocate(self, pool: Pool, sizes: Sequence[int], work: Requester, *, passing: bool = False) -> list[Buffer]:
-        """Buffers with any contents, each pinned once."""
+    def allocate(
+        self, pool: Pool, sizes: Sequence[int], work: Requester, *, passing: bool = False, scratch: bool = False
+    ) -> list[Buffer]:
+        """Buffers with any contents, each pinned once. `Pins` explains the options."""
         if self._only_lent:
             self.sweep(_QUICK_SWEEP)  # the last call's result is often the best fit for this one's
-        self._charge(pool, sum(sizes), work, passing=passing)
+        total = sum(sizes)
+        if not self._charge(pool, total, passing, scratch):
+            self._charge_when_free(pool, total, work, passing, scratch)
         buffers: list[Buffer] = []
         try:
             while True:
@@ -77,18 +81,22 @@ class Memory(Holds):
                     while len(buffers) < len(sizes) and (buffer := pool.slabs.take(sizes[len(buffers)])):
                         buffer.passing = passing
                         buffers.append(buffer)
-                if len(buffers) == len(sizes):
-                    return buffers
+                    if len(buffers) == len(sizes):
+                        if scratch:
+                            pool.scratch_on_order -= total
+                            pool.leaving.update(buffers)
+                        return buffers
                 buffers.append(self._in_new_slab(pool, sizes[len(buffers)], work, buffers))
                 buffers[-1].passing = passing
         except BaseException:
             with self._lock:
+                pool.scratch_on_order -= total if scratch else 0
                 pool.count(-sum(sizes[len(buffers) :]), passing=passing)
             self.unpin(buffers)
             raise
 
     def adopt(self, slab: Slab, nbytes: int, on_free: Callable[[], None], work: Requester) -> Buffer:
-        self._charge(self.host, nbytes, work, passing=False)
+        self._charge_when_free(self.host, nbytes, work)
         with self._lock:
             self.host.adopted += nbytes
         return Buffer(slab, 0, nbytes, self.host, None, on_free=on_free)
@@ -132,34 +140,32 @@ class Memory(Holds):
         for pool in pools:
             self._evict_mirrors(pool)
 
-    def _charge(self, pool: Pool, nbytes: int, work: Requester, *, passing: bool) -> None:
-        """Count that much more as used, after waiting for reads under way if their end would make the room."""
-        if self._try_charge(pool, nbytes, passing):
-            return
-        if nbytes <= pool.limit + OVERDRAFT:
-            self.sweep()
-            if self._try_charge(pool, nbytes, passing):
-                return
-            own = set(work.held())
-            for _ in _attempts(pool, work):
-                self._reclaim(pool)
-                with self._lock:
-                    coming = [buffer for buffer in pool.leaving if buffer not in own and not buffer.is_viewed()]
-                    freed_passing = total_bytes(buffer for buffer in coming if buffer.passing)
-                    will_fit = pool.fits(
-                        nbytes, passing=passing, freed=total_bytes(coming), freed_passing=freed_passing
-                    )
-                if not will_fit:
-                    break
-                if self._try_charge(pool, nbytes, passing):
-                    return
-        raise OutOfMemoryError(pool.shortage(nbytes))
-
-    def _try_charge(self, pool: Pool, nbytes: int, passing: bool) -> bool:
+    def _charge(self, pool: Pool, nbytes: int, passing: bool, scratch: bool) -> bool:
+        """Count that much more as used, if it fits."""
         with self._lock:
             if fits := pool.fits(nbytes, passing=passing):
                 pool.count(nbytes, passing=passing)
+                if scratch:
+                    pool.scratch_on_order += nbytes
             return fits
+
+    def _charge_when_free(
+        self, pool: Pool, nbytes: int, work: Requester, passing: bool = False, scratch: bool = False
+    ) -> None:
+        """Make room in each way that loses nothing, cheapest first. The last is to wait for reads under way."""
+        if nbytes <= pool.limit + OVERDRAFT:
+            self.sweep()
+            own = set(work.held())
+            for _ in _attempts(pool, work):
+                if self._charge(pool, nbytes, passing, scratch):
+                    return
+                self._reclaim(pool)
+                with self._lock:
+                    if not pool.will_fit(nbytes, own, passing=passing):
+                        break
+                if self._charge(pool, nbytes, passing, scratch):
+                    return
+        raise OutOfMemoryError(pool.shortage(nbytes))
 
     def _in_new_slab(self, pool: Pool, nbytes: int, work: Requester, fresh: list[Buffer]) -> Buffer:
         reserve, size = self._reserves[pool], pool.slabs.size_for(room_for(nbytes))

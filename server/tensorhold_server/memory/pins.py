@@ -48,8 +48,8 @@ class Pins:
 
     def scratch(self, pool: Pool, sizes: Sequence[int]) -> list[Buffer]:
         """Passing buffers for a transfer that needs nothing more to finish, so that others may wait for their room."""
-        buffers = self.allocate_many(pool, sizes, passing=True)
-        self.memory.expect_back(buffers)
+        buffers = self.memory.allocate(pool, sizes, self, passing=True, scratch=True)
+        self._pinned += buffers
         return buffers
 
     def adopt(self, slab: Slab, nbytes: int, on_free: Callable[[], None]) -> Buffer:

@@ -1,8 +1,10 @@
 """One device's quota, and what counts against it."""
 
+from collections.abc import Container
 from functools import cached_property
 
 from tensorhold._shared.sizes import format_size
+from tensorhold._shared.wire import total_bytes
 from tensorhold_server.devices.base import ALIGNMENT, Device
 from tensorhold_server.memory.buffer import Buffer
 from tensorhold_server.memory.slabs import Slabs
@@ -24,7 +26,8 @@ class Pool:
         self.name_bytes = 0  # of the server's heap, on the host's pool
         self.mirrors: dict[Buffer, Buffer] = {}  # those that lie here, oldest first, and their originals
         self.leaving: set[Buffer] = set()  # held only by reads and saves under way, unless a view has them too
-        self.returns = 0  # how many of those have been freed
+        self.scratch_on_order = 0  # bytes that count as used, and will be `leaving` once they are allocated
+        self.returns = 0  # how many leaving buffers have been freed
         self.slabs = Slabs(self)
 
     @cached_property
@@ -47,12 +50,18 @@ class Pool:
         """What names would count for, with that many more bytes of them."""
         return max(self.name_bytes + more - _FREE_NAME_BYTES, 0)
 
-    def fits(self, nbytes: int, *, passing: bool, freed: int = 0, freed_passing: int = 0) -> bool:
-        """Whether the quota has room, or would have if so much were freed, of which so much is passing."""
-        used = self.used + nbytes - freed
-        return not nbytes or (
-            used <= self.limit + OVERDRAFT and (passing or used - self.passing + freed_passing <= self.limit)
-        )
+    def fits(self, nbytes: int, *, passing: bool) -> bool:
+        return not nbytes or self._is_within(self.used + nbytes, self.passing, passing)
+
+    def will_fit(self, nbytes: int, own: Container[Buffer], *, passing: bool) -> bool:
+        """Whether it will once the reads and saves under way have ended. `own` buffers stay."""
+        coming = [buffer for buffer in self.leaving if buffer not in own and not buffer.is_viewed()]
+        freed = self.scratch_on_order + total_bytes(coming)
+        freed_passing = self.scratch_on_order + total_bytes(buffer for buffer in coming if buffer.passing)
+        return self._is_within(self.used + nbytes - freed, self.passing - freed_passing, passing)
+
+    def _is_within(self, used: int, overdrawing: int, passing: bool) -> bool:
+        return used <= self.limit + OVERDRAFT and (passing or used - overdrawing <= self.limit)
 
     def count(self, nbytes: int, *, passing: bool) -> None:
         self.used += nbytes

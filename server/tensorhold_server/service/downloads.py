@@ -1,6 +1,8 @@
-"""CopyToHost."""
+"""CopyToHost, and a Reduce whose result is not stored."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 from tensorhold._shared import wire
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
@@ -8,41 +10,81 @@ from tensorhold._shared.index import Selection, select
 from tensorhold._shared.messages import parse_dtype, parse_index_message
 from tensorhold._shared.spec import Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold_server.engine import moves, numbers
+from tensorhold_server.engine import moves, numbers, results
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, Memory, Pins, Pool
+from tensorhold_server.plan.reduce import ReducePlan
 from tensorhold_server.registry import check_version, group_version, require
-from tensorhold_server.service import reads, writes
+from tensorhold_server.service import delivery, reads, writes
 from tensorhold_server.service.call import Call, Store
-from tensorhold_server.service.fields import check_batch, parse_ref
+from tensorhold_server.service.fields import Ref, check_batch, parse_ref
 from tensorhold_server.value import Value
 
 
 def copy_to_host(store: Store, call: Call, request: pb.CopyToHostRequest) -> wire.Stream:
-    form, pins = request.WhichOneof("form"), call.pins
+    form = request.WhichOneof("form")
     lending = form == "view" and call.lends and not request.view.copy
     if form == "view" and request.dtype:
         raise InvalidArgumentError("a view shows storage as it is, and takes no dtype")
+    found = _snapshot(store, call, request, lending)
+    if lending and not _is_only_zeros(found, request.view):
+        return _views(call, found, request.view)
     converts = bool(form and form != "view") or bool(request.dtype)
+    items: list[delivery.Item] = []
+    parts, computed = [], None
+    for name, diff, value in found:
+        spec, item = value.spec, value.buffer(diff)
+        if item is None or converts or (spec.layout and spec.layout.split and not form):
+            with attempt("read", name):
+                spec, result = _converted(store.memory, value, item, request)
+            items.append(result)
+            computed = name
+        else:
+            items.append(item)
+        parts.append(reads.tensor_head(name, value) + reads.array_head(spec))
+    if computed is None:
+        return delivery.deliver(call, _paged(parts), cast(list[Buffer], items))
+    with attempt("read", computed):
+        return delivery.compute_and_deliver(call, _paged(parts), items)
+
+
+def reduced(store: Store, call: Call, ref: Ref, planned: Callable[[Spec], ReducePlan]) -> wire.Stream:
+    with Pins(store.memory) as both:  # only the part that is reduced stays pinned
+        value = reads.current(store, both, ref)
+        plan = planned(value.spec)
+        if (buffer := value.buffer(ref.diff)) is None and value.spec.size:
+            result = results.of_zeros(store.memory.host, plan)
+        else:
+            call.pins.add((buffer := buffer or value.data,))
+            result = results.Reduced(buffer, plan)
+    head = reads.tensor_head(ref.name, value) + b"".join(map(reads.array_head, plan.results))
+    return delivery.compute_and_deliver(call, [head], [result])
+
+
+def _views(call: Call, found: list[tuple[str, bool, Value]], view: pb.CopyToHostRequest.View) -> wire.Stream:
     homes: dict[Pool, Pool] = {}  # where the tensors of each device are lent
     parts, buffers, live = [], [], set()
-    for name, diff, value in _snapshot(store, call, request, lending):
-        spec, buffer = value.spec, value.data
-        if lending and buffer.pool not in homes:
-            homes[buffer.pool] = _view_pool(store.memory, buffer.pool, request.view)
-        mirrored = lending and homes[buffer.pool] is not buffer.pool
-        if diff or converts or mirrored or (spec.layout and spec.layout.split and not form):
-            with attempt("view" if form == "view" else "read", name):
-                if form == "view":
-                    buffer = _viewed(pins, value, diff, homes.get(buffer.pool, buffer.pool))
-                else:
-                    spec, buffer = _converted(pins, value, diff, request)
+    for name, diff, value in found:
+        buffer = value.data
+        if buffer.pool not in homes:
+            homes[buffer.pool] = _view_pool(call.pins.memory, buffer.pool, view)
+        if diff or homes[buffer.pool] is not buffer.pool:
+            with attempt("view", name):
+                buffer = _viewed(call.pins, value, diff, homes[buffer.pool])
         if value.live:
             live.add(buffer)
-        parts.append(reads.tensor_head(name, value) + reads.array_head(spec))
+        parts.append(reads.tensor_head(name, value) + reads.array_head(value.spec))
         buffers.append(buffer)
-    heads = parts if len(parts) == 1 else list(map(b"".join, wire.pages(parts, len)))
-    return reads.lend(call, heads, buffers, live) if lending else reads.deliver(call, heads, buffers)
+    return delivery.lend(call, _paged(parts), buffers, live)
+
+
+def _is_only_zeros(found: list[tuple[str, bool, Value]], view: pb.CopyToHostRequest.View) -> bool:
+    """On the host, a copy of an unwritten diff is as good as a view, and takes none of the store's memory."""
+    return bool(found) and all(diff and value.diff is None for _, diff, value in found) and view.device == "cpu"
+
+
+def _paged(parts: list[bytes]) -> list[bytes]:
+    return parts if len(parts) == 1 else list(map(b"".join, wire.pages(parts, len)))
 
 
 def _snapshot(store: Store, call: Call, request: pb.CopyToHostRequest, lending: bool) -> list[tuple[str, bool, Value]]:
@@ -77,23 +119,26 @@ def _newer(store: Store, call: Call, names: list[str], prefix: str | None, versi
         return values
 
 
-def _converted(pins: Pins, value: Value, diff: bool, request: pb.CopyToHostRequest) -> Operand:
+def _converted(
+    memory: Memory, value: Value, buffer: Buffer | None, request: pb.CopyToHostRequest
+) -> tuple[Spec, delivery.Item]:
+    """The form that the request asks for, of one of the value's buffers. None is an unwritten diff."""
     spec = value.spec
     dtype = parse_dtype(request.dtype, 1) if request.dtype else spec.dtype
     numbers.check_cast(spec.dtype, dtype)
-    buffer = value.buffer(diff)
     if request.HasField("index"):
         picked = select(spec.shape, parse_index_message(request.index, spec))
-        if buffer is not None and dtype == spec.dtype and _is_all_in_order(picked, spec):
-            return Operand(make_spec(dtype, picked.shape), buffer)
-        if buffer is not None:
-            return moves.gather(pins, Operand(spec, buffer), picked, dtype)
         wanted = make_spec(dtype, picked.shape)
+        if buffer is not None:
+            as_it_is = dtype == spec.dtype and _is_all_in_order(picked, spec)
+            return wanted, buffer if as_it_is else results.Gathered(Operand(spec, buffer), picked, dtype)
+    elif request.HasField("view"):
+        wanted = spec
     else:
         wanted = (spec.with_layout(request.layout) if request.layout else spec.logical()).with_dtype(dtype)
-        if buffer is not None:
-            return moves.reorder(pins, Operand(spec, buffer), wanted, passing=True)
-    return Operand(wanted, moves.zeros(pins, pins.memory.host, wanted.nbytes, passing=True))
+    if buffer is None:
+        return wanted, results.Filled(memory.host, (wanted,))
+    return wanted, buffer if wanted == spec else results.Reordered(Operand(spec, buffer), wanted)
 
 
 def _is_all_in_order(picked: Selection, spec: Spec) -> bool:
@@ -106,7 +151,8 @@ def _viewed(pins: Pins, value: Value, diff: bool, pool: Pool) -> Buffer:
             f"it is live on {value.data.device.name}, and a view on {pool.device.name} would be a copy that "
             "misses later writes. Use copy_to_host"
         )
-    return moves.mirror(pins, reads.operand_of(pins, value, diff).buffer, pool)
+    buffer = value.buffer(diff)
+    return moves.zeros(pins, pool, value.spec.nbytes) if buffer is None else moves.mirror(pins, buffer, pool)
 
 
 def _view_pool(memory: Memory, home: Pool, view: pb.CopyToHostRequest.View) -> Pool:

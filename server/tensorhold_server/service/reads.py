@@ -1,11 +1,9 @@
-"""The one read path: wait if asked, take a snapshot, check its version, then send or lend it."""
+"""The one read path: wait if asked, take a snapshot, check its version, and describe it."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Collection
+from functools import lru_cache
 from typing import TypeVar
-
-import numpy as np
 
 from tensorhold._shared import wire
 from tensorhold._shared.errors import (
@@ -17,22 +15,19 @@ from tensorhold._shared.errors import (
 from tensorhold._shared.messages import spec_message
 from tensorhold._shared.spec import Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold.v1.tensor_pb2 import Loan
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Buffer, Memory, Pins, Pool, loans
+from tensorhold_server.memory import Memory, Pins, Pool
 from tensorhold_server.registry import require
-from tensorhold_server.service import windows
 from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.delivery import deliver as deliver
 from tensorhold_server.service.fields import Ref, described
 from tensorhold_server.value import Value
 
 Found = TypeVar("Found")
 
-_READ_BYTES = 8 << 20
 _TENSORS = pb.CopyToHostResponse.TENSORS_FIELD_NUMBER
 _ARRAYS = pb.CopyToHostResponse.ARRAYS_FIELD_NUMBER
-_LOAN = pb.CopyToHostResponse.LOAN_FIELD_NUMBER
 
 
 def current(store: Store, pins: Pins, ref: Ref) -> Value:
@@ -78,37 +73,6 @@ def sleep(store: Store, call: Call, timeout: float | None = None) -> None:
     call.sleep(None if timeout is None else min(timeout, 86400))
 
 
-def deliver(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.Stream:
-    """Send buffers for the client to keep. On the same host it copies large ones out of a loan, or a window."""
-    nbytes = wire.total_bytes(buffers)
-    if not call.lends or nbytes <= wire.LEND_ABOVE:
-        return wire.stream(heads, _pieces(buffers), nbytes)
-    if all(buffer.slab.host is not None for buffer in buffers):
-        return _lending(heads, partial(loans.lend, buffers, call.fds, passing=True))
-    return _through_a_window(call, heads, buffers)
-
-
-def _through_a_window(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.Stream:
-    yield from heads[:-1]
-    spread = wire.Spread(buffers, lambda src, start, out: src.device.read(src, start, np.frombuffer(out, np.uint8)))
-    for slot in windows.turns(call, buffers, partial(_with_loan, heads[-1]), filling=True):
-        spread.feed(slot.data)
-    return b""
-
-
-def _with_loan(head: bytes, loan: Loan) -> bytes:
-    return head + wire.nested(_LOAN, loan.SerializeToString())
-
-
-def lend(call: Call, heads: list[bytes], buffers: Sequence[Buffer], shared: Collection[Buffer] = ()) -> wire.Stream:
-    return _lending(heads, partial(loans.lend_views, buffers, call.fds, shared))
-
-
-def _lending(heads: list[bytes], lend: Callable[[], Loan]) -> wire.Stream:
-    yield from heads[:-1]
-    return _with_loan(heads[-1], lend())
-
-
 def tensor_head(name: str, value: Value) -> bytes:
     """This and `array_head` are parts of a CopyToHostResponse, or of a ReduceResponse, which reads the same."""
     return wire.nested(_TENSORS, described(name, value))
@@ -117,17 +81,6 @@ def tensor_head(name: str, value: Value) -> bytes:
 @lru_cache(maxsize=4096)
 def array_head(spec: Spec) -> bytes:
     return wire.nested(_ARRAYS, spec_message(make_spec(spec.dtype, spec.storage_shape)).SerializeToString())
-
-
-def _pieces(buffers: Sequence[Buffer]) -> Iterator[memoryview]:
-    for buffer in buffers:
-        if (host := buffer.slab.host) is not None:
-            yield host.data[buffer.offset : buffer.offset + buffer.nbytes]
-            continue
-        for start in range(0, buffer.nbytes, _READ_BYTES):
-            piece = np.empty(min(_READ_BYTES, buffer.nbytes - start), np.uint8)
-            buffer.device.read(buffer, start, piece)
-            yield piece.data
 
 
 def lending_pool(memory: Memory, name: str) -> Pool:

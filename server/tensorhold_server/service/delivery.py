@@ -1,0 +1,139 @@
+"""How the arrays of a read reach the client: in messages, as a loan, or through a window."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from tensorhold._shared import wire
+from tensorhold._shared.dtypes import Array
+from tensorhold.v1 import store_pb2 as pb
+from tensorhold.v1.tensor_pb2 import Loan
+from tensorhold_server.devices.base import Device, Span
+from tensorhold_server.engine.results import Result
+from tensorhold_server.memory import Buffer, Pins, Pool, loans
+from tensorhold_server.service import windows
+from tensorhold_server.service.call import Call
+
+Item: TypeAlias = Buffer | Result
+
+_PIECE_BYTES, _SPARING_PIECE_BYTES = 8 << 20, 1 << 20  # the latter where the device is nearly full
+_LOAN = pb.CopyToHostResponse.LOAN_FIELD_NUMBER
+
+
+def lend(call: Call, heads: list[bytes], buffers: Sequence[Buffer], shared: Collection[Buffer]) -> wire.Stream:
+    """Lend buffers as views, those in `shared` for writing."""
+    return _lending(heads, partial(loans.lend_views, buffers, call.fds, shared))
+
+
+def deliver(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.Stream:
+    """Send buffers for the client to keep. On the same host it copies large ones out of a loan, or a window."""
+    nbytes = wire.total_bytes(buffers)
+    if not call.lends or nbytes <= wire.LEND_ABOVE:
+        return wire.stream(heads, _chunks(buffers, {}), nbytes)
+    if all(buffer.slab.host is not None for buffer in buffers):
+        return _lending(heads, partial(loans.lend, buffers, call.fds, passing=True))
+    return _in_pieces(call, heads, buffers, {})
+
+
+def compute_and_deliver(call: Call, heads: list[bytes], items: Sequence[Item]) -> wire.Stream:
+    """As `deliver`, where some are yet to be computed. That is done whole where there is room to spare."""
+    results: dict[Pool, list[Result]] = {}
+    for item in items:
+        if not isinstance(item, Buffer):
+            results.setdefault(item.pool, []).append(item)
+    if not all(map(_is_made_whole, results.values())):
+        return _in_pieces(call, heads, items, {pool: _scratch_bytes(pool, each) for pool, each in results.items()})
+    made = {
+        pool: iter(call.pins.scratch(pool, [spec.nbytes for result in results[pool] for spec in result.specs]))
+        for pool in _host_last(call.pins, results)
+    }
+    buffers = []
+    for item in items:
+        if isinstance(item, Buffer):
+            buffers.append(item)
+        else:
+            buffers += (outputs := [next(made[item.pool]) for _ in item.specs])
+            item.write(outputs)
+    return deliver(call, heads, buffers)
+
+
+def _is_made_whole(results: Sequence[Result]) -> bool:
+    """The whole is faster, but must not take room that a write may want."""
+    pool, nbytes = results[0].pool, wire.total_bytes(results)
+    return nbytes <= wire.LEND_ABOVE or pool.used + nbytes <= pool.limit // 2 or nbytes <= _scratch_bytes(pool, results)
+
+
+def _scratch_bytes(pool: Pool, results: Sequence[Result]) -> int:
+    piece = _PIECE_BYTES if pool.free >= 4 * _PIECE_BYTES else _SPARING_PIECE_BYTES
+    return max(piece, *(result.least_scratch for result in results))
+
+
+def _host_last(pins: Pins, pools: Collection[Pool]) -> Collection[Pool]:
+    """All readers take scratch memory in this order, so that none waits for one that waits for it."""
+    if len(pools) < 2:
+        return pools
+    return sorted(pools, key=lambda pool: (pool is pins.memory.host, pool.device.name))
+
+
+def _in_pieces(call: Call, heads: list[bytes], items: Sequence[Item], needs: Mapping[Pool, int]) -> wire.Stream:
+    """`needs` is the size of the scratch buffer on each device that has results to compute."""
+    pins, host, nbytes = call.pins, call.pins.memory.host, wire.total_bytes(items)
+    sizes = {pool: [need] for pool, need in needs.items()}
+    if call.lends:
+        window = windows.plan(nbytes, host)
+        sizes.setdefault(host, []).append(window.nbytes)
+    taken = {pool: pins.scratch(pool, sizes[pool]) for pool in _host_last(pins, sizes)}
+    scratch = {pool: taken[pool][0] for pool in needs}
+    if not call.lends:
+        return wire.stream(heads, _chunks(items, scratch), nbytes)
+
+    def through_the_window() -> wire.Stream:
+        yield from heads[:-1]
+        offer, devices = partial(_with_loan, heads[-1]), {item.device for item in items}
+        _fill(window.turns(call, taken[host][-1], devices, offer, filling=True), _spans(items, scratch))
+        return b""
+
+    return through_the_window()
+
+
+def _spans(items: Iterable[Item], scratch: Mapping[Pool, Buffer]) -> Iterator[tuple[Device, Span]]:
+    for item in items:
+        for span in (item,) if isinstance(item, Buffer) else item.pieces(scratch[item.pool]):
+            yield item.device, span
+
+
+def _fill(slots: Iterable[Array], spans: Iterator[tuple[Device, Span]]) -> None:
+    left = 0
+    for slot in slots:
+        while len(slot):
+            while not left:
+                device, span = next(spans)
+                left = span.nbytes
+            count = min(left, len(slot))
+            device.read(span, span.nbytes - left, slot[:count])
+            slot, left = slot[count:], left - count
+
+
+def _chunks(items: Iterable[Item], scratch: Mapping[Pool, Buffer]) -> Iterator[memoryview]:
+    """A message may be made of several, so those of a scratch buffer are copies."""
+    for item in items:
+        if isinstance(item, Buffer) and (host := item.slab.host) is not None:
+            yield host.data[item.offset : item.offset + item.nbytes]
+            continue
+        step = wire.CHUNK_BYTES if item.pool.free < 4 * _PIECE_BYTES else _PIECE_BYTES
+        for device, span in _spans((item,), scratch):
+            for start in range(0, span.nbytes, step):
+                chunk = np.empty(min(step, span.nbytes - start), np.uint8)
+                device.read(span, start, chunk)
+                yield chunk.data
+
+
+def _lending(heads: list[bytes], make: Callable[[], Loan]) -> wire.Stream:
+    yield from heads[:-1]
+    return _with_loan(heads[-1], make())
+
+
+def _with_loan(head: bytes, loan: Loan) -> bytes:
+    return head + wire.nested(_LOAN, loan.SerializeToString())
