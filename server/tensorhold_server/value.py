@@ -28,6 +28,7 @@ class Value:
     attributes: Attributes = Attributes()  # noqa: RUF009 (it is immutable)
     live: bool = False
     version: int = 0
+    created: int = 0  # the version that put it under its name, once a later write has changed it in place
     # A download without `own_versions` may describe it at its group's later version, which `if_version` then accepts.
     described_at: int | None = None
 
@@ -40,7 +41,7 @@ class Value:
 
     def successor(self, spec: Spec, data: Buffer, diff: Buffer | None) -> "Value":
         """The next version of the same tensor, as a write in place leaves it."""
-        return Value(spec, data, diff, self.attributes, self.live)
+        return Value(spec, data, diff, self.attributes, self.live, created=self.created or self.version)
 
 
 def heap_bytes(name: str, value: Value | None) -> int:

@@ -74,7 +74,7 @@ class CreateResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ...) -> None: ...
 
 class CopyFromHostRequest(_message.Message):
-    __slots__ = ("put", "assign", "edit", "arrays", "commit", "lend_on", "data")
+    __slots__ = ("put", "assign", "edit", "merge", "arrays", "commit", "lend_on", "data")
     class HostArray(_message.Message):
         __slots__ = ("name", "spec", "layout", "shape", "diff", "if_version", "same_as", "metadata", "source")
         class MetadataEntry(_message.Message):
@@ -136,9 +136,17 @@ class CopyFromHostRequest(_message.Message):
         KEEP_FIELD_NUMBER: _ClassVar[int]
         keep: bool
         def __init__(self, keep: bool = ...) -> None: ...
+    class Merge(_message.Message):
+        __slots__ = ("since", "digest")
+        SINCE_FIELD_NUMBER: _ClassVar[int]
+        DIGEST_FIELD_NUMBER: _ClassVar[int]
+        since: int
+        digest: bytes
+        def __init__(self, since: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
     PUT_FIELD_NUMBER: _ClassVar[int]
     ASSIGN_FIELD_NUMBER: _ClassVar[int]
     EDIT_FIELD_NUMBER: _ClassVar[int]
+    MERGE_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     LEND_ON_FIELD_NUMBER: _ClassVar[int]
@@ -146,11 +154,12 @@ class CopyFromHostRequest(_message.Message):
     put: CopyFromHostRequest.Put
     assign: CopyFromHostRequest.Assign
     edit: CopyFromHostRequest.Edit
+    merge: CopyFromHostRequest.Merge
     arrays: _containers.RepeatedCompositeFieldContainer[CopyFromHostRequest.HostArray]
     commit: bool
     lend_on: str
     data: bytes
-    def __init__(self, put: _Optional[_Union[CopyFromHostRequest.Put, _Mapping]] = ..., assign: _Optional[_Union[CopyFromHostRequest.Assign, _Mapping]] = ..., edit: _Optional[_Union[CopyFromHostRequest.Edit, _Mapping]] = ..., arrays: _Optional[_Iterable[_Union[CopyFromHostRequest.HostArray, _Mapping]]] = ..., commit: bool = ..., lend_on: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, put: _Optional[_Union[CopyFromHostRequest.Put, _Mapping]] = ..., assign: _Optional[_Union[CopyFromHostRequest.Assign, _Mapping]] = ..., edit: _Optional[_Union[CopyFromHostRequest.Edit, _Mapping]] = ..., merge: _Optional[_Union[CopyFromHostRequest.Merge, _Mapping]] = ..., arrays: _Optional[_Iterable[_Union[CopyFromHostRequest.HostArray, _Mapping]]] = ..., commit: bool = ..., lend_on: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class CopyFromHostResponse(_message.Message):
     __slots__ = ("version", "tensor", "loan")

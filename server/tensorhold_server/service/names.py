@@ -76,8 +76,10 @@ def _copied(call: Call, claim: Claim, copy: pb.CommitRequest.Copy) -> Value:
     claim.get(copy.into.name, if_version(copy.into))
     if ref.diff:
         raise InvalidArgumentError("a diff is copied by Reorder, and not renamed")
-    if copy.rename or (source.live and copy.into.name == ref.name):
+    if copy.into.name == ref.name and (copy.rename or source.live):
         return source.successor(source.spec, source.data, source.diff)
+    if copy.rename:
+        return Value(source.spec, source.data, source.diff, source.attributes, source.live)
     data, diff = source.data, source.diff
     if source.live:
         data, diff = moves.clone(call.pins, data), diff and moves.clone(call.pins, diff)

@@ -1,6 +1,6 @@
 """CopyFromHost, and its writes into an existing tensor."""
 
-from tensorhold._shared.errors import InvalidArgumentError, VersionConflictError, attempt
+from tensorhold._shared.errors import InvalidArgumentError, attempt
 from tensorhold._shared.spec import Spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorInfo
@@ -8,7 +8,7 @@ from tensorhold_server.engine import moves, patches
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pins, Pool
 from tensorhold_server.registry import Claim, require
-from tensorhold_server.service import fields, operands, puts, reads, updates, writes
+from tensorhold_server.service import fields, merges, operands, puts, reads, updates, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.updates import Assign
 from tensorhold_server.service.upload_stream import Upload
@@ -19,18 +19,20 @@ def copy_from_host(store: Store, call: Call, request: pb.CopyFromHostRequest) ->
     upload, mode = Upload(call, request), request.WhichOneof("mode")
     if mode is None or mode == "put":
         return puts.put(store, call, upload, request.put if mode else None)
-    if len(upload.names) != 1:
-        raise InvalidArgumentError(f"an upload into a tensor has one array, not {len(upload.names)}")
+    if len(upload.names) != (2 if mode == "merge" else 1):
+        raise InvalidArgumentError(f"an upload into a tensor has one array, and a merge two, not {len(upload.names)}")
     array = upload.arrays[0]
     ref = fields.Ref(upload.names[0], array.diff, array.if_version)
     with attempt("write to" if mode == "assign" else "edit", ref.name):
         seen = require(store.registry.peek(ref.name), ref.name, ref.if_version)
         if mode == "assign":
             tensor = _assign(store, call, upload, ref, seen, request.assign)
+        elif mode == "merge":
+            tensor = merges.merge(store, call, upload, ref, request.merge.since, request.merge.digest)
         elif (lender := upload.lending_pool()) is None:
             raise InvalidArgumentError("an edit is made in lent memory, so it needs `lend_on`")
         else:
-            edit = _edit_live if seen.live and lender is seen.data.pool else _edit
+            edit = merges.edit if seen.live else _edit
             tensor = edit(store, call, upload, ref, lender, request.edit.keep)
     return fields.upload_response(tensor.version, tensor.SerializeToString())
 
@@ -104,22 +106,3 @@ def _edit(store: Store, call: Call, upload: Upload, ref: fields.Ref, lender: Poo
         return _with_elements(call.pins, claim, ref, current, edited)
 
     return writes.rewrite(store, call, ref._replace(if_version=value.version), change)
-
-
-def _edit_live(store: Store, call: Call, upload: Upload, ref: fields.Ref, lender: Pool, keep: bool) -> TensorInfo:
-    """A copy committed later would undo what other processes wrote meanwhile. So lend the storage itself."""
-    value, lent = reads.read(store, call, writes.with_storage(store, call, ref))
-    if not value.live or lent.buffer.pool is not lender:
-        raise VersionConflictError("it was replaced just now")
-    if not keep:
-        moves.clear(call.pins, lent.buffer)
-    upload.fill([lent.buffer], fields.describe(ref.name, value))
-
-    def touch(_: Claim, current: Value) -> Value:
-        if current.buffer(ref.diff) is not lent.buffer:
-            raise VersionConflictError("it was replaced meanwhile")
-        moves.clear_padding(call.pins, lent)
-        store.memory.written(lent.buffer)
-        return writes.with_buffer(current, ref.diff, lent.buffer)
-
-    return writes.rewrite(store, call, ref._replace(if_version=None), touch)
