@@ -59,13 +59,10 @@ def _split_groups(buffers: Sequence[Buffer], shared: Container[Buffer]) -> Itera
     for buffer in dict.fromkeys(buffers):
         classes[(buffer.nbytes > _SMALL) + (buffer.nbytes > _MEDIUM)].append(buffer)
     for members, share in zip(classes, _SHARES, strict=True):
-        budget = _budget(members, share)
+        on_gpu = any(buffer.slab.host is None for buffer in members)  # where a mapping takes two descriptors
+        budget = _budget(members, share // 2 if on_gpu else share)
         for group in _groups(members, shared):
-            first = next(iter(group.starts))
-            if first.slab.host is None and first.nbytes > _MEDIUM:
-                yield group  # a GPU maps the whole slab for each, which is slow and keeps all of it anyway
-            else:
-                yield from _split(group, budget)
+            yield from _split(group, budget)
 
 
 def _budget(buffers: Sequence[Buffer], most: int) -> int:

@@ -25,7 +25,6 @@ from tensorhold_server.plan.map import plan_bytes, plan_gather
 
 # The share of a slab that must be gaps for compaction to take it: when memory is short, and when it only lies unused.
 _PRESSED, _AT_LEISURE = 1 / 64, 1 / 8
-MOVES_NAMED = False
 
 
 class Reserve:
@@ -192,7 +191,7 @@ def _is_wasteful(arena: Arena, share: float) -> bool:
 
 def _can_move(buffer: Buffer, held: set[Lock]) -> bool:
     """`held` gathers the loans found to be held, to spare the kernel the same question."""
-    if buffer.pins or buffer.retains or buffer.prefix or not buffer.names or not MOVES_NAMED:
+    if buffer.pins or buffer.retains or buffer.prefix or not buffer.names:
         return False
     if lock := buffer.loan(held):
         held.add(lock)

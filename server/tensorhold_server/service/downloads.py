@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import TypeAlias, cast
 
 from tensorhold._shared import wire
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
@@ -14,11 +14,13 @@ from tensorhold_server.engine import moves, numbers, results
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, Memory, Pins, Pool
 from tensorhold_server.plan.reduce import ReducePlan
-from tensorhold_server.registry import check_version, group_version, require
+from tensorhold_server.registry import Group, check_version, require
 from tensorhold_server.service import delivery, reads, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import Ref, check_batch, parse_ref
 from tensorhold_server.value import Value
+
+_Found: TypeAlias = list[tuple[str, bool, Value]]  # each name, whether its diff is meant, and its value
 
 
 def copy_to_host(store: Store, call: Call, request: pb.CopyToHostRequest) -> wire.Stream:
@@ -26,12 +28,13 @@ def copy_to_host(store: Store, call: Call, request: pb.CopyToHostRequest) -> wir
     lending = form == "view" and call.lends and not request.view.copy
     if form == "view" and request.dtype:
         raise InvalidArgumentError("a view shows storage as it is, and takes no dtype")
-    found = _snapshot(store, call, request, lending)
+    found, version = _snapshot(store, call, request, lending)
+    parts = [pb.CopyToHostResponse(version=version).SerializeToString()] if version else []
     if lending and not _is_only_zeros(found, request.view):
-        return _views(call, found, request.view)
+        return _views(call, parts, found, request.view)
     converts = bool(form and form != "view") or bool(request.dtype)
     items: list[delivery.Item] = []
-    parts, computed = [], None
+    computed = None
     for name, diff, value in found:
         spec, item = value.spec, value.buffer(diff)
         if item is None or converts or (spec.layout and spec.layout.split and not form):
@@ -61,9 +64,10 @@ def reduced(store: Store, call: Call, ref: Ref, planned: Callable[[Spec], Reduce
     return delivery.compute_and_deliver(call, [head], [result])
 
 
-def _views(call: Call, found: list[tuple[str, bool, Value]], view: pb.CopyToHostRequest.View) -> wire.Stream:
+def _views(call: Call, parts: list[bytes], found: _Found, view: pb.CopyToHostRequest.View) -> wire.Stream:
+    """`parts` is the start of the response, to which this adds each tensor's description."""
     homes: dict[Pool, Pool] = {}  # where the tensors of each device are lent
-    parts, buffers, live = [], [], set()
+    buffers, live = [], set()
     for name, diff, value in found:
         buffer = value.data
         if buffer.pool not in homes:
@@ -78,7 +82,7 @@ def _views(call: Call, found: list[tuple[str, bool, Value]], view: pb.CopyToHost
     return delivery.lend(call, _paged(parts), buffers, live)
 
 
-def _is_only_zeros(found: list[tuple[str, bool, Value]], view: pb.CopyToHostRequest.View) -> bool:
+def _is_only_zeros(found: _Found, view: pb.CopyToHostRequest.View) -> bool:
     """On the host, a copy of an unwritten diff is as good as a view, and takes none of the store's memory."""
     return bool(found) and all(diff and value.diff is None for _, diff, value in found) and view.device == "cpu"
 
@@ -87,8 +91,8 @@ def _paged(parts: list[bytes]) -> list[bytes]:
     return parts if len(parts) == 1 else list(map(b"".join, wire.pages(parts, len)))
 
 
-def _snapshot(store: Store, call: Call, request: pb.CopyToHostRequest, lending: bool) -> list[tuple[str, bool, Value]]:
-    """Each name asked for, whether for its diff, and its value."""
+def _snapshot(store: Store, call: Call, request: pb.CopyToHostRequest, lending: bool) -> tuple[_Found, int]:
+    """What was asked for, and for a prefix, its version."""
     prefix = request.prefix if request.HasField("prefix") else None
     asked = request.tensors
     check_batch(len(asked))
@@ -100,23 +104,24 @@ def _snapshot(store: Store, call: Call, request: pb.CopyToHostRequest, lending: 
         refs = [writes.with_storage(store, call, ref) for ref in refs]
     if request.HasField("wait"):
         newer = partial(_newer, store, call, names, prefix, request.wait.newer_than)
-        found = reads.wait_for(store, call, names if prefix is None else [prefix], request.wait, newer)
+        group = reads.wait_for(store, call, names if prefix is None else [prefix], request.wait, newer)
     else:
-        found = store.registry.snapshot(call.pins, names, prefix)
+        group = store.registry.group_snapshot(call.pins, names, prefix)
     if request.HasField("if_version"):
-        check_version(group_version(found.values()), request.if_version)
+        check_version(group.version, request.if_version)
     if prefix is not None:
-        return [(name, False, value) for name, value in found.items()]
-    return [(name, diff, require(found.get(name), name, version)) for name, diff, version in refs]
+        found = group.values if request.own_versions else group.showing_version()
+        return [(name, False, value) for name, value in found.items()], group.version
+    return [(name, diff, require(group.values.get(name), name, version)) for name, diff, version in refs], 0
 
 
-def _newer(store: Store, call: Call, names: list[str], prefix: str | None, version: int) -> dict[str, Value] | None:
+def _newer(store: Store, call: Call, names: list[str], prefix: str | None, version: int) -> Group | None:
     with Pins(store.memory) as pins:  # so that a waiter holds nothing
-        values = store.registry.snapshot(pins, names, prefix)
-        if group_version(values.values()) <= version or not all(name in values for name in names):
+        group = store.registry.group_snapshot(pins, names, prefix)
+        if group.version <= version or not all(name in group.values for name in names):
             return None
-        call.pins.add([buffer for value in values.values() for buffer in value.buffers])
-        return values
+        call.pins.add([buffer for value in group.values.values() for buffer in value.buffers])
+        return group
 
 
 def _converted(
@@ -149,7 +154,7 @@ def _viewed(pins: Pins, value: Value, diff: bool, pool: Pool) -> Buffer:
     if value.live and pool is not value.data.pool:
         raise FailedPreconditionError(
             f"it is live on {value.data.device.name}, and a view on {pool.device.name} would be a copy that "
-            "misses later writes. Use copy_to_host"
+            "misses later writes. Use copy_to_host, view it on its own device, or make it with device='cpu'"
         )
     buffer = value.buffer(diff)
     return moves.zeros(pins, pool, value.spec.nbytes) if buffer is None else moves.mirror(pins, buffer, pool)
