@@ -1,12 +1,14 @@
-"""Mixed clients work through both doors of one server on loopback, and are killed at random.
+"""Mixed clients work through both doors of one server on loopback, and are interrupted and killed at random.
 
     python scripts/soak.py [--seconds 600] [--clients 32]
 
-It fails on a wrong value, on an error that the protocol does not allow, on an error in the server's log, or
-if the server's memory, threads and descriptors do not return to where a short warm-up left them.
+It fails on a wrong value, on an error that the protocol does not allow, or on an error in the server's log. It also
+fails on a leak: if a client that has closed its Store keeps a descriptor, a mapping or a thread, or if the server's
+memory, pinned bytes, mappings, threads and descriptors do not return to where a short warm-up left them.
 """
 
 import argparse
+import gc
 import multiprocessing
 import os
 import random
@@ -15,8 +17,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,7 +33,8 @@ import tensorhold as th
 LENGTHS = (2, 2, 256, 256, 4096, 40_000, 400_000)  # of int64: up to a transfer of several messages
 RESIDENT_SLACK = 32 << 20  # what the server lets malloc keep
 KILLED = (-signal.SIGKILL, -signal.SIGALRM)
-STEPS, ADDS_BEGUN, ADDS_DONE = range(3)  # a client's tallies
+LASTING_THREADS = {"MainThread", "tensorhold relay", "tensorhold cleanup"}  # one of each, beside the pool that copies
+TALLIES = STEPS, INTERRUPTS, ADDS_BEGUN, ADDS_DONE = range(4)  # a client's
 
 processes = multiprocessing.get_context("forkserver")
 
@@ -48,8 +53,13 @@ class Client:
 
     def __init__(self, store: th.Store, tallies: np.ndarray, seed: int) -> None:
         self._store, self._tallies, self._random = store, tallies, random.Random(seed)
-        self._own = f"own/{seed}"
+        self._prefix = f"own/{seed}/"
         self._views: deque[tuple[np.ndarray, int]] = deque(maxlen=3)
+
+    @property
+    def _own(self) -> str:
+        """It changes at each interrupt, since a write that was interrupted may yet land."""
+        return f"{self._prefix}{self._tallies[INTERRUPTS]}/t"
 
     def _shared(self) -> str:
         return f"shared/{self._random.randrange(8)}"
@@ -104,6 +114,9 @@ class Client:
         np.testing.assert_array_equal(planar[1], array[1].transpose(2, 0, 1))
         np.testing.assert_array_equal(planar.sum("NHW"), array.sum((0, 1, 2)))
 
+    def tidy(self) -> None:
+        self._store.delete_many(self._prefix)
+
     def count(self) -> None:
         counter = self._store["counter"]
         self._tallies[ADDS_BEGUN] += 1
@@ -112,25 +125,73 @@ class Client:
         assert np.ptp(counter.copy_to_host()) == 0
 
 
-def work(address: str, slot: int, shared_tallies: Any, seed: int, pause: float, life: float) -> None:
-    tallies, chance = np.frombuffer(shared_tallies, np.int64).reshape(-1, 3)[slot], random.Random(~seed)
-    client = Client(th.connect(address, transport=("local", "grpc")[slot % 2]), tallies, seed)
-    steps = [getattr(client, name) for name in vars(Client) if not name.startswith("_")]
-    doom = time.monotonic() + chance.expovariate(1 / life)
-    while True:
-        time.sleep(chance.uniform(0, 2 * pause))
-        if time.monotonic() > doom:  # a kill from outside would mostly find it asleep
-            signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 3e-3))
-        chance.choice(steps)()
-        tallies[STEPS] += 1
+def interrupted(step: Callable[[], None], delay: float) -> bool:
+    """Take a step, with a Ctrl-C after `delay` seconds unless it has ended by then."""
+    armed = True
+
+    def ctrl_c(*_: object) -> None:
+        if armed:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, ctrl_c)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        step()
+        armed = False
+    except KeyboardInterrupt:
+        return True
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return False
+
+
+def holdings() -> Counter[str]:
+    """What a client must have let go of, once its Store is closed and it owns nothing."""
+    gc.collect()
+    held = Counter(thread.name for thread in threading.enumerate()) - Counter(LASTING_THREADS)
+    del held["tensorhold-compute"]
+    held["mappings"] = Path("/proc/self/maps").read_text().count("memfd:tensorhold")
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            target = os.readlink(descriptor)
+            held["descriptors"] += target.startswith(("socket:", "/memfd:"))
+    return held
+
+
+def work(address: str, slot: int, shared_tallies: Any, over: Any, seed: int, options: argparse.Namespace) -> None:
+    tallies, chance = np.frombuffer(shared_tallies, np.int64).reshape(-1, len(TALLIES))[slot], random.Random(~seed)
+    # Python reports and drops an interrupt that falls within a callback, such as that of a WeakSet.
+    sys.unraisablehook = lambda report: report.exc_type is KeyboardInterrupt or sys.__unraisablehook__(report)
+    at_first = holdings()
+    with th.connect(address, transport=("local", "grpc")[slot % 2], timeout=chance.choice((None, 60))) as store:
+        client = Client(store, tallies, seed)
+        steps = [name for name in vars(Client) if not name.startswith("_")]
+        doom = time.monotonic() + chance.expovariate(1 / options.life)
+        while not over.value:
+            time.sleep(chance.uniform(0, 2 * options.pause))
+            step = getattr(client, chance.choice(steps))
+            if time.monotonic() > doom:  # a kill from outside would mostly find it asleep
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-4, 3e-3))
+                step()
+            elif chance.random() < options.interrupts:
+                tallies[INTERRUPTS] += interrupted(step, 10 ** chance.uniform(-5, -2))
+            else:
+                step()
+            tallies[STEPS] += 1
+        client.tidy()
+    client = step = None  # with its views
+    deadline = time.monotonic() + 30
+    while leaked := holdings() - at_first:
+        assert time.monotonic() < deadline, f"a client leaked {dict(leaked)}"
+        time.sleep(0.1)
 
 
 def churn(store: th.Store, options: argparse.Namespace, seconds: float, chance: random.Random) -> str:
-    shared_tallies = processes.RawArray("q", 3 * options.clients)
+    shared_tallies, over = processes.RawArray("q", len(TALLIES) * options.clients), processes.RawValue("b")
     store.create("counter", (20_000,), "int64")
 
     def spawn(slot: int) -> Any:
-        arguments = (store.address, slot, shared_tallies, chance.getrandbits(60), options.pause, options.life)
+        arguments = (store.address, slot, shared_tallies, over, chance.getrandbits(60), options)
         process = processes.Process(target=work, args=arguments, daemon=True)
         process.start()
         return process
@@ -144,22 +205,24 @@ def churn(store: th.Store, options: argparse.Namespace, seconds: float, chance: 
             if client.exitcode is not None:
                 assert client.exitcode in KILLED, "a client found a wrong value or met an error"
                 clients[slot], kills = spawn(slot), kills + 1
+    over.value = True
     for client in clients:
-        client.kill()
-        client.join()
-        assert client.exitcode in KILLED, "a client found a wrong value or met an error"
+        client.join(120)
+        assert client.exitcode in (0, *KILLED), "a client found a wrong value, met an error, leaked or hung"
 
-    steps, begun, done = np.frombuffer(shared_tallies, np.int64).reshape(-1, 3).sum(0)
+    steps, interrupts, begun, done = np.frombuffer(shared_tallies, np.int64).reshape(-1, len(TALLIES)).sum(0)
     assert done <= store.get("counter")[0] <= begun, "an addition was lost or repeated"
     time.sleep(0.2)  # for the calls that the dead had sent
     store.delete_many([name for name in store if not name.startswith("own/")])
-    return f"{steps} steps, {kills} clients killed, no wrong value"
+    return f"{steps} steps, {interrupts} interrupted, {kills} clients killed, no wrong value"
 
 
 class Level(NamedTuple):
     tensors: int
+    pinned_bytes: int
     reserved_bytes: int
     resident_bytes: int
+    mappings: int
     threads: int
     descriptors: int
 
@@ -170,8 +233,9 @@ class Level(NamedTuple):
 
 def level(store: th.Store, server: psutil.Process) -> Level:
     info = store.info()
-    reserved = info.devices["cpu"].reserved
-    return Level(info.tensors, reserved, server.memory_info().rss, server.num_threads(), server.num_fds())
+    cpu, resident = info.devices["cpu"], server.memory_info().rss
+    mappings = Path(f"/proc/{server.pid}/maps").read_text().count("memfd:tensorhold")
+    return Level(info.tensors, cpu.pinned, cpu.reserved, resident, mappings, server.num_threads(), server.num_fds())
 
 
 def at_rest(store: th.Store, server: psutil.Process, seconds: float) -> Level:
@@ -205,6 +269,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--pause", type=float, default=0.25, help="a client's mean rest between steps, in seconds")
     parser.add_argument("--life", type=float, default=60, help="mean seconds to each of the two kinds of kill")
+    parser.add_argument("--interrupts", type=float, default=0.3, help="the share of steps that a Ctrl-C is aimed at")
     parser.add_argument("--lease", default="5")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

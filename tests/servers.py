@@ -8,6 +8,9 @@ import sys
 import tempfile
 import textwrap
 import time
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
 
 import tensorhold as th
 
@@ -31,6 +34,12 @@ def eventually(condition, seconds=20):
 def nothing_is_pinned(store):
     """Bytes in use equal bytes held."""
     return all(device.used == device.held + device.mirrored for device in store.info().devices.values())
+
+
+def scrape(port):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as page:
+        families = text_string_to_metric_families(page.read().decode())
+    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
 def python(code, *arguments, prefix=(), **options):

@@ -116,7 +116,12 @@ class Connection:
 
     def close(self) -> None:
         while self.on_close:
-            self.on_close.pop()()
+            finish = self.on_close.pop()
+            try:
+                finish()
+            except KeyboardInterrupt:
+                self.on_close.append(finish)  # the Store stays open, and the next `close` carries on from here
+                raise
         self.closed = True
         transport, self._transport = self._transport, None
         if transport:

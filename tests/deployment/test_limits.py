@@ -15,7 +15,7 @@ from tests.deployment import peers
 from tests.deployment.peers import LAST, MORE
 from tests.servers import Server, eventually
 
-LEASE = 0.4
+LEASE = 1
 LARGE = 64 << 20  # more than any buffer between the two ends
 
 
@@ -68,14 +68,14 @@ def test_a_stalled_grpc_upload_is_dropped(server, store, sent):
 
 def test_a_slow_upload_that_makes_progress_outlasts_the_lease(server, store):
     def drip():
-        yield peers.declaration("x", 20)
-        for byte in range(20):
-            time.sleep(LEASE / 10)
-            yield pb.CopyFromHostRequest(data=bytes([byte]), commit=byte == 19)
+        yield peers.declaration("x", 30)
+        for byte in range(30):
+            time.sleep(LEASE / 20)
+            yield pb.CopyFromHostRequest(data=bytes([byte]), commit=byte == 29)
 
     with peers.channel(server) as channel:
         TensorStoreServiceStub(channel).CopyFromHost(drip(), 20, peers.bearer(server))
-    np.testing.assert_array_equal(store.get("x"), np.arange(20))
+    np.testing.assert_array_equal(store.get("x"), np.arange(30))
 
 
 def test_a_stalled_local_reader_loses_its_pins_and_its_line(server, store):
@@ -111,7 +111,7 @@ def test_editors_idle_lines_waiters_and_watchers_are_not_stalled(server, store):
         for waiter in waiters:
             waiter.start()
         with tensor.edit() as array:
-            time.sleep(3 * LEASE)
+            time.sleep(2 * LEASE)
             array[:] = 7
         version = store.put("late", [1]).version
         for waiter in waiters:

@@ -3,20 +3,18 @@ import logging
 import os
 import queue
 import signal
-import urllib.request
 
 import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from prometheus_client.parser import text_string_to_metric_families
 
 import tensorhold as th
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.store_pb2_grpc import TensorStoreServiceStub
 from tensorhold_server import logs
 from tests.deployment import peers
-from tests.servers import Server, eventually, free_port
+from tests.servers import Server, eventually, free_port, scrape
 
 Status = health_pb2.HealthCheckResponse
 
@@ -25,12 +23,6 @@ def watch_health(channel):
     statuses = (each.status for each in health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), 30))
     assert next(statuses) == Status.SERVING
     return statuses
-
-
-def scrape(port):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics") as page:
-        families = text_string_to_metric_families(page.read().decode())
-    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
 def test_metrics_and_json_logs_tell_what_the_server_did(tmp_path):

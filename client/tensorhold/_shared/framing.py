@@ -13,7 +13,7 @@ from typing import Any
 
 from tensorhold._shared import limits
 from tensorhold._shared.errors import InvalidArgumentError, OutOfMemoryError
-from tensorhold._shared.finalizers import Finalizer, step
+from tensorhold._shared.finalizers import Finalizer
 from tensorhold._shared.wire import Bytes
 
 # A call is MORE* LAST from the client, and MORE* then LAST or ERROR from the server. An ERROR holds a gRPC
@@ -30,15 +30,14 @@ _LONGEST_POLL_MS = 2**31 - 1
 
 
 class Line:
-    """One connection, which carries one call at a time. If it is dropped, it closes its socket and its descriptors."""
+    """One connection, which carries one call at a time. If it is dropped, it closes the descriptors that it holds."""
 
     def __init__(self, connection: socket.socket, *, max_descriptors: int) -> None:
         self.socket = connection
         self.deadline = math.inf  # by `time.monotonic`. After it, `send` and `receive` raise BlockingIOError
         self.kept: list[int] = []  # the descriptors of `receive(keep=True)`
         self._descriptors = array.array("i")  # that came ahead of their frames
-        close_socket = step(socket.SocketType.close, connection)
-        self._finalizer = Finalizer(close_socket, map(os.close, self._descriptors), map(os.close, self.kept))
+        self._finalizer = Finalizer(map(os.close, self._descriptors), map(os.close, self.kept))
         connection.settimeout(None)  # whatever socket.setdefaulttimeout says
         self._max_descriptors = max_descriptors
         control_bytes = socket.CMSG_SPACE(4 * min(max_descriptors, _MOST_DESCRIPTORS))

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -85,7 +85,7 @@ class GrpcTransport(Transport):
 
     def __init__(self, address: str, token: str | None, tls: Any, timeout: float | None) -> None:
         self._address, self._timeout, self._credentials = address, timeout, credentials_of(tls)
-        self.metadata = (("authorization", f"Bearer {token}"),) if token else None
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else None
         # The only way to cancel a blocking call is to close its channel. So the main thread, whose calls Ctrl-C
         # cancels, has one to itself. The key says whether a channel is that one.
         self._channels: dict[bool, _Channel] = {}
@@ -97,10 +97,24 @@ class GrpcTransport(Transport):
         deadline = DEADLINE.get() + waits if self._timeout else math.inf
         relayed = relay.is_needed()
         channel = self._channels.get(relayed) or self._add_channel(relayed)
-        exchange = _GrpcExchange(self, method)
+        failures: list[Exception] = []
+        invoke, sent = channel.single[method.name], requests
+        if not isinstance(requests, bytes):
+            try:
+                first = next(requests)
+            except StopIteration as end:
+                sent = end.value
+            else:
+                invoke, sent = channel.streamed[method.name], _reporting(first, requests, failures)  # type: ignore[assignment]
+        timeout = deadline - time.monotonic()
+        call = partial(invoke, sent, timeout if timeout < _FOREVER else None, self._metadata)
+        # A watch's next response may never come, so it is not read ahead.
+        exchange = _GrpcExchange(self, method, _RELAYED_BYTES if relayed and method.name != "Watch" else 0)
         try:
-            relay.call(partial(exchange.start, channel, requests, deadline, relayed))
+            relay.call(partial(exchange.start, call))
         except TensorholdError:
+            if failures:
+                raise failures[0] from None
             raise
         except BaseException:
             if relayed:
@@ -147,37 +161,24 @@ def _reporting(first: bytes, rest: wire.Stream, failures: list[Exception]) -> It
 class _GrpcExchange(Exchange):
     __slots__ = ("_arrived", "_finalizer", "_method", "_read_ahead", "_stream", "_transport", "fds")
 
-    def __init__(self, transport: GrpcTransport, method: wire.Method) -> None:
-        self._transport, self._method = transport, method
+    def __init__(self, transport: GrpcTransport, method: wire.Method, read_ahead: int) -> None:
+        self._transport, self._method, self._read_ahead = transport, method, read_ahead
         self._arrived: deque[bytes] = deque()
         self._stream: _ResponseStream | None = None  # while more may come
-        self._read_ahead = 0
         self.fds = []
 
-    def start(self, channel: _Channel, requests: bytes | wire.Stream, deadline: float, relayed: bool) -> None:
-        method = self._method
-        failures: list[Exception] = []
-        invoke, sent = channel.single[method.name], requests
-        if not isinstance(requests, bytes):
-            try:
-                first = next(requests)
-            except StopIteration as end:
-                sent = end.value
-            else:
-                invoke, sent = channel.streamed[method.name], _reporting(first, requests, failures)  # type: ignore[assignment]
-        timeout = deadline - time.monotonic()
+    def start(self, call: Callable[[], Any]) -> None:
         try:
-            answer = invoke(sent, timeout if timeout < _FOREVER else None, self._transport.metadata)
+            answer = call()
         except grpc.RpcError as error:
-            raise failures[0] if failures else self._transport.translate(method, error) from None
+            raise self._transport.translate(self._method, error) from None
         except ValueError:
             raise UnavailableError("the connection is closed") from None
-        if not method.streams:
+        if not self._method.streams:
             self._arrived.append(answer)
             return
         self._stream = stream = _ResponseStream(answer)
-        if relayed and method.name != "Watch":  # a watch's next response may never come, so it is not read ahead
-            self._read_ahead = _RELAYED_BYTES
+        if self._read_ahead:
             self._read(stream)
         if self._stream:
             self._finalizer = Finalizer(map(relay.poster(), stream.endings))

@@ -39,6 +39,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pidfds.cache_clear)
 
 
+class _Socket(socket.socket):
+    """Closes when it is dropped, with no warning, and with no Python that an interrupt could cut short."""
+
+    __slots__ = ()
+    __del__ = socket.SocketType.close
+
+
 class LocalTransport(Transport):
     name = "local"
 
@@ -107,7 +114,7 @@ class LocalTransport(Transport):
 
     def _connect(self) -> Line:
         try:
-            line = Line(socket.socket(socket.AF_UNIX), max_descriptors=_MOST_DESCRIPTORS)
+            line = Line(_Socket(socket.AF_UNIX), max_descriptors=_MOST_DESCRIPTORS)
         except OSError as error:
             raise OutOfMemoryError(f"cannot open a socket: {error.strerror}") from None
         self._lines.add(line)

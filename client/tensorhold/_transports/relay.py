@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from tensorhold._shared.threads import start_daemon
@@ -19,6 +19,7 @@ from tensorhold._shared.threads import start_daemon
 Result = TypeVar("Result")
 
 _NAME = "tensorhold relay"
+_SIGNAL_CHECK_SECONDS = 0.1  # Ctrl-C on Windows, and `_thread.interrupt_main` anywhere, do not wake a waiting thread
 
 
 class _Relay:
@@ -63,7 +64,7 @@ def call(job: Callable[[], Result]) -> Result:
             relay.jobs.put(task)
     except RuntimeError:  # the system has no more threads, and a call at some risk is better than none
         return job()
-    result, error = outcome.get()
+    result, error = _await(outcome)
     if error:
         try:
             raise error
@@ -79,6 +80,14 @@ def poster() -> Callable[[Callable[[], object]], None]:
     return _relay().jobs.put
 
 
+def _await(outcome: SimpleQueue[Result]) -> Result:
+    while True:
+        try:
+            return outcome.get(timeout=_SIGNAL_CHECK_SECONDS)
+        except Empty:
+            continue
+
+
 def _run(job: Callable[[], object], outcome: SimpleQueue[Any], relay: _Relay | None) -> None:
     ending: tuple[object, BaseException | None]
     try:
@@ -88,4 +97,4 @@ def _run(job: Callable[[], object], outcome: SimpleQueue[Any], relay: _Relay | N
     if relay:
         relay.busy = False
     outcome.put(ending)
-    del ending
+    del ending  # or an error would be in a cycle with this frame
