@@ -1,11 +1,13 @@
 import struct
+import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
+import tensorhold as th
 from tests import needs
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 7, 4), "u1")
@@ -59,20 +61,47 @@ def test_an_image_keeps_its_channels_and_depth(loaded, tmp_path, file, pixels):
 
 @pytest.mark.parametrize("channels", [2, 3, 4])
 def test_16_bit_colour_png_keeps_its_low_bytes(loaded, tmp_path, channels):
+    needs.module("imagecodecs")
     assert_equal(loaded(write_deep_png(tmp_path / "x.png", DEEP[..., :channels])), DEEP[..., :channels])
 
 
-@pytest.mark.parametrize("options", [{"byteorder": "<"}, {"byteorder": ">"}, {"compression": "zlib"}])
-@pytest.mark.parametrize("channels", [1, 3])
-def test_16_bit_tiff_keeps_its_low_bytes(loaded, tmp_path, channels, options):
-    needs.module("tifffile").imwrite(tmp_path / "x.tif", DEEP[..., :channels].squeeze(), **options)
-    assert_equal(loaded(tmp_path / "x.tif"), DEEP[..., :channels])
+@pytest.mark.parametrize(
+    ("file", "pixels", "options"),
+    [
+        *(("x.jp2", DEEP[..., :channels], {}) for channels in (1, 3, 4)),
+        ("x.jp2", DEEP[..., :1] >> 4, {"bitspersample": 12}),
+        ("x.jp2", DEEP[..., :1].view("i2"), {}),
+        ("x.j2k", DEEP[..., :3], {"codecformat": "j2k"}),
+        ("x.j2k", RGB, {"codecformat": "j2k"}),
+        *(("x.avif", DEEP[..., :channels] >> 6, {"bitspersample": 10, "level": 100}) for channels in (1, 3, 4)),
+    ],
+)
+def test_deep_jpeg_2000_and_avif_keep_their_values(loaded, tmp_path, file, pixels, options):
+    codecs = needs.module("imagecodecs")
+    encode = codecs.avif_encode if file == "x.avif" else codecs.jpeg2k_encode
+    (tmp_path / file).write_bytes(encode(np.ascontiguousarray(pixels.squeeze()), **options))
+    assert_equal(loaded(tmp_path / file), pixels)
 
 
-def test_32_bit_tiff_keeps_its_sign(loaded, tmp_path):
-    for pixels in (np.uint32([[[1], [2**32 - 1]]]), np.int32([[[1], [-1]]])):
-        needs.module("tifffile").imwrite(tmp_path / "x.tif", pixels[..., 0])
-        assert_equal(loaded(tmp_path / "x.tif"), pixels)
+def test_16_bit_ppm_keeps_its_low_bytes(loaded, tmp_path):
+    pixels = DEEP[..., :3]
+    for kind, samples in ((6, pixels.astype(">u2").tobytes()), (3, " ".join(map(str, pixels.flat)).encode())):
+        (tmp_path / "x.ppm").write_bytes(b"P%d\n# 8 bits?\n7 5\n65535\n" % kind + samples)
+        assert_equal(loaded(tmp_path / "x.ppm"), pixels)
+
+
+def test_without_the_extra_deep_colour_is_refused_and_not_reduced(local_store, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    with pytest.raises(th.FailedPreconditionError, match=r"x\.png.*the images extra"):
+        local_store.load(write_deep_png(tmp_path / "x.png", DEEP))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_undone_as_pillow_does_it(loaded, tmp_path, orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    with Image.open(path := write(tmp_path / "x.png", RGB, exif=exif)) as image:
+        assert_equal(loaded(path), np.asarray(ImageOps.exif_transpose(image)))
 
 
 def test_a_palette_gives_its_colours_and_its_transparency(loaded, tmp_path):

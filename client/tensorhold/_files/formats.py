@@ -10,8 +10,8 @@ from tensorhold._shared.errors import InvalidArgumentError, quote
 
 INDEX_SUFFIX = ".safetensors.index.json"
 IMAGE_SUFFIXES = (
-    *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".webp", ".avif"),
-    *(".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".tga"),
+    *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".btf", ".svs", ".webp", ".avif"),
+    *(".bmp", ".gif", ".pbm", ".pgm", ".ppm", ".pnm", ".jp2", ".j2k", ".tga", ".apng"),
 )
 
 _WRITABLE = {

@@ -51,11 +51,13 @@ def read_batch(folder: Path, paths: Sequence[Path]) -> list[Incoming]:
     described: dict[Path, Picture] = {}
     parallel.run(lambda path: described.setdefault(path, describe(path)), paths)
     first, *_ = pictures = [described[path] for path in paths]
+    has_bands = any(picture.bands for picture in pictures)
     for picture in pictures:
         name = quote(picture.path.name)
         if picture.frames > 1:
             raise InvalidArgumentError(f"{name} has {picture.frames} frames, and is a batch by itself. Load it alone")
-        if (picture.height, picture.width, picture.dtype) != (first.height, first.width, first.dtype):
+        alike = (picture.height, picture.width, picture.dtype) == (first.height, first.width, first.dtype)
+        if not alike or (has_bands and picture.channels != first.channels):
             raise InvalidArgumentError(
                 f"a batch needs images of one size and depth, but {quote(first.path.name)} is {first} and "
                 f"{name} is {picture}. Name the files instead of the folder, to make a tensor of each"
