@@ -186,16 +186,18 @@ class Index(_message.Message):
 class Loan(_message.Message):
     __slots__ = ("mappings", "mapping_indices", "offsets", "window")
     class Mapping(_message.Message):
-        __slots__ = ("offset", "nbytes", "gpu_uuid", "shared")
+        __slots__ = ("offset", "nbytes", "gpu_uuid", "shared", "allocation_id")
         OFFSET_FIELD_NUMBER: _ClassVar[int]
         NBYTES_FIELD_NUMBER: _ClassVar[int]
         GPU_UUID_FIELD_NUMBER: _ClassVar[int]
         SHARED_FIELD_NUMBER: _ClassVar[int]
+        ALLOCATION_ID_FIELD_NUMBER: _ClassVar[int]
         offset: int
         nbytes: int
         gpu_uuid: bytes
         shared: bool
-        def __init__(self, offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., gpu_uuid: _Optional[bytes] = ..., shared: bool = ...) -> None: ...
+        allocation_id: bytes
+        def __init__(self, offset: _Optional[int] = ..., nbytes: _Optional[int] = ..., gpu_uuid: _Optional[bytes] = ..., shared: bool = ..., allocation_id: _Optional[bytes] = ...) -> None: ...
     class Window(_message.Message):
         __slots__ = ("nbytes", "slot_bytes")
         NBYTES_FIELD_NUMBER: _ClassVar[int]
