@@ -139,6 +139,13 @@ def test_colours_and_orientation_are_pillows_whichever_library_reads_them(
     check(expected)
 
 
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_ycbcr_becomes_rgb(local_store, path, compression):
+    Image.fromarray(pixels := noise((6, 8, 3))).convert("YCbCr").save(path, compression=compression)
+    local_store.load(path)
+    np.testing.assert_allclose(local_store.get("x").astype(int), pixels, atol=3)  # two conversions have rounded
+
+
 def test_bands_are_not_mixed_with_colours_in_a_folder(tifffile, tmp_path, refused):
     tifffile.imwrite(tmp_path / "a.tif", noise((5, 7)))
     tifffile.imwrite(tmp_path / "b.tif", noise((5, 7, 3)), photometric="minisblack", planarconfig="contig")

@@ -37,7 +37,8 @@ _EXTENDED_NAMES = _COMPUTED_NAMES + _CAST_ONLY_NAMES
 def _from_ml_dtypes(name: str) -> DType:
     import ml_dtypes  # only when it is needed, since its import takes longer than all of ours
 
-    return np.dtype(getattr(ml_dtypes, name))
+    dtype: DType = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def extended() -> tuple[DType, ...]:

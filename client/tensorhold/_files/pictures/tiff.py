@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from PIL import Image
 from PIL.ExifTags import Base as Tag
 
 from tensorhold._files.pictures import tiff_tags as tags
@@ -125,6 +126,8 @@ def _as_colours(page: Any, pixels: Array) -> Array:
         return np.concatenate([colours, pixels[..., 1:]], axis=-1) if pixels.shape[-1] > 1 else colours
     if photometric == tags.YCBCR and page.compression in tags.JPEG and page.planarconfig == 1:
         return pixels  # the decoder has made it RGB
+    if photometric == tags.YCBCR and (pixels.dtype, pixels.shape[-1]) == (UINT8, 3):
+        return np.asarray(Image.frombytes("YCbCr", pixels.shape[1::-1], pixels.tobytes()).convert("RGB"))
     if photometric in (tags.YCBCR, tags.LAB):
         raise InvalidArgumentError(
             f"its colours are {page.photometric.name}, in a form that is not read. Save it as RGB"

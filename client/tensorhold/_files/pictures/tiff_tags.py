@@ -57,7 +57,7 @@ def _is_ordinary(page: TiffImagePlugin.ImageFileDirectory_v2) -> bool:
     if (
         compression not in _COMPRESSIONS
         or photometric not in _COLOURS
-        or (photometric == YCBCR and compression not in JPEG)
+        or (photometric == YCBCR and compression == 1)  # libtiff converts it, but reads only compressed pages
         or (samples > 1 and page.get(Tag.PlanarConfiguration, 1) != 1)
         or page.get(Tag.NewSubfileType, 0) & PREVIEW_OR_MASK
         or page.get(_IMAGE_DEPTH, 1) != 1
