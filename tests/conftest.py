@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +10,8 @@ from hypothesis import HealthCheck, settings
 import tensorhold as th
 from tests import needs
 from tests.servers import eventually, nothing_is_pinned
+
+KERNEL_CACHE = Path(__file__).parents[1] / "build/test-cache"  # kept between runs, so that reruns are quick
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -18,13 +21,17 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_environment():
-    """No test may find the user's own server, or leave files among its."""
+    """No test may find the user's own server, or leave files among its files and its compiled kernels."""
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(prefix="th") as folder:
         for name in list(os.environ):
             if name.startswith("TENSORHOLD_") and not name.startswith("TENSORHOLD_TEST_"):
                 patch.delenv(name)
         patch.setenv("TENSORHOLD_RUNTIME_DIR", folder)
         patch.setenv("XDG_DATA_HOME", folder)
+        if "HF_HOME" not in os.environ:  # downloaded models stay where they are
+            patch.setenv("HF_HOME", f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/huggingface")
+        patch.setenv("XDG_CACHE_HOME", str(KERNEL_CACHE))
+        patch.setenv("CUPY_CACHE_DIR", str(KERNEL_CACHE / "cupy"))
         yield
 
 
