@@ -8,6 +8,8 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from safetensors.numpy import save_file
 
 import tensorhold as th
 from tensorhold._cli import demo
+from tensorhold._shared.cards import find_card
 from tests import needs
 from tests.servers import COMMAND, Server
 
@@ -106,6 +109,40 @@ def test_a_client_command_loads_no_device_code(local_store):
     imports = start(local_store, "health", env={"PYTHONPROFILEIMPORTTIME": "1"}).communicate()[1]
     assert "grpc_health" in imports
     assert not re.search(r"tensorhold_server\.devices|numba|cupy|pyopencl|PIL", imports)
+
+
+def test_the_clients_commands_work_without_what_only_unix_has(local_store, tmp_path):
+    program = """
+        import os, select, signal, socket, sys
+        # These make their own arrangements.
+        import concurrent.futures.thread, grpc, multiprocessing.reduction, numpy, rich.console, tempfile, typer
+        import zoneinfo
+
+        for module, names in {
+            os: "fork register_at_fork geteuid getuid set_blocking memfd_create eventfd O_CLOEXEC O_DIRECTORY"
+            " O_NOFOLLOW sched_getaffinity sched_setaffinity sched_yield pread preadv posix_fadvise fdatasync",
+            select: "poll epoll",
+            signal: "SIGHUP SIGKILL SIGALRM SIGPIPE SIGUSR1 setitimer pthread_sigmask",
+            socket: "AF_UNIX CMSG_SPACE SCM_RIGHTS MSG_NOSIGNAL MSG_CMSG_CLOEXEC MSG_DONTWAIT",
+        }.items():
+            for name in names.split():
+                delattr(module, name)
+        sys.modules.update(fcntl=None, resource=None, termios=None)
+        sys.platform = "win32"
+        from tensorhold_server.__main__ import main
+        main()
+    """
+    environment = {"TENSORHOLD_ADDRESS": local_store.address, "TENSORHOLD_TOKEN": find_card(local_store.address).token}
+
+    def run(*arguments):
+        command = [sys.executable, "-c", textwrap.dedent(program), *arguments]
+        return subprocess.run(command, env={**os.environ, **environment}, cwd=tmp_path, **PIPES)
+
+    np.save(tmp_path / "x.npy", np.arange(1 << 20))
+    assert run("put", "x.npy").stderr == ""
+    assert run("get", "x", "y.npy").stderr == ""
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), np.arange(1 << 20))
+    assert "the server needs Linux" in run("serve", "--listen", "127.0.0.1:0", "--no-persist").stderr
 
 
 def test_the_shell_is_offered_names_that_are_safe_to_evaluate(local_store):

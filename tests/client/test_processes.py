@@ -174,6 +174,23 @@ def test_ten_thousand_views_fit_a_limit_of_1024_files():
         assert client.stdout.read() == "True\n"
 
 
+def test_a_store_works_from_a_finalizer_at_exit(host_store):
+    program = """
+        class Saver:
+            def __init__(self, store):
+                self.store, self.view = store, store.view("t")
+            def __del__(self):
+                self.store.put("copy", self.view)
+
+        store = th.connect(sys.argv[1], transport=sys.argv[2])
+        store.put("t", [1, 2])
+        saver = Saver(store)
+    """
+    with python(program, host_store.address, host_store.transport) as client:
+        assert client.wait(60) == 0
+    assert host_store.get("copy").tolist() == [1, 2]
+
+
 def can_unshare():
     return os.geteuid() == 0 and shutil.which("unshare") and not subprocess.run(["unshare", "-pf", "true"]).returncode
 

@@ -1,6 +1,7 @@
 """Starting a thread where Ctrl-C may come."""
 
 import _thread
+import sys
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -11,6 +12,8 @@ def start_daemon(name: str, target: Callable[[], object]) -> None:
 
     An interrupt within `Thread.start` can leave a lock held that the new thread needs, so a bare thread calls it.
     """
+    if sys.is_finalizing():  # the thread would never run, and the wait for it would never end
+        raise RuntimeError("cannot start a thread while the interpreter exits")
     failure: SimpleQueue[RuntimeError | None] = SimpleQueue()
 
     def start() -> None:

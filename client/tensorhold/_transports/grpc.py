@@ -95,7 +95,7 @@ class GrpcTransport(Transport):
         self, method: wire.Method, requests: bytes | wire.Stream, *, owned: bool = False, waits: float = 0
     ) -> Exchange:
         deadline = DEADLINE.get() + waits if self._timeout else math.inf
-        relayed = relay.is_needed()
+        relayed = relay.on_main_thread()
         channel = self._channels.get(relayed) or self._add_channel(relayed)
         failures: list[Exception] = []
         invoke, sent = channel.single[method.name], requests

@@ -43,14 +43,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_relay.cache_clear)
 
 
-def is_needed() -> bool:
-    """Once the interpreter is finalizing, no other thread runs."""
-    return threading.get_ident() == threading.main_thread().ident and not sys.is_finalizing()
+def on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
 
 
 def call(job: Callable[[], Result]) -> Result:
     """Run `job` where no signal handler does. If the wait is interrupted, it runs on, and the caller must stop it."""
-    if not is_needed():
+    if not on_main_thread() or sys.is_finalizing():  # by then, no other thread runs
         return job()
     relay = _relay()
     outcome: SimpleQueue[tuple[Result, BaseException | None]] = SimpleQueue()
