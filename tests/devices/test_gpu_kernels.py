@@ -74,7 +74,7 @@ def check_reorder(rig, array, before, after, target=None):
     expected, affine = array, None
     if target:
         affine = Affine(*sample((2, array.shape[1]), seed=1))
-        scale, bias = (table[:, None, None] for table in affine)
+        scale, bias = (table[:, None, None] for table in (affine.scale, affine.bias))
         expected = oracle.cast(array.astype(np.float32) * scale + bias, target)
     src, dst = spec_of(array, before), spec_of(expected, after)
     plan = plan_reorder(src, dst, None, affine, affine and before.index("C"))
@@ -254,7 +254,7 @@ def test_offsets_beyond_32_bits_reach_their_elements():
 
 def test_large_work_neither_waits_for_its_specialised_program_nor_needs_it(gpu, monkeypatch, caplog):
     array = sample((2, 7, 4, 5), "int16")
-    check_reorder(gpu, array, "NCHW", "NHWC", "float64")
+    check_reorder(gpu, array, "NCHW", "NHWC", "float16")
     check(gpu, array, "asum")
     proceed = threading.Event()
 
@@ -265,7 +265,7 @@ def test_large_work_neither_waits_for_its_specialised_program_nor_needs_it(gpu, 
     monkeypatch.setattr(gpu.device, "_compile", hang_and_fail)
     monkeypatch.setattr(gpu.device, "specialise_from", 0)
     try:
-        check_reorder(gpu, array, "NCHW", "NHWC", "float64")
+        check_reorder(gpu, array, "NCHW", "NHWC", "float16")
         check(gpu, array, "asum")
         assert not gpu.device.programs.wait(0)
     finally:

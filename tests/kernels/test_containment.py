@@ -130,7 +130,8 @@ def test_a_worker_compiles_a_kernel_once_and_is_replaced_when_dead_or_full(monke
 
     def compile_with(comment):
         definition = Definition(f"{OPENCL}{comment}", "spin", ((IN_OUT.kind, "float32"),))
-        pool.run("cpu", Job(definition, [], [], [], [], []), (), lambda: None)
+        with pool.hired("cpu", lambda: None) as worker:
+            worker.run(Job(definition, [], [], [], [], []), (), lambda: None)
         return list(pool._idle)
 
     try:

@@ -1,7 +1,7 @@
 """The CUDA driver calls that share GPU memory between processes, for the server and the client alike."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property
 from typing import Any
@@ -9,7 +9,8 @@ from typing import Any
 from tensorhold._shared.errors import FailedPreconditionError, OutOfMemoryError
 from tensorhold._shared.sizes import round_up
 
-OUT_OF_MEMORY = 2  # in the driver's status codes and the runtime's alike
+OUT_OF_MEMORY, UNAVAILABLE = 2, 46  # in the driver's status codes and the runtime's alike
+_FIRST_WITH_CONTEXT_EVENTS = 12050
 _INIT_CAUSES = {
     3: "CUDA cannot be used in a process forked after it started: use the spawn start method",
     100: "no CUDA GPU is visible",
@@ -35,7 +36,8 @@ def _call(name: str, *arguments: object) -> Any:
     if status == OUT_OF_MEMORY:
         raise OutOfMemoryError("the GPU is out of memory")
     if status:
-        error = DriverError(f"the driver's {name} failed with {status.name}")
+        hint = ", as it does in exclusive-process mode while another process has the GPU" * (status == UNAVAILABLE)
+        error = DriverError(f"the driver's {name} failed with {status.name}{hint}")
         error.status = int(status)
         raise error
     return outputs[0] if outputs else None
@@ -61,8 +63,29 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self._device = _call("cuDeviceGet", ordinal)
-        self.uuid = bytes(_call("cuDeviceGetUuid", self._device).bytes)
+        # Before CUDA 13, the call without the suffix gives all MIG instances of a GPU the same UUID.
+        get_uuid = "cuDeviceGetUuid_v2" if _driver().CUDA_VERSION < 13000 else "cuDeviceGetUuid"
+        self.uuid = bytes(_call(get_uuid, self._device).bytes)
         self.name: str = _call("cuDeviceGetName", 256, self._device).partition(b"\0")[0].decode()
+
+    @property
+    def capability(self) -> int:
+        """Its compute capability, such as 90 for 9.0."""
+        return 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether only one process at a time may use it. Under MPS that process is MPS's own, which all share."""
+        if self._attribute("COMPUTE_MODE") != _driver().CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS:
+            return False
+        try:
+            return not self._attribute("MPS_ENABLED")
+        except DriverError:  # a driver too old to say
+            return True
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(_driver().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_call("cuDeviceGetAttribute", attribute, self._device))
 
     @cached_property
     def _context(self) -> Any:
@@ -82,10 +105,39 @@ class Gpu:
         with self.current():
             _call("cuCtxSynchronize")
 
+    def fence(self) -> Callable[[], None] | None:
+        """What waits, on any thread, for the work queued so far on every stream. None if that has ended already.
+
+        Like `synchronize`, this would ruin a graph capture. The wait does not.
+        """
+        driver = _driver()
+        flags = driver.CUevent_flags
+        with self.current():
+            if min(_call("cuDriverGetVersion"), driver.CUDA_VERSION) < _FIRST_WITH_CONTEXT_EVENTS:
+                _call("cuCtxSynchronize")
+                return None
+            event = _call("cuEventCreate", flags.CU_EVENT_BLOCKING_SYNC | flags.CU_EVENT_DISABLE_TIMING)
+            _call("cuCtxRecordEvent", self._context, event)
+            if not driver.cuEventQuery(event)[0]:
+                _call("cuEventDestroy", event)
+                return None
+
+        def wait() -> None:
+            with self.current():
+                _call("cuThreadExchangeStreamCaptureMode", driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+                _call("cuEventSynchronize", event)
+                _call("cuEventDestroy", event)
+
+        return wait
+
     def upload(self, address: int, host_address: int, nbytes: int) -> None:
+        self.start_upload(address, host_address, nbytes)
+        self.synchronize()
+
+    def start_upload(self, address: int, host_address: int, nbytes: int) -> None:
+        """The host's memory may be reused at once, but the bytes have surely landed only after `synchronize`."""
         with self.current():
             _call("cuMemcpyHtoD", address, host_address, nbytes)
-            _call("cuCtxSynchronize")  # from pageable memory, the copy returns before it has landed
 
     def create(self, nbytes: int) -> "Mapping":
         """New exportable memory, with any contents, rounded up to the driver's granularity."""
@@ -145,6 +197,11 @@ class Mapping:
     def close(self) -> None:
         with self.gpu.current(), self._undo:
             _call("cuCtxSynchronize")  # unmapping does not wait for kernels
+
+    def unmap(self) -> None:
+        """As `close`, for a caller who knows that no queued work uses it."""
+        with self.gpu.current():
+            self._undo.close()
 
     def _allow(self, writable: bool) -> None:
         driver = _driver()

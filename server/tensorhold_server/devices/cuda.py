@@ -16,16 +16,17 @@ from tensorhold._shared import cuda, libc, parallel
 from tensorhold._shared.dtypes import UINT8, Array
 from tensorhold._shared.errors import FailedPreconditionError, KernelError
 from tensorhold._shared.sizes import round_up
-from tensorhold_server.devices.base import ALIGNMENT, Device, DeviceLostError, Slab
+from tensorhold_server.devices.base import ALIGNMENT, Device, DeviceLostError, Slab, Span
 from tensorhold_server.devices.gpu import nvrtc
 from tensorhold_server.devices.gpu.device import Address, GpuDevice, GpuSlab, Queue
 from tensorhold_server.devices.gpu.program import THREADS, Launch, Program
+from tensorhold_server.plan.map import plan_bytes
 
 log = logging.getLogger(__name__)
 
 _ERRORS = (cuda.DriverError, cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
-# Faults in memory, links or kernels, after which every call in the process fails.
-_STICKY = frozenset({214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 999})
+# Faults in memory, links, kernels or MPS, after which every call in the process fails.
+FATAL = frozenset({214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911, 999})
 _LEAST_STAGE, _MOST_STAGE = 1 << 20, 16 << 20
 _FOR_EVERY_GPU = 1  # cudaHostRegisterPortable
 _locking = threading.Lock()
@@ -124,13 +125,14 @@ class CudaDevice(GpuDevice):
     def __init__(self, gpu: cuda.Gpu) -> None:
         self._gpu = gpu
         self.name, self.description, self.uuid = f"cuda:{gpu.ordinal}", gpu.name, gpu.uuid
+        nvrtc.check_capability(gpu.capability)
+        self._arch = f"sm_{gpu.capability}"
         with self._driver():
-            self._arch = f"sm_{cupy.cuda.Device(gpu.ordinal).compute_capability}"
-            self._load("")  # so that a compiler that does not suit this GPU or its driver shows now
             # Loans are locks on this empty file, at each slab's address.
             self._ledger = libc.memfd("tensorhold-loans") if self._can_lend() else None
             free, _ = cupy.cuda.runtime.memGetInfo()
         super().__init__(free)
+        self._probe()
 
     def allocate(self, nbytes: int) -> Slab:
         with self._driver():
@@ -144,7 +146,7 @@ class CudaDevice(GpuDevice):
         assert isinstance(slab, _CudaSlab)
         with self._driver():
             if self._ledger is not None:
-                slab.memory.close()
+                slab.memory.unmap()  # every method has waited for its own work
             slab.memory = None
 
     def export(self, slab: Slab) -> int | None:
@@ -179,6 +181,9 @@ class CudaDevice(GpuDevice):
 
     def _can_lend(self) -> bool:
         """Try it, since a driver's capability bits may promise what it cannot do."""
+        if self._gpu.is_exclusive:
+            log.warning("%s is in exclusive-process mode, so views of it will be copies in host memory", self.name)
+            return False
         try:
             with closing(self._gpu.create(1)) as mapping:
                 fd = mapping.export()
@@ -191,6 +196,20 @@ class CudaDevice(GpuDevice):
             return False
         return True
 
+    def _probe(self) -> None:
+        """Run the commonest kernel, so that a compiler that does not suit this GPU or its driver shows now."""
+        sent, received = np.arange(ALIGNMENT, dtype=UINT8), np.zeros(ALIGNMENT, UINT8)
+        slab = self.allocate(2 * ALIGNMENT)
+        try:
+            src, dst = Span(slab, 0, ALIGNMENT), Span(slab, ALIGNMENT, ALIGNMENT)
+            self.write(src, 0, sent)
+            self.map(plan_bytes(ALIGNMENT), src, dst)
+            self.read(dst, 0, received)
+        finally:
+            self.free(slab)
+        if not np.array_equal(sent, received):
+            raise KernelError("a kernel that copies bytes gave other bytes")
+
     @contextmanager
     def _driver(self) -> Iterator[None]:
         try:
@@ -200,7 +219,7 @@ class CudaDevice(GpuDevice):
         except _ERRORS as error:
             if error.status == cuda.OUT_OF_MEMORY:
                 raise MemoryError(str(error)) from error
-            if error.status in _STICKY:
+            if error.status in FATAL:
                 raise DeviceLostError(f"{self.name} failed: {error}") from error
             raise
 
@@ -208,12 +227,9 @@ class CudaDevice(GpuDevice):
         return _Queue()
 
     def _compile(self, program: Program) -> Any:
-        return self._load(program.source("cuda")).get_function(program.kernel.name)
-
-    def _load(self, source: str) -> Any:
         module = cupy.cuda.Module()
-        module.load(nvrtc.cached_cubin(source, self._arch))
-        return module
+        module.load(nvrtc.cached_cubin(program.source("cuda"), self._arch))
+        return module.get_function(program.kernel.name)
 
 
 def open_device(ordinal: int) -> Device:
@@ -223,5 +239,5 @@ def open_device(ordinal: int) -> Device:
         raise FailedPreconditionError(f"there is no such GPU. This process sees {found}")
     try:
         return CudaDevice(gpus[ordinal])
-    except (*_ERRORS, KernelError, MemoryError, DeviceLostError) as error:
+    except (*_ERRORS, FailedPreconditionError, KernelError, MemoryError, DeviceLostError) as error:
         raise FailedPreconditionError(f"{gpus[ordinal].name} is not usable: {error}") from error

@@ -23,4 +23,4 @@ class Runner(ABC):
 
     @abstractmethod
     def run(self, built: Built, job: Job, fds: Sequence[int]) -> float:
-        """Map the regions, run to the end, and unmap them. Returns the kernel's own time."""
+        """Map the regions, run to the end, and unmap those that are lent. Returns the kernel's own time."""

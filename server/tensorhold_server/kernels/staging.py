@@ -1,21 +1,25 @@
 """Giving a worker a launch's tensors, and nothing that lies beside them.
 
 A buffer with a slab to itself is lent as it is. One that has neighbours, or lies on a device that cannot
-lend, is copied to pages of its own on a tray.
+lend, is copied to pages of its own: on a GPU, those of the worker's trays.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeAlias
 
 from tensorhold._shared import framing
-from tensorhold._shared.errors import OutOfMemoryError
 from tensorhold._shared.libc import PAGE
-from tensorhold._shared.sizes import format_size, round_up
+from tensorhold._shared.sizes import round_up
+from tensorhold_server.devices.base import Slab
 from tensorhold_server.engine import moves
 from tensorhold_server.kernels.job import Region
+from tensorhold_server.kernels.trays import Trays
 from tensorhold_server.memory import Buffer, Pins, Pool, loans
+
+_Rooms: TypeAlias = dict[int, int]  # the bytes, in whole pages, for the copy of each slot, by its number
 
 
 class Slot(NamedTuple):
@@ -27,7 +31,7 @@ class Slot(NamedTuple):
 
 
 @contextmanager
-def staged(pins: Pins, pool: Pool, slots: Sequence[Slot]) -> Iterator[tuple[list[Region], list[int]]]:
+def staged(pins: Pins, pool: Pool, slots: Sequence[Slot], trays: Trays) -> Iterator[tuple[list[Region], list[int]]]:
     """A region for each slot, and their descriptors. A clean exit leaves what was written in the results."""
     lender = pool if pool.lends else pins.memory.host
     lent = {
@@ -38,40 +42,57 @@ def staged(pins: Pins, pool: Pool, slots: Sequence[Slot]) -> Iterator[tuple[list
     for own in lent.values():  # the rest of its last page, or of its GPU slab, may hold a deleted tensor's bytes
         mapped = own.slab.nbytes if own.slab.host is None else round_up(own.nbytes, PAGE)
         _zero_from(pins, Buffer(own.slab, 0, mapped, lender, None), own.nbytes)
+    rooms: dict[bool, _Rooms] = {}
+    for number, slot in enumerate(slots):
+        if number not in lent:
+            rooms.setdefault(bool(slot.result), {})[number] = round_up(slot.nbytes or 1, PAGE)
     fds: list[int] = []
-    with ExitStack() as stack:
-        for writable in (False, True):  # a GPU maps a whole slab one way
-            numbers = [n for n, slot in enumerate(slots) if n not in lent and bool(slot.result) == writable]
-            if numbers:
-                lent.update(zip(numbers, _tray(pins, stack, lender, [slots[n].nbytes for n in numbers]), strict=True))
-        pairs = [(slot, lent[number]) for number, slot in enumerate(slots)]
+    try:
+        if lender is pins.memory.host:
+            for group in rooms.values():
+                whole = pins.allocate(lender, sum(group.values()) + PAGE, passing=True)
+                lent |= _lay_out(group, lender, whole.slab, round_up(whole.offset, PAGE))
+            copies: dict[int, Buffer] = {}
+            regions: dict[int, Region] = {}
+        else:
+            copies, regions = _on_trays(trays, lender, rooms, fds)
+        pairs = [(slot, lent.get(number) or copies[number]) for number, slot in enumerate(slots)]
         for slot, buffer in pairs:
             if buffer is not slot.start:
                 _fill(pins, buffer, slot.start)
-        stack.callback(framing.close_all, fds)
-        yield _lend([buffer for _, buffer in pairs], {buffer for slot, buffer in pairs if slot.result}, fds), fds
+        writable = {buffer for slot, buffer in pairs if slot.result}
+        regions.update(zip(lent, _lend(list(lent.values()), writable, fds), strict=True))
+        yield [regions[number] for number in range(len(slots))], fds
         for slot, buffer in pairs:
             if slot.result and slot.result is not buffer:
                 moves.copy_bytes(buffer, slot.result)
+    finally:
+        framing.close_all(fds)
+        trays.trim()
 
 
-def _tray(pins: Pins, stack: ExitStack, pool: Pool, sizes: Sequence[int]) -> list[Buffer]:
-    """Whole pages for each size, which last as long as the stack."""
-    rooms = [round_up(nbytes or 1, PAGE) for nbytes in sizes]
-    if pool is pins.memory.host:
-        whole = pins.allocate(pool, sum(rooms) + PAGE, passing=True)
-        slab, first = whole.slab, round_up(whole.offset, PAGE)
-    else:
-        try:
-            slab, first = pool.device.allocate(sum(rooms)), 0
-        except MemoryError:
-            raise OutOfMemoryError(
-                f"copies of its tensors need {format_size(sum(rooms))} more than {pool.device.name} can give now"
-            ) from None
-        stack.callback(pool.device.free, slab)
-        rooms[-1] += slab.nbytes - sum(rooms)
-    starts = itertools.accumulate(rooms, initial=first)
-    return [Buffer(slab, start, room, pool, None) for start, room in zip(starts, rooms, strict=False)]
+def _on_trays(
+    trays: Trays, pool: Pool, rooms: Mapping[bool, _Rooms], fds: list[int]
+) -> tuple[dict[int, Buffer], dict[int, Region]]:
+    """The buffers cover the whole of each tray, so that filling them leaves nothing of an earlier launch."""
+    buffers, regions = {}, {}
+    sizes = {writable: sum(group.values()) for writable, group in rooms.items()}
+    for writable, tray in trays.fit(pool.device, sizes).items():
+        group = dict(rooms[writable])
+        group[max(group)] += tray.slab.nbytes - sizes[writable]
+        for number, buffer in _lay_out(group, pool, tray.slab, 0).items():
+            buffers[number] = buffer
+            regions[number] = Region(len(fds), buffer.offset, buffer.nbytes, writable, tray.slab.nbytes, tray.number)
+        fds.append(os.dup(tray.fd))
+    return buffers, regions
+
+
+def _lay_out(rooms: _Rooms, pool: Pool, slab: Slab, first: int) -> dict[int, Buffer]:
+    starts = itertools.accumulate(rooms.values(), initial=first)
+    return {
+        number: Buffer(slab, start, room, pool, None)
+        for (number, room), start in zip(rooms.items(), starts, strict=False)
+    }
 
 
 def _fill(pins: Pins, buffer: Buffer, contents: Buffer | None) -> None:
@@ -89,7 +110,7 @@ def _zero_from(pins: Pins, buffer: Buffer, start: int) -> None:
 
 
 def _lend(buffers: Sequence[Buffer], writable: set[Buffer], fds: list[int]) -> list[Region]:
-    loan = loans.lend(buffers, fds, writable)
+    before, loan = len(fds), loans.lend(buffers, fds, writable)
     mappings = list(loan.mappings)
     # A mapping's memory is its last descriptor: a GPU's comes after the one that holds the lock.
     ends = list(itertools.accumulate(2 if mapping.gpu_uuid else 1 for mapping in mappings))
@@ -97,5 +118,7 @@ def _lend(buffers: Sequence[Buffer], writable: set[Buffer], fds: list[int]) -> l
     for buffer, index, offset in zip(buffers, loan.mapping_indices, loan.offsets, strict=True):
         mapping = mappings[index]
         slab_bytes = mapping.nbytes if mapping.gpu_uuid else 0
-        regions.append(Region(ends[index] - 1, mapping.offset + offset, buffer.nbytes, mapping.shared, slab_bytes))
+        regions.append(
+            Region(before + ends[index] - 1, mapping.offset + offset, buffer.nbytes, mapping.shared, slab_bytes)
+        )
     return regions

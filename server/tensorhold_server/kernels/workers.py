@@ -10,13 +10,14 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from tensorhold._shared.errors import ERROR_OF, KernelError, UnavailableError
 from tensorhold._shared.framing import ERROR, LAST, Line
 from tensorhold_server.alarm import Alarm
 from tensorhold_server.kernels.job import BUILDING, FAULT, RUNNING, Job, Outcome, encode
+from tensorhold_server.kernels.trays import Trays
 
 MOST_WORKERS = 8  # busy at once; further launches wait
 MOST_BUILDS = 256  # by one worker. Replacing it is the one way to empty every cache of a driver
@@ -25,8 +26,9 @@ _SPARE_SECONDS = 30.0  # that a device keeps more than one idle worker
 _CHECK_SECONDS = 0.2
 
 
-class _Worker:
-    def __init__(self, device: str) -> None:
+class WorkerProcess:
+    def __init__(self, device: str, time_limit: float) -> None:
+        self._time_limit, self.trays = time_limit, Trays()
         self.device, self.builds, self.idle_since = device, 0, 0.0
         self.ready = True  # for another job
         self._caches = tempfile.mkdtemp(prefix="tensorhold-kernels-")
@@ -47,7 +49,9 @@ class _Worker:
         self._poller = select.poll()
         self._poller.register(ours, select.POLLIN)
 
-    def run(self, job: Job, fds: Sequence[int], limit: float, check: Callable[[], None]) -> Outcome:
+    def run(self, job: Job, fds: Sequence[int], check: Callable[[], None]) -> Outcome:
+        """`check` is called now and then, and raises to give the launch up."""
+        limit = self._time_limit
         self.ready, running = False, bool(self.builds)
         try:
             self._line.send(LAST, 0, encode(job), fds)
@@ -77,6 +81,7 @@ class _Worker:
             os.killpg(self.process.pid, signal.SIGKILL)  # with any linker that its driver started
         self.process.communicate()
         self._line.close()
+        self.trays.close()
         shutil.rmtree(self._caches, ignore_errors=True)
 
     def _hears(self, seconds: float, check: Callable[[], None]) -> bool:
@@ -106,18 +111,19 @@ class Workers:
         self._time_limit = time_limit
         self._places = threading.Semaphore(MOST_WORKERS)
         self._lock = threading.Lock()
-        self._idle: list[_Worker] = []  # the latest, whose kernels are warmest, last
+        self._idle: list[WorkerProcess] = []  # the latest, whose kernels are warmest, last
         self._closed = False
         self._retirer = Alarm("kernel worker retirer", self._retire_spares)
 
-    def run(self, device: str, job: Job, fds: Sequence[int], check: Callable[[], None]) -> Outcome:
-        """`check` is called now and then, and raises to give the launch up."""
+    @contextmanager
+    def hired(self, device: str, check: Callable[[], None]) -> Iterator[WorkerProcess]:
+        """A worker for one job. `check` is called now and then while all are busy, and raises to give up."""
         while not self._places.acquire(timeout=_CHECK_SECONDS):
             check()
         try:
             worker = self._take(device)
             try:
-                return worker.run(job, fds, self._time_limit, check)
+                yield worker
             finally:
                 self._give_back(worker)
         finally:
@@ -129,7 +135,7 @@ class Workers:
         for worker in idle:
             worker.stop()
 
-    def _take(self, device: str) -> _Worker:
+    def _take(self, device: str) -> WorkerProcess:
         while True:
             with self._lock:
                 if not (worker := next((each for each in reversed(self._idle) if each.device == device), None)):
@@ -138,9 +144,9 @@ class Workers:
             if worker.process.poll() is None:
                 return worker
             worker.stop()
-        return _Worker(device)
+        return WorkerProcess(device, self._time_limit)
 
-    def _give_back(self, worker: _Worker) -> None:
+    def _give_back(self, worker: WorkerProcess) -> None:
         with self._lock:
             if worker.ready and worker.builds < MOST_BUILDS and not self._closed:
                 worker.idle_since = time.monotonic()

@@ -81,12 +81,13 @@ def launch(store: Store, call: Call, request: pb.LaunchRequest) -> pb.LaunchResp
             return pb.LaunchResponse(lists=_compile(store, call, kernel, _likely_pool(store.memory, kernel)).lists)
         launches.check_range(request)
         arguments = _Arguments(request)
-        with store.registry.claim({part.name for part in arguments.parts if part.written}) as claim:
+        with store.registry.claim({part.name for part in arguments.parts if part.written}, None, call) as claim:
             values, pool = _resolve(store, call, request, arguments)
             if 0 in request.global_size:
                 outcome = _compile(store, call, kernel, pool)
             else:
                 outcome, results = _run(store, call, request, arguments, values, pool)
+                claim.confirm()
                 changes = _successors(call.pins, values, results)
                 claim.commit(changes)
                 values |= changes
@@ -116,7 +117,9 @@ def _resolve(
 
 def _compile(store: Store, call: Call, kernel: pb.Kernel, pool: Pool) -> Outcome:
     assert store.workers is not None
-    return store.workers.run(pool.device.name, Job(_definition(kernel), [], [], [], [], []), (), _watch(store, call))
+    check = _watch(store, call)
+    with store.workers.hired(pool.device.name, check) as worker:
+        return worker.run(Job(_definition(kernel), [], [], [], [], []), (), check)
 
 
 def _run(
@@ -130,9 +133,13 @@ def _run(
         result = call.pins.allocate(pool, nbytes, passing=value.live and bool(buffer)) if part.written else None
         slots[part] = Slot(nbytes, buffer if part in arguments.kept else None, result)
     sizes = map(list, (request.global_size, request.local_size, request.offset))
-    with staged(call.pins, pool, list(slots.values())) as (regions, fds):
+    check = _watch(store, call)
+    with (
+        store.workers.hired(pool.device.name, check) as worker,
+        staged(call.pins, pool, list(slots.values()), worker.trays) as (regions, fds),
+    ):
         job = Job(_definition(request.kernel), arguments.values, regions, *sizes)
-        outcome = store.workers.run(pool.device.name, job, fds, _watch(store, call))
+        outcome = worker.run(job, fds, check)
     return outcome, {part: slot.result for part, slot in slots.items() if slot.result}
 
 

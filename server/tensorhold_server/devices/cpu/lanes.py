@@ -29,9 +29,9 @@ def reduce(sweep: Sweep, src: Array, chunk: int, depth: int) -> State:
     @np.errstate(all="ignore")
     def reduce_block(work: tuple[int, tuple[slice, ...]]) -> None:
         start, tile = work
-        block = values[start : start + chunk][:, *tile]
+        block, number = values[start : start + chunk, *tile], start // chunk
         for field, found in zip(states, _chunk_state(sweep, block, start, depth), strict=True):
-            field[start // chunk, *tile] = found
+            field[number : number + 1, *tile] = found
 
     columns = tiles(sweep.shape, max(_BLOCK // min(chunk, sweep.length), _FEWEST_COLUMNS))
     parallel.run(reduce_block, list(itertools.product(range(0, sweep.length, chunk), columns)))

@@ -13,6 +13,7 @@ from cuda.bindings import nvrtc
 from tensorhold._shared.errors import FailedPreconditionError, KernelError
 
 EXACT = ("--ftz=false", "--fmad=false")
+_OLDEST_OF_CUDA_12 = 50
 
 
 class Compiled(NamedTuple):
@@ -35,6 +36,22 @@ def compile_cuda(source: str, arch: str, options: Sequence[str] = ()) -> Compile
         return Compiled(_output(program, "CUBIN"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def check_capability(capability: int) -> None:
+    """Refuse a GPU that this NVRTC has no code generator for. `capability` is such as 90, for 9.0."""
+    supported, (major, minor) = _call("nvrtcGetSupportedArchs"), _call("nvrtcVersion")
+    if capability in supported:
+        return
+    if capability >= min(supported):
+        remedy = "Install tensorhold with the cuda13 extra" if major < 13 else "Upgrade the nvidia-cuda-nvrtc package"
+    elif capability >= _OLDEST_OF_CUDA_12:
+        remedy = "Install tensorhold with the cuda12 extra, in place of cuda13"
+    else:
+        remedy = "It is too old for CUDA 12 too"
+    raise FailedPreconditionError(
+        f"CUDA {major}.{minor} does not compile for compute capability {capability / 10}. {remedy}"
+    )
 
 
 def cached_cubin(source: str, arch: str) -> bytes:

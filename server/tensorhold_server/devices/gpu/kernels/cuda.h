@@ -11,7 +11,11 @@ typedef long long i64;
 // Left to aim at full occupancy, the assembler spills registers and spaces out the loads.
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2)
 #define FUNCTION static __device__ __forceinline__
+#if __CUDA_ARCH__ >= 700
 #define BY_VALUE const __grid_constant__
+#else
+#define BY_VALUE const  // older GPUs may copy the parameters for each thread
+#endif
 #define GLOBAL
 #define LOCAL
 #define SHARED __shared__
