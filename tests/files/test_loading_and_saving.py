@@ -202,3 +202,27 @@ def test_a_save_below_a_file_names_the_path_and_not_the_draft(local_store, tmp_p
     (tmp_path / "file").touch()
     with pytest.raises(NotADirectoryError, match=r"file/x\.npy"):
         local_store.save(tmp_path / "file/x.npy")
+
+
+def test_numpy_files_are_read_by_content_as_numpy_does(local_store, tmp_path):
+    with (tmp_path / "one.npz").open("wb") as one, (tmp_path / "many.npy").open("wb") as many:
+        np.save(one, [1, 2])
+        np.savez(many, key=[3])
+    local_store.load([tmp_path / "one.npz", tmp_path / "many.npy"])
+    assert {name: local_store.get(name).tolist() for name in local_store} == {"one": [1, 2], "key": [3]}
+
+
+def test_the_short_names_of_a_suffix_and_of_dtypes_are_understood(local_store, tmp_path):
+    local_store.put("x", [1.5])
+    local_store.save(tmp_path / "x.safetensors")
+    path = (tmp_path / "x.safetensors").rename(tmp_path / "ae.sft")
+    for short, name in {"BF16": "bfloat16", "fp16": "float16", "fp32": "float32"}.items():
+        local_store.load(path, dtype=short)
+        assert (local_store["x"].dtype.name, local_store.get("x").tolist()) == (name, [1.5])
+
+
+def test_an_open_file_or_a_folder_in_place_of_a_path_is_explained(local_store, tmp_path):
+    with pytest.raises(th.InvalidArgumentError, match="it is a folder"):
+        local_store.save(tmp_path)
+    with (tmp_path / "x.npy").open("wb+") as file, pytest.raises(th.InvalidArgumentError, match="takes a path"):
+        local_store.load(file)

@@ -21,7 +21,7 @@ _WRITABLE = {
     ".npz": "npz",
     ".binaryproto": "blob",
 }
-_READABLE = _WRITABLE | dict.fromkeys(IMAGE_SUFFIXES, "images")
+_READABLE = _WRITABLE | {".sft": "safetensors"} | dict.fromkeys(IMAGE_SUFFIXES, "images")
 _PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".pickle")
 
 # A variant stands after ".index", or before it in older checkpoints: model.safetensors.index.fp16.json.
@@ -50,11 +50,18 @@ def refuse_pickles(paths: Iterable[Path]) -> None:
 def reader(path: Path) -> ModuleType:
     """A module with `read(path, stack)`, which gives `Incoming` tensors."""
     refuse_pickles([path])
+    if has_suffix(path, (".npy", ".npz")) and path.is_file():  # numpy.load goes by content, so mix-ups go unnoticed
+        with path.open("rb") as file:
+            return import_module(f"{__package__}.{'npz' if file.read(2) == b'PK' else 'npy'}")
     return _module(path, _READABLE)
 
 
 def writer(path: Path) -> ModuleType:
     """A module with `write(path, tensors)`, which takes `Outgoing` tensors."""
+    if path.is_dir() and not path.suffix:
+        raise InvalidArgumentError(
+            f"it is a folder. Name a file in it, such as model.safetensors or model{INDEX_SUFFIX}"
+        )
     return _module(path, _WRITABLE)
 
 

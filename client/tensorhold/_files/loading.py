@@ -62,6 +62,8 @@ def load(
 
 @builder
 def _paths(paths: Any) -> list[Path]:
+    if isinstance(paths, bytes) or hasattr(paths, "read"):  # both iterate, but not over paths
+        raise InvalidArgumentError(f"a load takes a path or a list of them, and not a {type(paths).__name__}")
     return list(map(as_path, [paths] if isinstance(paths, str | os.PathLike) else paths))
 
 

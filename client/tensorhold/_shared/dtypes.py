@@ -31,6 +31,7 @@ _CANONICAL = {dtype: dtype for dtype in (*_NATIVE, *_PACKED.values())}
 _COMPUTED_NAMES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 _CAST_ONLY_NAMES = ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu")
 _EXTENDED_NAMES = _COMPUTED_NAMES + _CAST_ONLY_NAMES
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 
 @cache
@@ -94,7 +95,8 @@ def as_dtype(kind: Any) -> DType:
     if type(kind).__module__ == "torch":
         kind = str(kind).removeprefix("torch.")
     if isinstance(kind, str):
-        name = kind.strip().lower().removeprefix("torch.")
+        name = kind.strip().lower()
+        name = _SHORT_NAMES.get(name, name)
         if name in _EXTENDED_NAMES:
             return _from_ml_dtypes(name)
         if name in _PACKED:
