@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	$(BIN)/tensorhold demo
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 -m "not emulated" $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .

@@ -8,8 +8,10 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tensorhold as th
-from tests import needs
+from tests import cuda_emulator, needs
 from tests.servers import eventually, nothing_is_pinned
+
+pytest_plugins = ["tests.cuda_emulator.plugin"]
 
 KERNEL_CACHE = Path(__file__).parents[1] / "build/test-cache"  # kept between runs, so that reruns are quick
 
@@ -28,10 +30,9 @@ def _private_environment():
                 patch.delenv(name)
         patch.setenv("TENSORHOLD_RUNTIME_DIR", folder)
         patch.setenv("XDG_DATA_HOME", folder)
-        if "HF_HOME" not in os.environ:  # downloaded models stay where they are
-            patch.setenv("HF_HOME", f"{os.environ.get('XDG_CACHE_HOME') or Path.home() / '.cache'}/huggingface")
-        patch.setenv("XDG_CACHE_HOME", str(KERNEL_CACHE))
-        patch.setenv("CUPY_CACHE_DIR", str(KERNEL_CACHE / "cupy"))
+        if not cuda_emulator.running():  # which has a cache of its own
+            for name, value in cuda_emulator.cache_environment(KERNEL_CACHE).items():
+                patch.setenv(name, value)
         yield
 
 

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from tests.cuda_emulator import build
+
 _PROBES = {
     "opencl": "import pyopencl; assert pyopencl.get_platforms()[0].get_devices()",
     "cuda": "import cupy; assert cupy.cuda.is_available()",
@@ -36,6 +38,10 @@ def device(name):
     if name.startswith("cuda") and not _has("cuda"):
         pytest.skip("needs a CUDA GPU and CuPy")
     return name
+
+
+def emulator():
+    require(not build.missing(), f"{', '.join(build.missing())} for the CUDA emulator")
 
 
 def model_file(repository, filename="model.safetensors"):
