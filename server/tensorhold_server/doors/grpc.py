@@ -14,6 +14,7 @@ import grpc
 from tensorhold._shared import limits, wire
 from tensorhold._shared.errors import (
     AuthError,
+    DeadlineError,
     FailedPreconditionError,
     OutOfMemoryError,
     TensorholdError,
@@ -86,7 +87,9 @@ class _GrpcCall(Call):
         self.check()
 
     def check(self) -> None:
-        if not self.context.is_active() or self.context.time_remaining() == 0:
+        if self.context.time_remaining() == 0:  # gRPC may not have ended the call yet
+            raise DeadlineError("deadline exceeded")
+        if not self.context.is_active():
             raise UnavailableError("the client went away")
 
 

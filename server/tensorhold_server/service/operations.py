@@ -16,7 +16,7 @@ from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.plan.reduce import ReducePlan, plan_reduce
 from tensorhold_server.registry import Claim
-from tensorhold_server.service import reads, writes
+from tensorhold_server.service import downloads, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import parse_axes, parse_ref
 from tensorhold_server.value import Value
@@ -130,7 +130,4 @@ def reduce(store: Store, call: Call, request: pb.ReduceRequest) -> wire.Stream:
         if request.HasField("into"):
             tensor = writes.derive(store, call, ref, request.into, make)
             return wire.stream([pb.ReduceResponse(tensors=[tensor]).SerializeToString()], (), 0)
-        value, src = reads.read(store, call, ref)
-        results = moves.reduce(call.pins, src.buffer, planned(src.spec), passing=True)
-        head = reads.tensor_head(ref.name, value) + b"".join(reads.array_head(spec) for spec, _ in results)
-        return reads.deliver(call, [head], [buffer for _, buffer in results])
+        return downloads.reduced(store, call, ref, planned)

@@ -19,8 +19,10 @@ def copy_from_host(store: Store, call: Call, request: pb.CopyFromHostRequest) ->
     upload, mode = Upload(call, request), request.WhichOneof("mode")
     if mode is None or mode == "put":
         return puts.put(store, call, upload, request.put if mode else None)
-    if len(upload.names) != (2 if mode == "merge" else 1):
-        raise InvalidArgumentError(f"an upload into a tensor has one array, and a merge two, not {len(upload.names)}")
+    if mode == "merge" and len(upload.names) != 2:
+        raise InvalidArgumentError(f"a merge has two arrays, not {len(upload.names)}")
+    if mode != "merge" and len(upload.names) != 1:
+        raise InvalidArgumentError(f"an upload into a tensor has one array, not {len(upload.names)}")
     array = upload.arrays[0]
     ref = fields.Ref(upload.names[0], array.diff, array.if_version)
     with attempt("write to" if mode == "assign" else "edit", ref.name):
