@@ -1,10 +1,14 @@
+import queue
 import time
 
 import numpy as np
 import pytest
 
 import tensorhold as th
+from tensorhold.v1 import store_pb2 as pb
+from tensorhold.v1.store_pb2_grpc import TensorStoreServiceStub
 from tests import needs
+from tests.deployment import peers
 from tests.servers import Server, eventually, python
 
 
@@ -112,3 +116,21 @@ def test_a_nameless_result_whose_call_timed_out_is_freed(door):
         server.thaw()
         time.sleep(0.3)  # for the server to catch up with what it was sent
         eventually(lambda: store.info().devices["cpu"].used == 8000)
+
+
+def test_a_server_paused_past_its_lease_keeps_living_clients_values_and_transfers():
+    with Server("--lease", "2") as server, server.connect("grpc") as store, peers.channel(server) as channel:
+        store.put("mine", 1, owned=True)
+        requests = queue.SimpleQueue()
+        requests.put(peers.declaration("upload", 1000, data=b"a"))
+        stub = TensorStoreServiceStub(channel)
+        upload = stub.CopyFromHost.future(iter(requests.get, None), metadata=peers.bearer(server))
+        eventually(lambda: peers.pinned(store))
+        server.freeze()
+        time.sleep(2.2)
+        server.thaw()
+        time.sleep(0.1)  # for its timers to fire
+        requests.put(pb.CopyFromHostRequest(data=bytes(999), commit=True))
+        requests.put(None)
+        upload.result(20)
+        assert list(store) == ["mine", "upload"]

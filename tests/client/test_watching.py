@@ -137,3 +137,36 @@ def test_five_hundred_idle_waiters_hold_up_no_other_call(pool):
         assert not any(waiter.done() for waiter in waiters)
         version = store.put("go", 0).version
         assert {waiter.result().version for waiter in waiters} == {version}
+
+
+def test_nameless_results_take_no_room_in_the_history(local_store):
+    tensor = local_store.put("t", np.ones(4))
+    real = local_store.put("u", 1).version
+    results = [tensor.reshape((2, 2)) for _ in range(local_store.info().limits["watch_backlog"])]
+    with local_store.watch(since=tensor.version) as commits:
+        assert (next(commits), results[-1].shape) == (th.Commit(real, ["u"], []), (2, 2))
+
+
+def test_the_history_is_bounded_in_bytes(local_store):
+    since = local_store.info().version
+    for _ in range(30):  # 30 MB of names
+        local_store.put_many(dict.fromkeys([f"{i:01000}" for i in range(1000)], np.zeros(1)))
+    with local_store.watch(since=since) as commits:
+        assert next(commits).lost
+
+
+def test_calls_that_take_one_name_say_so_when_given_a_prefix(host_store, pool):
+    early = pool.submit(host_store.wait, "m/", timeout=60)
+    host_store.put("m/a", 1)
+    with pytest.raises(th.InvalidArgumentError, match="takes one name, and not a prefix: use view_many"):
+        early.result()
+    for call in (host_store.get, host_store.view, host_store.delete, host_store.__getitem__):
+        with pytest.raises(th.NotFoundError, match="takes one name, and not a prefix"):
+            call("m/")
+    for call in (host_store.copy, host_store.rename):
+        with pytest.raises(th.NotFoundError, match="takes one name, and not a prefix"):
+            call("m/", "n/")
+    first = host_store.put("m/", 2)
+    waiter = pool.submit(host_store.wait, "m/", newer_than=first.version, timeout=60)
+    assert first.add_(1).version == waiter.result().version
+    assert host_store.copy("m/", "n/").copy_to_host() == 3

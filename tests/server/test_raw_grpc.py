@@ -7,30 +7,11 @@ import numpy as np
 import pytest
 from grpc import StatusCode
 
-from tensorhold._shared.cards import find_card
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold.v1.store_pb2_grpc import TensorStoreServiceStub
 from tests.servers import eventually
 
 Upload = pb.CopyFromHostRequest
 T = {"name": "t"}
-
-
-class Client:
-    def __init__(self, channel, token):
-        self.channel, self.metadata = channel, [("authorization", f"Bearer {token}")]
-        self.stub = TensorStoreServiceStub(channel)
-
-    def __call__(self, method, *requests):
-        request = iter(requests) if method == "CopyFromHost" else requests[0]
-        response = getattr(self.stub, method)(request, metadata=self.metadata)
-        return list(response) if method in ("CopyToHost", "Reduce") else response
-
-
-@pytest.fixture
-def raw(local_store):
-    with grpc.insecure_channel(local_store.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        yield Client(channel, find_card(local_store.address).token)
 
 
 def array(*shape, **fields):
