@@ -1,4 +1,4 @@
-"""What some tests need beyond the plain install. In CI, a missing need is a failure and not a skip."""
+"""What some tests need beyond the plain install. In CI, no_skips.py turns a skip into a failure."""
 
 import functools
 import importlib.util
@@ -10,6 +10,8 @@ import pytest
 
 from tests.cuda_emulator import build
 
+IN_CI = bool(os.environ.get("TENSORHOLD_TEST_NO_SKIPS"))
+
 _PROBES = {
     "opencl": "import pyopencl; assert pyopencl.get_platforms()[0].get_devices()",
     "cuda": "import cupy; assert cupy.cuda.is_available()",
@@ -18,7 +20,7 @@ _PROBES = {
 
 def require(present, what):
     if not present:
-        (pytest.fail if os.environ.get("TENSORHOLD_TEST_NO_SKIPS") else pytest.skip)(f"needs {what}")
+        pytest.skip(f"needs {what}")
 
 
 def module(name):
@@ -35,9 +37,16 @@ def _has(kind):
 def device(name):
     if name.startswith("opencl"):
         require(_has("opencl"), "pyopencl and an OpenCL driver, such as PoCL")
-    if name.startswith("cuda") and not _has("cuda"):
-        pytest.skip("needs a CUDA GPU and CuPy")
+    if name.startswith("cuda"):
+        require(_has("cuda"), "a CUDA GPU and CuPy")
     return name
+
+
+def cuda_torch():
+    """The emulator cannot run it, so a test that calls this is marked `hardware`."""
+    torch = module("torch")
+    require(torch.cuda.is_available(), "a CUDA build of torch")
+    return torch
 
 
 def emulator():
@@ -48,7 +57,7 @@ def model_file(repository, filename="model.safetensors"):
     hub = module("huggingface_hub")
     cached = hub.try_to_load_from_cache(repository, filename)
     if not isinstance(cached, str):
-        require(os.environ.get("TENSORHOLD_TEST_NO_SKIPS"), f"a download: hf download {repository} {filename}")
+        require(IN_CI, f"a download: hf download {repository} {filename}")
         return hub.hf_hub_download(repository, filename)
     return cached
 

@@ -1,6 +1,7 @@
 """The examples, and the Python blocks of the manual, run as they stand."""
 
 import inspect
+import os
 import re
 import subprocess
 import sys
@@ -19,7 +20,13 @@ def program_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
-def run(script, folder):
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def machine(request):
+    """The environment of a machine without a GPU, or with one, which an embedded server then takes by itself."""
+    return os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if needs.device(request.param) == "cpu" else {})
+
+
+def run(script, folder, machine):
     source = script.read_text()
     for module in ("torch", "transformers"):
         if re.search(rf'import {module}|from {module}|"{module}"', source):
@@ -28,20 +35,20 @@ def run(script, folder):
         needs.device("opencl:0")
     for model in re.findall(r'"((?:distilbert|timm)/[\w.]+)"', source):
         needs.model_file(model)
-    result = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, script], cwd=folder, env=machine, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_an_example_runs(script, tmp_path):
-    run(script, tmp_path)
+def test_an_example_runs(script, tmp_path, machine):
+    run(script, tmp_path, machine)
 
 
 @pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda path: path.stem)
-def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path):
+def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, machine):
     script = tmp_path / "page.py"
     script.write_text(program_of(page))
-    run(script, tmp_path)
+    run(script, tmp_path, machine)
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda path: path.stem)
