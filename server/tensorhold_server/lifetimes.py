@@ -103,7 +103,11 @@ class Lifetimes:
         with claim:
             _delete_claimed(claim, doomed)
         for held in busy:
-            threading.Thread(target=self._delete_in_turn, args=(held, doomed), name="late expiry", daemon=True).start()
+            waiter = threading.Thread(target=self._delete_in_turn, args=(held, doomed), name="late expiry", daemon=True)
+            try:
+                waiter.start()
+            except RuntimeError:  # the system has no more threads, and nothing else would delete them
+                self._delete_in_turn(held, doomed)
 
     def _delete_in_turn(self, names: Collection[str], doomed: _Doomed) -> None:
         with self._registry.claim(names) as claim:
