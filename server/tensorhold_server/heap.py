@@ -20,7 +20,7 @@ def tune() -> None:
 
 
 def trim_soon() -> None:
-    """A thread that served calls has ended: give the system the free pages that its transfers left."""
+    """Give the system the free pages that a thread's transfers, or many deleted names, have left."""
     _trimmer().within(_TRIM_AFTER_SECONDS)
 
 

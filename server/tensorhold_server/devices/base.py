@@ -1,8 +1,10 @@
-"""What a device must do. Reuse, quotas, zeroing and index arithmetic live above it."""
+"""What a device must do. Reuse, quotas, compaction, zeroing and index arithmetic live above it."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 from tensorhold._shared.dtypes import Array
 from tensorhold_server.plan.map import MapPlan
@@ -25,6 +27,7 @@ class Slab:
     # itself, and the slab stands at `file_offset` in it.
     file: int | None = None
     file_offset: int = 0
+    id: bytes = field(default_factory=partial(os.urandom, 16))  # tells a borrower that it has mapped this one already
     unlock: Callable[[], None] | None = None  # of host memory that a GPU has locked; to be called before it is freed
 
     @property

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorhold._shared.dtypes import Array, raw_bytes
+from tensorhold._shared.index import select
 from tensorhold._shared.spec import Shape, Spec, make_spec
 from tensorhold_server.devices.base import Span
 from tensorhold_server.memory import Buffer, Pins, Pool
-from tensorhold_server.plan.map import Affine, plan_bytes, plan_clear_padding, plan_reorder
+from tensorhold_server.plan.map import Affine, plan_bytes, plan_clear_padding, plan_gather, plan_reorder
 from tensorhold_server.plan.reduce import ReducePlan
 
 _BOUNCE_BYTES = 32 << 20
@@ -110,12 +111,26 @@ def resized(pins: Pins, src: Operand, spec: Spec) -> Buffer:
         buffer = pins.allocate(src.buffer.pool, spec.nbytes)
         copy_bytes(src.buffer, buffer)
         return buffer
-    flat = reorder(pins, src, src.spec.logical(), passing=True).buffer
+    flat = src.buffer if src.spec.split_axis is None else _leading(pins, src, spec.size)
     buffer = pins.allocate(flat.pool, spec.logical().nbytes, passing=spec != spec.logical())
     copy_bytes(flat, buffer)
     if flat.nbytes < buffer.nbytes:
         clear(pins, buffer, flat.nbytes)
     return reorder(pins, Operand(spec.logical(), buffer), spec).buffer
+
+
+def _leading(pins: Pins, src: Operand, count: int) -> Buffer:
+    """Its first `count` elements in logical order, or all that it has, and at most as many more."""
+    index, inner = [], src.spec.size
+    for extent in src.spec.shape if inner else ():
+        inner //= extent
+        index.append(slice(-(-count // inner)))
+        if count > inner:
+            break
+    picked, dtype = select(src.spec.shape, tuple(index)), src.spec.dtype
+    buffer = pins.allocate(src.buffer.pool, make_spec(dtype, picked.shape).nbytes, passing=True)
+    buffer.device.map(plan_gather(src.spec, picked, dtype), src.buffer, buffer)
+    return buffer
 
 
 def reorder(

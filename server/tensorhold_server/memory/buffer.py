@@ -63,6 +63,9 @@ class Buffer(Span):
             self.loans.pop()
         return None
 
+    def is_read(self) -> bool:
+        return self.pins > 0 or any(lock.passing and lock.is_held() for lock in reversed(self.loans or ()))
+
     def is_viewed(self) -> bool:
         return any(not lock.passing and lock.is_held() for lock in reversed(self.loans or ()))
 

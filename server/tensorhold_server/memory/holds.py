@@ -62,9 +62,8 @@ class Holds:
         with self._lock:
             if buffer.loans:
                 loan_locks.settle(buffer.nbytes, buffer.loans)
-            views = buffer.is_viewed()
-            lent = any(lock.passing and lock.is_held() for lock in buffer.loans or ())
-            return Holders(buffer.names > 1, views, bool(buffer.pins or lent or buffer.base or buffer.prefix))
+            reads = buffer.is_read() or bool(buffer.base or buffer.prefix)
+            return Holders(buffer.names > 1, buffer.is_viewed(), reads)
 
     def is_private(self, buffer: Buffer) -> bool:
         """Whether only one name can see it."""
@@ -96,8 +95,6 @@ class Holds:
 
     def sweep(self, most: int | None = None) -> None:
         """Free the buffers whose last loan has ended; with `most`, look only at that many of the latest."""
-        if most is None:
-            loan_locks.settle_all()
         with self._lock:
             suspects = list(itertools.islice(reversed(self._only_lent), most))
         for lock in suspects:
@@ -161,6 +158,7 @@ class Holds:
 
     def _sweep_all(self) -> None:
         started = time.thread_time()
+        loan_locks.settle_all(even_crowded=False)
         self.sweep()
         if self._only_lent:  # with very many loans, sweep less often rather than keep a core busy
             self._sweeper.within(max(_SWEEP_SECONDS, 20 * (time.thread_time() - started)))

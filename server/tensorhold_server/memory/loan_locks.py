@@ -66,7 +66,7 @@ def take_for_view(file: int, sizes: Mapping[Hashable, int], *, writable: bool) -
     with _mutex:
         views = _views.setdefault(file, deque())
         if len(views) >= _MANY_LOCKS // 2:
-            _forget_ended(views)
+            _forget_ended(views, 2)
         if len(views) < _MANY_LOCKS:
             lock, fd = take(file, writable=writable, passing=False)
             views.append(lock)
@@ -80,7 +80,11 @@ def take_for_view(file: int, sizes: Mapping[Hashable, int], *, writable: bool) -
             lock.key, _joinable[key] = key, _Joinable(lock, fd)
             views.append(lock)
         joined = _joinable[key]
-        fd = os.dup(joined.fd)
+        try:
+            fd = os.dup(joined.fd)
+        except OSError:
+            _seal(key)  # no buffer may be keeping its file open
+            raise
         joined.nbytes += sum(nbytes for buffer, nbytes in sizes.items() if buffer not in joined.lent)
         joined.lent.update(sizes)
         if small and joined.nbytes > NEIGHBOUR_BYTES - _SMALL_VIEW:
@@ -101,10 +105,14 @@ def settle(nbytes: int, loans: list[Lock]) -> None:
                     _seal(lock.key)
 
 
-def settle_all() -> None:
+def settle_all(*, even_crowded: bool) -> None:
+    """The small buffers of a file that still has many locks may be left waiting, for the same reason."""
     with _mutex:
-        for key in list(_joinable):
-            _seal(key)
+        for key, joined in list(_joinable.items()):
+            views = _views[joined.lock.file]
+            _forget_ended(views, _MANY_LOCKS // 16)
+            if even_crowded or len(views) < _MANY_LOCKS:
+                _seal(key)
 
 
 def _seal(key: Hashable) -> None:
@@ -113,8 +121,9 @@ def _seal(key: Hashable) -> None:
     os.close(joined.fd)
 
 
-def _forget_ended(views: deque[Lock]) -> None:
-    """Ask about two for each that is added, so that the count stays within twice the true one."""
-    for _ in range(2):
+def _forget_ended(views: deque[Lock], most_held: int) -> None:
+    """Ask about the oldest in turn, until that many have proved to be held."""
+    while views and most_held:
         if (lock := views.popleft()).is_held():
             views.append(lock)
+            most_held -= 1

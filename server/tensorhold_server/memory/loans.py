@@ -111,7 +111,8 @@ def _loan(buffers: Sequence[Buffer], groups: Iterable[_Group], fds: list[int], *
             raise OutOfMemoryError(f"the server cannot make another loan: {error.strerror}") from error
         if first.slab.host is None:
             base = 0
-            loan.mappings.add(nbytes=first.slab.nbytes, gpu_uuid=first.device.uuid, shared=writable)
+            slab = first.slab
+            loan.mappings.add(nbytes=slab.nbytes, gpu_uuid=first.device.uuid, shared=writable, allocation_id=slab.id)
         else:
             last = max(starts, key=starts.__getitem__)
             start, end = min(starts.values()), starts[last] + last.room

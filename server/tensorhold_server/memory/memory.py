@@ -7,17 +7,20 @@ from typing import NamedTuple, Protocol
 from tensorhold._shared.devices import canonical_name
 from tensorhold._shared.errors import InvalidArgumentError, OutOfMemoryError
 from tensorhold._shared.wire import total_bytes
+from tensorhold_server import heap
 from tensorhold_server.alarm import Alarm
 from tensorhold_server.devices.base import Device, Slab
+from tensorhold_server.memory import loan_locks
 from tensorhold_server.memory.buffer import Buffer, room_for
 from tensorhold_server.memory.holds import Holds
 from tensorhold_server.memory.pool import OVERDRAFT, Pool
 from tensorhold_server.memory.reserve import Reserve
 
 IDLE_SECONDS = 5.0  # that freed memory waits for reuse
+_WORTH_A_HEAP_TRIM = 16 << 20  # bytes
 _QUICK_SWEEP = 8  # loans
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02  # between looks at loans, whose end nothing announces
-_STALLED_SECONDS = 60.0  # that an allocation waits for reads which give nothing back
+_MOST_SECONDS_FOR_READS = 120.0  # a client that was stopped in the middle of a read may never end it
 
 
 class Usage(NamedTuple):
@@ -49,6 +52,7 @@ class Memory(Holds):
         self.wait_for_room: Callable[[], None] = lambda: None
         self._reserves = {pool: Reserve(pool, self._lock) for pool in self.pools.values()}
         self._next_compaction = 0.0
+        self._freed_name_bytes = 0  # since the heap was last trimmed for them
 
     def pool(self, name: str, default: Pool | None = None) -> Pool:
         if not name:
@@ -119,6 +123,10 @@ class Memory(Holds):
         with self._lock:
             if name_bytes:
                 self.host.count_names(name_bytes)
+                self._freed_name_bytes = max(self._freed_name_bytes - name_bytes, 0)
+                if self._freed_name_bytes > _WORTH_A_HEAP_TRIM:
+                    self._freed_name_bytes = 0
+                    heap.trim_soon()
             self._rename(gained, lost)
 
     def _admit(self, passing: Collection[Buffer], name_bytes: int) -> str | None:
@@ -136,6 +144,7 @@ class Memory(Holds):
 
     def _reclaim(self, *pools: Pool) -> None:
         """Free what can go at once and with nothing lost."""
+        loan_locks.settle_all(even_crowded=True)
         self.sweep()
         for pool in pools:
             self._evict_mirrors(pool)
@@ -156,7 +165,7 @@ class Memory(Holds):
         if nbytes <= pool.limit + OVERDRAFT:
             self.sweep()
             own = set(work.held())
-            for _ in _attempts(pool, work):
+            for _ in _attempts(work):
                 if self._charge(pool, nbytes, passing, scratch):
                     return
                 self._reclaim(pool)
@@ -183,7 +192,7 @@ class Memory(Holds):
 
     def _slab_after_compaction(self, pool: Pool, size: int, work: Requester, fresh: list[Buffer]) -> Slab | None:
         reserve = self._reserves[pool]
-        for _ in _attempts(pool, work):
+        for _ in _attempts(work):
             self._reclaim(pool)
             reserve.trim()
             if slab := reserve.new_slab(size):
@@ -202,18 +211,16 @@ class Memory(Holds):
                 self._trimmer.by(max(oldest + IDLE_SECONDS, now + IDLE_SECONDS / 10))
         if now >= self._next_compaction:
             self._next_compaction = now + IDLE_SECONDS
-            if not [reserve for reserve in self._reserves.values() if reserve.compact_unused()]:
+            unfinished = [reserve.compact_unused() for reserve in self._reserves.values()]
+            if not any(unfinished):
                 return
         self._trimmer.by(self._next_compaction)
 
 
-def _attempts(pool: Pool, work: Requester) -> Iterator[None]:
-    """Yields at once, and then after each pause, for as long as reads keep giving memory back."""
-    pause, returns, deadline = _SHORTEST_PAUSE, -1, 0.0
-    while pool.returns != returns or time.monotonic() < deadline:
-        if pool.returns != returns:
-            returns, deadline = pool.returns, time.monotonic() + _STALLED_SECONDS
-        started = time.monotonic()
+def _attempts(work: Requester) -> Iterator[None]:
+    """Yields at once, and then after each pause. An attempt that took long is followed by as long a pause."""
+    pause, deadline = _SHORTEST_PAUSE, time.monotonic() + _MOST_SECONDS_FOR_READS
+    while (started := time.monotonic()) < deadline:
         yield
         work.pause(max(pause, time.monotonic() - started))
         pause = min(2 * pause, _LONGEST_PAUSE)

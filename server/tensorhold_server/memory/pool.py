@@ -27,7 +27,6 @@ class Pool:
         self.mirrors: dict[Buffer, Buffer] = {}  # those that lie here, oldest first, and their originals
         self.leaving: set[Buffer] = set()  # held only by reads and saves under way, unless a view has them too
         self.scratch_on_order = 0  # bytes that count as used, and will be `leaving` once they are allocated
-        self.returns = 0  # how many leaving buffers have been freed
         self.slabs = Slabs(self)
 
     @cached_property
@@ -84,9 +83,7 @@ class Pool:
 
     def give(self, buffer: Buffer) -> None:
         """Take back a buffer that nothing holds."""
-        if buffer in self.leaving:
-            self.leaving.remove(buffer)
-            self.returns += 1
+        self.leaving.discard(buffer)
         if buffer.base:  # the memory is still the base's
             buffer.base.prefix = None
             return

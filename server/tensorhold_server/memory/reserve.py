@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorhold._shared.dtypes import UINT64
 from tensorhold._shared.index import select
-from tensorhold._shared.libc import HUGE_PAGE, PAGE
+from tensorhold._shared.libc import PAGE
 from tensorhold._shared.sizes import round_up
 from tensorhold._shared.spec import make_spec
 from tensorhold_server.devices.base import ALIGNMENT, Slab, Span
@@ -66,15 +66,17 @@ class Reserve:
             lately_used, pool.peak = max(pool.peak - pool.used, 0), pool.used
             waste = sum(arena.waste for arena in self._slabs.arenas.values()) - pool.device.slab_bytes
         if waste - lately_used > pool.used * _AT_LEISURE:
+            blocked = self.awaits_readers(())
             self._compact(waste - lately_used, _AT_LEISURE, ())
+            return blocked or lately_used > 0
         return lately_used > 0 and waste > 0
 
     def awaits_readers(self, own: Collection[Buffer]) -> bool:
-        """Whether compaction has left gaps that it could close once others' work has ended."""
+        """Whether there are gaps that compaction can close only once others' work has ended."""
         mine = set(own)
         with self._lock:
             for arena in self._wasteful(_PRESSED):
-                busy = [each for each in arena.buffers if each.pins or each.retains or each.loans]
+                busy = [each for each in arena.buffers if each.retains or each.is_read() or each.is_viewed()]
                 if busy and not any(each in mine or each in self._pool.mirrors or each.is_viewed() for each in busy):
                     return True
         return False
@@ -88,9 +90,14 @@ class Reserve:
                 self._slabs.reserved -= arena.reserved
         return next_oldest
 
+    def _is_wasteful(self, arena: Arena, share: float) -> bool:
+        """Less than a device rounds a new slab up by is not worth moving."""
+        rounding = PAGE if arena.slab.discards else self._pool.device.slab_bytes // 128
+        return arena.waste > max(arena.reserved * share, rounding)
+
     def _wasteful(self, share: float) -> list[Arena]:
         """The emptiest first."""
-        found = [arena for arena in self._slabs.arenas.values() if _is_wasteful(arena, share)]
+        found = [arena for arena in self._slabs.arenas.values() if self._is_wasteful(arena, share)]
         return sorted(found, key=lambda arena: arena.occupied / arena.reserved)
 
     def _compact(self, goal: float, share: float, fresh: Container[Buffer]) -> None:
@@ -120,7 +127,7 @@ class Reserve:
         # Discarding is cheaper than moving, but costs the huge pages around each gap. So it suits a full slab.
         if arena.slab.discards and (arena.origin is None or arena.occupied > arena.waste):
             self._discard_gaps(arena)
-            if arena.origin is None or not _is_wasteful(arena, share):
+            if arena.origin is None or not self._is_wasteful(arena, share):
                 return []
         held: set[Lock] = set()
         leaving = [buffer for buffer in arena.buffers if buffer in fresh or _can_move(buffer, held)]
@@ -150,7 +157,7 @@ class Reserve:
                         self._slabs.end(packed, -math.inf)
                     batch[packed] = []
                 for arena in batch:
-                    if arena.buffers and arena.slab.discards and _is_wasteful(arena, _PRESSED):
+                    if arena.buffers and arena.slab.discards and self._is_wasteful(arena, _PRESSED):
                         self._discard_gaps(arena)
                     self._slabs.open(arena)
             self._trim(-math.inf)
@@ -182,11 +189,6 @@ class Reserve:
                 arena.slab.discard(start, end)
             self._slabs.reserved -= arena.reserved - reserved
             arena.reserved = reserved
-
-
-def _is_wasteful(arena: Arena, share: float) -> bool:
-    """A new slab is rounded up too: on the host to pages, and on a GPU to as much as a huge page."""
-    return arena.waste > max(arena.reserved * share, PAGE if arena.slab.discards else HUGE_PAGE)
 
 
 def _can_move(buffer: Buffer, held: set[Lock]) -> bool:

@@ -39,6 +39,9 @@ def deliver(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.S
 
 def compute_and_deliver(call: Call, heads: list[bytes], items: Sequence[Item]) -> wire.Stream:
     """As `deliver`, where some are yet to be computed. That is done whole where there is room to spare."""
+    if len(items) == 1 and not isinstance(only := items[0], Buffer) and only.nbytes <= wire.LEND_ABOVE:
+        only.write(outputs := call.pins.scratch(only.pool, [spec.nbytes for spec in only.specs]))
+        return deliver(call, heads, outputs)  # the commonest case, without the cost of the general one
     results: dict[Pool, list[Result]] = {}
     for item in items:
         if not isinstance(item, Buffer):
@@ -62,7 +65,7 @@ def compute_and_deliver(call: Call, heads: list[bytes], items: Sequence[Item]) -
 def _is_made_whole(results: Sequence[Result]) -> bool:
     """The whole is faster, but must not take room that a write may want."""
     pool, nbytes = results[0].pool, wire.total_bytes(results)
-    return nbytes <= wire.LEND_ABOVE or pool.used + nbytes <= pool.limit // 2 or nbytes <= _scratch_bytes(pool, results)
+    return pool.used + nbytes <= pool.limit // 2 or nbytes <= _scratch_bytes(pool, results)
 
 
 def _scratch_bytes(pool: Pool, results: Sequence[Result]) -> int:

@@ -38,9 +38,9 @@ def read(store: Store, call: Call, ref: Ref) -> tuple[Value, Operand]:
     """A tensor's current value, and the part of it that `ref` means. Only that part stays pinned."""
     with Pins(store.memory) as both:
         value = current(store, both, ref)
-        operand = operand_of(both, value, ref.diff)
-        call.pins.add((operand.buffer,))
-    return value, operand
+        if buffer := value.buffer(ref.diff):
+            call.pins.add((buffer,))
+    return value, operand_of(call.pins, value, ref.diff)
 
 
 def operand_of(pins: Pins, value: Value, diff: bool) -> Operand:
