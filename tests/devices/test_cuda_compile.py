@@ -17,12 +17,11 @@ from tensorhold_server.devices.gpu.reductions import reduce_rounds
 from tensorhold_server.plan.map import Affine, plan_reorder, plan_scatter
 from tensorhold_server.plan.reduce import plan_reduce
 from tests import needs, oracle
-from tests.devices.recording_cuda import bindings
 
 
 @pytest.fixture(autouse=True)
 def nvrtc():
-    bindings()
+    needs.module("cuda.bindings")
     return importlib.import_module("tensorhold_server.devices.gpu.nvrtc")
 
 
