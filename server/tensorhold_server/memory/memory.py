@@ -99,9 +99,16 @@ class Memory(Holds):
             self.unpin(buffers)
             raise
 
-    def adopt(self, slab: Slab, nbytes: int, on_free: Callable[[], None], work: Requester) -> Buffer:
-        self._charge_when_free(self.host, nbytes, work)
+    def adopt(
+        self, slab: Slab, nbytes: int, on_free: Callable[[], None], work: Requester, replacing: Buffer | None
+    ) -> Buffer:
+        if replacing is None:
+            self._charge_when_free(self.host, nbytes, work)
+        else:
+            self.admit((replacing,))
         with self._lock:
+            if replacing is not None:
+                self.host.take_over_charge(replacing)
             self.host.adopted += nbytes
         return Buffer(slab, 0, nbytes, self.host, None, on_free=on_free)
 

@@ -52,12 +52,13 @@ class Pins:
         self._pinned += buffers
         return buffers
 
-    def adopt(self, slab: Slab, nbytes: int, on_free: Callable[[], None]) -> Buffer:
+    def adopt(self, slab: Slab, nbytes: int, on_free: Callable[[], None], replacing: Buffer | None = None) -> Buffer:
         """A host buffer over the caller's own slab, which is never shared, moved or reused.
 
-        Once the buffer is freed, `on_free` runs on a background thread.
+        Once the buffer is freed, `on_free` runs on a background thread. It needs no room of its own if it is
+        `replacing` a host buffer of its size that only this work holds, and that no name will.
         """
-        self._pinned.append(buffer := self.memory.adopt(slab, nbytes, on_free, self))
+        self._pinned.append(buffer := self.memory.adopt(slab, nbytes, on_free, self, replacing))
         return buffer
 
     def prefix(self, base: Buffer, nbytes: int) -> Buffer:

@@ -81,6 +81,13 @@ class Pool:
             buffer.passing = False
             self.passing -= buffer.nbytes
 
+    def take_over_charge(self, buffer: Buffer) -> None:
+        """Count as many bytes again, for its successor. It is about to be freed, and overdraws until then."""
+        self.used += buffer.nbytes
+        self.passing += buffer.nbytes
+        buffer.passing = True
+        self.leaving.add(buffer)
+
     def give(self, buffer: Buffer) -> None:
         """Take back a buffer that nothing holds."""
         self.leaving.discard(buffer)
