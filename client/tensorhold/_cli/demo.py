@@ -24,11 +24,12 @@ def demo(
     images: Annotated[
         list[str] | None, typer.Argument(metavar="IMAGE", help="Of any sizes. Without any, it makes frames.")
     ] = None,
+    device: Annotated[str, typer.Option(metavar="NAME", help="Where the tensors lie, such as cuda:0.")] = "cpu",
 ) -> None:
     """Run a vision pipeline on a private server, and check it against NumPy."""
     batch = _photographs(images) if images else _made_frames()
     expected = (batch.transpose(0, 3, 1, 2) / 255 - _MEAN[:, None, None]) / _STD[:, None, None]
-    with embedded(device="cpu") as nearby, connect(nearby.address, transport="grpc") as store:
+    with embedded(device=device) as nearby, connect(nearby.address, transport="grpc") as store:
         source = f"{words.counted(len(batch), 'image' if images else 'generated frame')}, {format_size(batch.nbytes)}"
         output.lines([[("tensorhold", "bold"), f" is serving at {store.address}"], [(source, "dim")], []])
 
@@ -38,7 +39,9 @@ def demo(
         _tell("Normalised in one pass", words.spec_text(normalised))
         packed = normalised.reorder("NC4HW4", into="packed")
         _tell("Packed as NC4HW4", words.spec_text(packed))
-        view = nearby.view("input", copy=False)
+        on_cuda = normalised.device.startswith("cuda")
+        view = nearby.view("input", "cupy" if on_cuda else "numpy", copy=False)
+        viewed = view.get if on_cuda else view.copy  # what it holds at the moment, on the host
         _tell("Viewed on this host", f"{format_size(view.nbytes)}, not copied")
         stats = packed.stats("NHW")
         _tell("Reduced on the server", "each channel:")
@@ -51,9 +54,9 @@ def demo(
 
         output.say()
         _check("The statistics equal NumPy's", columns[::2], columns[1::2])
-        _check("So does every value, in both layouts", [view, packed.copy_to_host()], [expected, expected])
-        nearby.put("input", np.zeros_like(view))
-        _check("The view outlives an overwrite", view, expected)
+        _check("So does every value, in both layouts", [viewed(), packed.copy_to_host()], [expected, expected])
+        nearby.put("input", np.zeros_like(viewed()))
+        _check("The view outlives an overwrite", viewed(), expected)
     output.lines([[], ["Next: ", ("tensorhold serve", "bold"), ", then ", ("tensorhold put FILE", "bold")]])
 
 

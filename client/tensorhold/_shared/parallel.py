@@ -16,7 +16,7 @@ import numpy as np
 from tensorhold._shared import cgroups
 from tensorhold._shared.dtypes import Array
 from tensorhold._shared.sizes import ceil_div
-from tensorhold._shared.threads import start_daemon
+from tensorhold._shared.threads import NoThreadError, start_daemon
 from tensorhold._shared.tiles import tiles
 
 Item = TypeVar("Item")
@@ -41,7 +41,7 @@ class _Pool:
         self._placed: tuple[set[int], int] | None = None  # on which cores, and how many threads
 
     def submit(self, jobs: Sequence[Callable[[], None]]) -> None:
-        with suppress(RuntimeError):  # the system has no more threads, or the interpreter is exiting
+        with suppress(NoThreadError):
             while len(self._threads) < len(jobs):
                 started: SimpleQueue[None] = SimpleQueue()
                 start_daemon("tensorhold-compute", partial(self._serve, started))

@@ -14,7 +14,7 @@ from functools import cache, partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from tensorhold._shared.threads import start_daemon
+from tensorhold._shared.threads import NoThreadError, start_daemon
 
 Result = TypeVar("Result")
 
@@ -61,7 +61,7 @@ def call(job: Callable[[], Result]) -> Result:
             task = partial(_run, job, outcome, relay)
             relay.busy = True
             relay.jobs.put(task)
-    except RuntimeError:  # the system has no more threads, and a call at some risk is better than none
+    except NoThreadError:  # a call at some risk is better than none
         return job()
     result, error = _await(outcome)
     if error:
@@ -74,7 +74,7 @@ def call(job: Callable[[], Result]) -> Result:
 
 def poster() -> Callable[[Callable[[], object]], None]:
     """A C function, for a `Finalizer`, that has a job run later."""
-    with suppress(RuntimeError):
+    with suppress(NoThreadError):
         _relay().start()
     return _relay().jobs.put
 
