@@ -39,7 +39,7 @@ def copy_to_host(store: Store, call: Call, request: pb.CopyToHostRequest) -> wir
         spec, item = value.spec, value.buffer(diff)
         if item is None or converts or (spec.layout and spec.layout.split and not form):
             with attempt("read", name):
-                spec, result = _converted(store.memory, value, item, request)
+                spec, result = _converted(call.pins, value, item, request)
             items.append(result)
             computed = name
         else:
@@ -125,12 +125,14 @@ def _newer(store: Store, call: Call, names: list[str], prefix: str | None, versi
 
 
 def _converted(
-    memory: Memory, value: Value, buffer: Buffer | None, request: pb.CopyToHostRequest
+    pins: Pins, value: Value, buffer: Buffer | None, request: pb.CopyToHostRequest
 ) -> tuple[Spec, delivery.Item]:
     """The form that the request asks for, of one of the value's buffers. None is an unwritten diff."""
     spec = value.spec
     dtype = parse_dtype(request.dtype, 1) if request.dtype else spec.dtype
     numbers.check_cast(spec.dtype, dtype)
+    if buffer is None and dtype != spec.dtype and spec.dtype.name == "float8_e8m0fnu":  # its bytes of zero are not 0
+        buffer = reads.operand_of(pins, value, True).buffer
     if request.HasField("index"):
         picked = select(spec.shape, parse_index_message(request.index, spec))
         wanted = make_spec(dtype, picked.shape)
@@ -142,7 +144,7 @@ def _converted(
     else:
         wanted = (spec.with_layout(request.layout) if request.layout else spec.logical()).with_dtype(dtype)
     if buffer is None:
-        return wanted, results.Filled(memory.host, (wanted,))
+        return wanted, results.Filled(pins.memory.host, (wanted,))
     return wanted, buffer if wanted == spec else results.Reordered(Operand(spec, buffer), wanted)
 
 

@@ -20,7 +20,6 @@ from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Memory, Pins, Pool
 from tensorhold_server.registry import require
 from tensorhold_server.service.call import Call, Store
-from tensorhold_server.service.delivery import deliver as deliver
 from tensorhold_server.service.fields import Ref, described
 from tensorhold_server.value import Value
 
