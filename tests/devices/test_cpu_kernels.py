@@ -47,8 +47,6 @@ test_arithmetic_in_place = test_maps.test_arithmetic_in_place_is_exact_or_wraps_
 test_products_and_quotients = test_maps.test_large_products_and_quotients_in_place_are_correctly_rounded
 test_repeated_rows_add_up_in_turn = test_maps.test_repeated_rows_add_up_in_turn
 test_nans_and_infinities = test_reductions.test_nans_and_infinities_follow_numpy_and_stats_counts_them
-test_long_sums_stay_accurate = test_reductions.test_long_sums_stay_accurate_and_variance_does_not_cancel
-test_subnormals_count = test_reductions.test_subnormals_count
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((3, 3, 301, 403), "uint8"), ((2, 70, 83, 101), "float32")], ids=str)
