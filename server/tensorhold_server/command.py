@@ -48,6 +48,13 @@ def serve(
         str | None, _option("data_dir", "DIR", "Where tensors are saved.", "~/.local/share/tensorhold/PORT")
     ] = None,
     no_persist: Annotated[bool, _option("no_persist", "", "Save nothing.")] = False,
+    sync: Annotated[
+        str | None,
+        _option("sync", "WHEN", "always, or background to answer before the disk has it.", Settings.sync),
+    ] = None,
+    restore_to: Annotated[
+        str | None, _option("restore_to", "DEVICE", "Where to load saved tensors whose device this server lacks.")
+    ] = None,
     allow_kernels: Annotated[bool, _option("allow_kernels", "", "Let clients run their own code here.")] = False,
     kernel_timeout: Annotated[
         str | None, _option("kernel_timeout", "SECONDS", "How long a client's kernel may run.", Settings.kernel_timeout)

@@ -55,6 +55,11 @@ class Deletions:
             self._mark_neighbours(version, written, deleted)
             self._remember(version, deleted)
 
+    @property
+    def last(self) -> int:
+        """The version of the last deletion of any name."""
+        return next(reversed(self._latest.values()), self._forgotten)
+
     def save(self) -> Saved:
         return Saved(marks=self._marks.copy(), latest=dict(self._latest), forgotten=self._forgotten)
 

@@ -64,8 +64,8 @@ class Lifetimes:
 
     def _committed(self, version: int, changes: Changes, replaced: Mapping[str, Value]) -> None:
         for name, value in changes.items():
-            _, was_due, had_owner = replaced[name].attributes if name in replaced else _NONE
-            _, due, owner = value.attributes if value else _NONE
+            _, was_due, had_owner, _ = replaced[name].attributes if name in replaced else _NONE
+            _, due, owner, _ = value.attributes if value else _NONE
             if (was_due, had_owner) != (due, owner):
                 with self._lock:
                     if was_due is not None:

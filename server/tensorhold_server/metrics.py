@@ -46,6 +46,9 @@ class _Counted(Call):
     def check(self) -> None:
         self._call.check()
 
+    def will_block(self) -> None:
+        self._call.will_block()
+
     def pidfd(self) -> int | None:
         return self._call.pidfd()
 
@@ -105,9 +108,9 @@ class Metrics(Collector):
                 family.add_metric([device], getattr(usage, kind))
             yield family
         yield GaugeMetricFamily("tensorhold_tensors", "Names in the store.", len(store.registry))
-        if saver := store.saver:
-            yield GaugeMetricFamily("tensorhold_save_lag_seconds", "Oldest unsaved change's age.", saver.lag_seconds)
-            yield CounterMetricFamily("tensorhold_save_failures", "Saves that failed.", saver.failures)
+        if disk := store.disk:
+            yield GaugeMetricFamily("tensorhold_save_lag_seconds", "Oldest unsynced write's age.", disk.log.lag_seconds)
+            yield CounterMetricFamily("tensorhold_save_failures", "Failed checkpoints and writes.", disk.failures)
 
     @contextmanager
     def exported(self, port: Port) -> Iterator[str]:

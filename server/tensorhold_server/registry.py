@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple, Self, TypeAlias
 
 from sortedcontainers import SortedList
@@ -27,6 +27,8 @@ _POLL_SECONDS = 1e-4  # nothing announces the end of a read
 Changes: TypeAlias = Mapping[str, Value | None]  # None deletes
 Observer: TypeAlias = Callable[[int, Changes, Mapping[str, Value]], None]
 """Told each commit's version, its changes and the values that they replaced, in order and under the lock."""
+Recorder: TypeAlias = Callable[[int, Changes], None]
+"""Told one commit's version and changes under the lock, when nothing can refuse it and nothing has changed yet."""
 
 
 class Page(NamedTuple):
@@ -48,10 +50,6 @@ class Group(NamedTuple):
         name, first = next(iter(self.values.items()))
         first.described_at = self.version
         return {**self.values, name: dataclasses.replace(first, version=self.version)}
-
-
-def group_version(values: Iterable[Value]) -> int:
-    return max([value.version for value in values], default=0)
 
 
 def check_version(version: int, required: int | None, name: str | None = None) -> None:
@@ -137,16 +135,21 @@ class Registry:
         return self._deletions.save()
 
     @property
+    def last_deletion(self) -> int:
+        with self._lock:
+            return self._deletions.last
+
+    @property
     def between_commits(self) -> threading.Lock:
         """No commit happens within a `with` of this. Nothing else of the registry's may be called there."""
         return self._lock
 
     def restore(self, values: Mapping[str, Value], version: int, saved: deletions.Saved | None = None) -> None:
-        """Start from saved values, which keep their versions, and from after a saved version."""
+        """Start from saved values, which keep their versions, and from a saved version."""
         with self._lock:
-            self._apply(values, max(self.version, version + 1), admit=False)
+            self._apply(values, version, admit=False)
             if saved is not None:
-                self._deletions.restore(saved, self.version)
+                self._deletions.restore(saved, version)
 
     def _pin(self, pins: Pins, names: Collection[str], prefix: str | None) -> dict[str, Value]:
         if self._being_written:
@@ -180,7 +183,9 @@ class Registry:
         names = self._sorted.irange(max(prefix, after), inclusive=(after < prefix or not after, True))
         return itertools.takewhile(lambda name: name.startswith(prefix), names)
 
-    def _apply(self, changes: Changes, version: int, *, admit: bool) -> dict[str, Value]:
+    def _apply(
+        self, changes: Changes, version: int, record: Recorder | None = None, *, admit: bool
+    ) -> dict[str, Value]:
         """Returns the values replaced. With `admit`, it changes nothing unless the new ones fit."""
         values, replaced, name_bytes = self._values, {}, 0
         gained: list[Buffer] = []
@@ -202,6 +207,8 @@ class Registry:
             if len(values) + len(added) - len(deleted) > MAX_TENSORS:
                 raise OutOfMemoryError(f"the store is at its limit of {MAX_TENSORS} tensors")
             self.memory.admit(gained, name_bytes)
+        if record:
+            record(version, changes)
         self.version = version  # before `peek` can find a value that has it
         for name, value in changes.items():
             if value is None:
@@ -224,11 +231,11 @@ def _listed(names: list[str]) -> list[str]:
 class Claim(Scope):
     """The sole right to write some names. Their values stay as they are until it commits."""
 
-    __slots__ = ("_confirmed", "_registry", "_seized", "caller")
+    __slots__ = ("_registry", "_seized", "caller", "confirmed")
 
     def __init__(self, registry: Registry, names: Collection[str], prefix: str | None, caller: Caller) -> None:
         self._registry, self.names, self.prefix, self.caller = registry, frozenset(names), prefix, caller
-        self._confirmed = False
+        self.confirmed = False
         self._seized: str | None = None
 
     def __enter__(self) -> Self:
@@ -277,11 +284,11 @@ class Claim(Scope):
 
     def confirm(self) -> None:
         """Raise if the caller has given up. Call it before changing bytes in place: the commit then follows anyway."""
-        if not self._confirmed:
+        if not self.confirmed:
             self.caller.check()
-            self._confirmed = True
+            self.confirmed = True
 
-    def commit(self, changes: Changes) -> int:
+    def commit(self, changes: Changes, record: Recorder | None = None) -> int:
         """Make the changes at one new version. Each value is new, and each name deleted exists."""
         registry = self._registry
         if not changes:
@@ -292,7 +299,7 @@ class Claim(Scope):
             for value in changes.values():
                 if value is not None:
                     value.version = version
-            replaced = registry._apply(changes, version, admit=True)
+            replaced = registry._apply(changes, version, record, admit=True)
             for observer in registry.observers:
                 observer(version, changes, replaced)
             return version

@@ -24,7 +24,7 @@ from tensorhold_server.lifetimes import Lifetimes
 from tensorhold_server.memory import Memory
 from tensorhold_server.persistence import persisted
 from tensorhold_server.registry import Registry
-from tensorhold_server.service import Serve, Store, serve
+from tensorhold_server.service import Serve, Store, redo, serve
 from tensorhold_server.settings import TOKEN_VARIABLE, Settings
 from tensorhold_server.watches import Watches
 
@@ -52,7 +52,7 @@ def running(settings: Settings) -> Iterator[Running]:
     except DeviceLostError as error:
         stopping.fail(str(error))
     if stopping.failure:
-        kept = ". The data directory is as the last save left it" if settings.data_dir else ""
+        kept = ". Start it again to restore what is on disk" if settings.data_dir else ""
         raise UnavailableError(f"stopped, since {stopping.failure}{kept}")
 
 
@@ -66,9 +66,11 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
 
     memory = Memory(open_devices(settings.devices), settings.memory)
     registry = Registry(memory)
-    saver = stack.enter_context(persisted(settings.data_dir, registry)) if settings.data_dir else None
-    store = Store(settings, memory, registry, Watches(registry), Lifetimes(registry, settings.lease), saver)
-    stack.callback(_abandon_saving_if_failed, store)
+    disk = None
+    if settings.data_dir:
+        background = settings.sync == "background"
+        disk = stack.enter_context(persisted(settings.data_dir, registry, redo, background, settings.restore_to))
+    store = Store(settings, memory, registry, Watches(registry), Lifetimes(registry, settings.lease), disk)
     if settings.allow_kernels:
         store.workers = Workers(settings.kernel_timeout)
         stack.callback(store.workers.close)
@@ -108,12 +110,6 @@ def _measured(store: Store, port: Port, stack: ExitStack) -> Serve:
     return metrics.serve
 
 
-def _abandon_saving_if_failed(store: Store) -> None:
-    """Asked after the last call, which may be the one to lose a device."""
-    if stopping.failure and store.saver:
-        store.saver.abandon()
-
-
 def _announce(store: Store, port: Port, made_token_file: str) -> None:
     settings = store.settings
     for place, (name, pool) in enumerate(store.memory.pools.items()):
@@ -131,6 +127,7 @@ def _announce(store: Store, port: Port, made_token_file: str) -> None:
             "tls": "mutual" if settings.tls_client_ca else "on" if settings.tls_cert else "off",
             "socket": store.socket,
             "data_dir": settings.data_dir or "none",
+            "sync": settings.sync if settings.data_dir else "never",
             "token_in": "none" if settings.no_auth else f"${TOKEN_VARIABLE}" if settings.token else made_token_file,
             "tensors": len(store.registry),
         },

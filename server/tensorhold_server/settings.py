@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorhold._shared import cards
+from tensorhold._shared.devices import canonical_name
 from tensorhold._shared.errors import InvalidArgumentError, quote
 from tensorhold._shared.sizes import parse_size
 
@@ -32,6 +33,8 @@ class Settings:
     devices: Sequence[str] = ("auto",)
     memory: int | None = None  # for each device; None is what it can spare
     data_dir: Path | None = None  # None saves nothing
+    sync: str = "always"  # or "background", which answers a write before the disk has it
+    restore_to: str | None = None  # the device for saved tensors whose own is missing
     allow_kernels: bool = False
     kernel_timeout: float = 60.0  # seconds that a user's kernel may run
     tls_cert: Path | None = None
@@ -154,6 +157,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "memory": _size,
     "data_dir": _path,
     "no_persist": _flag,
+    "sync": _one_of("always", "background"),
+    "restore_to": lambda value: canonical_name(str(value)),
     "allow_kernels": _flag,
     "kernel_timeout": _seconds,
     "tls_cert": _path,

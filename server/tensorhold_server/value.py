@@ -16,6 +16,7 @@ class Attributes(NamedTuple):
     metadata: Mapping[str, str] = MappingProxyType({})
     expires: float | None = None  # by time.monotonic()
     owner: str = ""
+    persists: bool = True  # whether it is saved; never with either of the two above
 
 
 @dataclass(slots=True)

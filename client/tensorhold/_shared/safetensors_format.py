@@ -55,8 +55,8 @@ def alignment(dtype: DType) -> int:
     return dtype.itemsize & -dtype.itemsize
 
 
-def encode_header(arrays: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
-    """For arrays whose storage follows in this order."""
+def encode_header(arrays: Mapping[str, Spec], metadata: Mapping[str, str], multiple: int = 8) -> bytes:
+    """For arrays whose storage follows in this order, from a multiple of that many bytes."""
     fields: dict[str, object] = {METADATA_KEY: dict(metadata)} if metadata else {}
     end = 0
     for key, spec in arrays.items():
@@ -71,7 +71,7 @@ def encode_header(arrays: Mapping[str, Spec], metadata: Mapping[str, str]) -> by
             shape = (*outer, last * count)
         fields[key] = {"dtype": code, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(_LENGTH_BYTES + len(text)) % multiple)
     if len(text) > _MOST_HEADER_BYTES:
         raise InvalidArgumentError(f"the header would be over safetensors' limit of {_MOST_HEADER_BYTES} bytes")
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text

@@ -110,7 +110,7 @@ class TensorRef(_message.Message):
     def __init__(self, name: _Optional[str] = ..., diff: bool = ..., if_version: _Optional[int] = ...) -> None: ...
 
 class Attributes(_message.Message):
-    __slots__ = ("metadata", "ttl_seconds", "owner")
+    __slots__ = ("metadata", "ttl_seconds", "owner", "transient")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -121,10 +121,12 @@ class Attributes(_message.Message):
     METADATA_FIELD_NUMBER: _ClassVar[int]
     TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
+    TRANSIENT_FIELD_NUMBER: _ClassVar[int]
     metadata: _containers.ScalarMap[str, str]
     ttl_seconds: float
     owner: str
-    def __init__(self, metadata: _Optional[_Mapping[str, str]] = ..., ttl_seconds: _Optional[float] = ..., owner: _Optional[str] = ...) -> None: ...
+    transient: bool
+    def __init__(self, metadata: _Optional[_Mapping[str, str]] = ..., ttl_seconds: _Optional[float] = ..., owner: _Optional[str] = ..., transient: bool = ...) -> None: ...
 
 class Target(_message.Message):
     __slots__ = ("name", "if_version", "attributes")

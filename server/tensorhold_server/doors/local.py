@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import logging
+import math
 import os
 import select
 import socket
@@ -35,12 +36,13 @@ _WATCH = wire.METHODS["Watch"].number
 
 
 class _LocalCall(Call):
-    __slots__ = ("_alarm", "_first", "_line", "_patient", "_received", "finished", "replied_early")
+    __slots__ = ("_alarm", "_first", "_line", "_patient", "_received", "blocked", "finished", "replied_early")
     lends = True
 
     def __init__(self, line: Line, kind: int, first: wire.Bytes, fds: list[int]) -> None:
         super().__init__()
         self.finished = kind == LAST  # the client has sent all that it will
+        self.blocked = False  # on the disk. Calls that shared a thread could not share a sync
         self.replied_early = False  # so signals may be on their way
         self._line, self._received = line, fds
         self._first: wire.Bytes | None = first
@@ -101,6 +103,9 @@ class _LocalCall(Call):
             if fd != alarm:
                 raise UnavailableError("the connection is closing")
             os.eventfd_read(fd)
+
+    def will_block(self) -> None:
+        self.blocked = True
 
     def pidfd(self) -> int | None:
         return self._received[0] if self._received else None
@@ -208,7 +213,7 @@ class LocalDoor:
                 while True:
                     call.send(MORE, next(responses))
             except StopIteration as end:
-                seconds = time.monotonic() - started
+                seconds = math.inf if call.blocked else time.monotonic() - started
                 call.send(LAST, end.value)
             finally:
                 responses.close()

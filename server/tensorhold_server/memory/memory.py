@@ -49,7 +49,6 @@ class Memory(Holds):
         super().__init__(on_free=lambda: self._trimmer.within(IDLE_SECONDS))
         self.pools = {device.name: Pool(device, limit or device.capacity) for device in devices}
         self.default, self.host = self.pools[devices[0].name], self.pools["cpu"]
-        self.wait_for_room: Callable[[], None] = lambda: None
         self._reserves = {pool: Reserve(pool, self._lock) for pool in self.pools.values()}
         self._next_compaction = 0.0
         self._freed_name_bytes = 0  # since the heap was last trimmed for them

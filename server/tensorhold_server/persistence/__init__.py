@@ -1,27 +1,83 @@
-"""The data directory: restored at the start, and saved as the store changes. docs/persistence.md gives its format."""
+"""The data directory: a checkpoint, and a log of the commits since. docs/persistence.md gives its format."""
 
+import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from tensorhold_server.memory import Pins
+from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.ceiling import Ceiling, read_ceiling
+from tensorhold_server.persistence.commits import CommitLog, Operation
 from tensorhold_server.persistence.directory import Directory
-from tensorhold_server.persistence.restore import refusing, restore
-from tensorhold_server.persistence.saver import Saver
+from tensorhold_server.persistence.entries import EntryBuilder
+from tensorhold_server.persistence.live_files import is_mapped
+from tensorhold_server.persistence.log import Entry, Log, Tail, create_log
+from tensorhold_server.persistence.replay import Redo
+from tensorhold_server.persistence.restore import Restored, refusing, restore
 from tensorhold_server.registry import Registry
 
-__all__ = ["Saver", "persisted"]
+__all__ = ["CommitLog", "Entry", "Operation", "is_mapped", "persisted"]
 
 
 @contextmanager
-def persisted(path: Path, registry: Registry) -> Iterator[Saver]:
-    """Lock the directory and fill an empty registry from it. On the way out, make the last save."""
+def persisted(
+    path: Path, registry: Registry, redo: Redo, background: bool = False, refuge: str | None = None
+) -> Iterator[CommitLog]:
+    """Lock the directory and fill an empty registry from it. On the way out, make the last checkpoint."""
     with refusing(path):
         directory = Directory(path)
     with closing(directory):
         with refusing(path):
-            ledger = restore(directory, registry, read_ceiling(directory))
-            directory.take_over(registry.version)  # the first change: all that could refuse has passed
+            from_the_clock = registry.version
+            restored = restore(directory, registry, redo, refuge)
+            registry.version = max(from_the_clock, registry.version + 1, read_ceiling(directory) + 1)
+            directory.take_over()  # the first change: all that could refuse has passed
+            log = Log(directory, restored.log.tail or _start_log(directory, restored))
             ceiling = Ceiling(directory, registry)
-        with closing(ceiling), closing(Saver(directory, registry, ledger)) as saver:
-            yield saver
+            commits = CommitLog(directory, registry, restored.files, restored.dirty, log, background)
+            for name in restored.log.freed:
+                directory.remove(name)
+            commits.checkpoints.tidy()
+            if _map_live_tensors(directory, log, registry, restored):
+                commits.checkpoints.make()
+        del restored  # with its mappings of the log
+        with closing(ceiling), closing(log), closing(commits.checkpoints):
+            yield commits
+            _delete_unsaved(registry)
+
+
+def _start_log(directory: Directory, restored: Restored) -> Tail:
+    """For a new directory, or one of format 1. The number is random, so that no stored array looks like a frame."""
+    number = 1 << 62 | secrets.randbits(60)
+    create_log(directory, number)
+    directory.publish(restored.manifest._replace(log=number))
+    return Tail(number, 0, 0)
+
+
+def _map_live_tensors(directory: Directory, log: Log, registry: Registry, restored: Restored) -> bool:
+    """Give a file of its own to each live host tensor that was saved without one. Returns whether any was."""
+    dirty, found = restored.dirty, False
+    for name in list(dirty.live):
+        value = registry.peek(name)
+        assert value is not None
+        with Pins(registry.memory) as pins:
+            pins.retain(value.buffers)
+            builder = EntryBuilder(directory, restored.files, log, pins)
+            for buffer in value.buffers:
+                if not is_mapped(buffer) and live_files.can_be_mapped(buffer, 0):
+                    builder.map_live(buffer, value.spec, False)
+                    builder.files[-1].file.logged_at, found = registry.version, True
+            builder.use_live_files(value)
+            registry.memory.rename(builder.mapped.values(), builder.mapped)
+            dirty.origins.blocks.update(builder.origins)
+            dirty.note_live(name, value)
+    return found
+
+
+def _delete_unsaved(registry: Registry) -> None:
+    """They go with the server. As a commit, that moves on the versions of their groups."""
+    unsaved = [name for name, value in registry.page("").values.items() if not value.attributes.persists]
+    claim, _ = registry.claim_free(unsaved)
+    with claim:
+        claim.commit({name: None for name, value in claim.group().items() if not value.attributes.persists})

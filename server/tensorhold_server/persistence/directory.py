@@ -1,17 +1,24 @@
 """The locked directory, and the order of writes that keeps it whole through any crash."""
 
+import errno
 import fcntl
 import os
-from contextlib import suppress
-from io import BufferedReader, BufferedWriter, FileIO
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from io import BufferedReader, FileIO
 from pathlib import Path
 
 from tensorhold._shared.errors import FailedPreconditionError
+from tensorhold._shared.wire import Bytes
+from tensorhold_server.persistence.log_format import LOG_FILE
 from tensorhold_server.persistence.manifest import DATA_FILE, MANIFEST, DamageError, Manifest, decode, encode
 
 CEILING = "tensorhold-version"
+RESERVE_BYTES = 8 << 20
+_RESERVE = "tensorhold-reserve"
 _NEXT_MANIFEST = "tensorhold-manifest.tmp"
-_EXPECTED = {MANIFEST, _NEXT_MANIFEST, CEILING, "token", "lost+found"}
+_EXPECTED = {MANIFEST, _NEXT_MANIFEST, CEILING, _RESERVE, "token", "lost+found"}
 _BUFFER_BYTES = 256 << 10
 
 
@@ -20,7 +27,11 @@ class Directory:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.manifest: Manifest | None = None  # the last that is surely on disk
         self._needed: set[str] = set()  # by any manifest that a crash might leave
+        self._reserve_lock = threading.Lock()
+        self._has_reserve = False
+        self._spenders = 0
         _make(path.absolute(), 0o700)
         self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -40,61 +51,116 @@ class Directory:
     def open(self, name: str) -> BufferedReader:
         return BufferedReader(FileIO(name, "r", opener=self.descriptor), _BUFFER_BYTES)
 
-    def create(self, name: str) -> BufferedWriter:
-        return BufferedWriter(FileIO(name, "x", opener=self.descriptor), _BUFFER_BYTES)
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=self._fd)
 
-    def sizes(self) -> dict[str, int]:
-        """Of the manifest and the data files."""
-        names = [name for name in os.listdir(self._fd) if name == MANIFEST or DATA_FILE.fullmatch(name)]
-        return {name: os.stat(name, dir_fd=self._fd).st_size for name in names}
+    def size(self, name: str) -> int | None:
+        try:
+            return os.stat(name, dir_fd=self._fd).st_size
+        except FileNotFoundError:
+            return None
+
+    def names(self) -> list[str]:
+        return os.listdir(self._fd)
 
     def free_bytes(self) -> int:
         disk = os.statvfs(self._fd)
         return disk.f_bavail * disk.f_frsize
 
-    def read_manifest(self) -> Manifest:
-        if not (found := self.sizes()):
-            return Manifest(0, [])
-        if MANIFEST not in found:
-            raise DamageError(MANIFEST, "is missing, though there are data files")
-        with self.open(MANIFEST) as file:
-            manifest = decode(file.read())
-        self._needed = {file.name for file in manifest.files}
-        return manifest
+    def check_free(self, nbytes: int) -> None:
+        if nbytes and nbytes > self.free_bytes():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def take_over(self, version: int) -> None:
-        """Make a restored directory private and tidy. A new one gets a manifest before any data file."""
-        names = os.listdir(self._fd)
-        all_ours = all(name in _EXPECTED or DATA_FILE.fullmatch(name) for name in names)
+    def read_manifest(self) -> Manifest:
+        if self.size(MANIFEST) is None:
+            if any(DATA_FILE.fullmatch(name) or LOG_FILE.fullmatch(name) for name in self.names()):
+                raise DamageError(MANIFEST, "is missing, though there are data files")
+            return Manifest(0, [])
+        with self.open(MANIFEST) as file:
+            self.manifest = decode(file.read())
+        self._needed = {file.name for file in self.manifest.files}
+        return self.manifest
+
+    def take_over(self) -> None:
+        """Make a restored directory private. A new one gets a manifest before any other file."""
+        all_ours = all(
+            name in _EXPECTED or DATA_FILE.fullmatch(name) or LOG_FILE.fullmatch(name) for name in self.names()
+        )
         if all_ours and os.fstat(self._fd).st_uid == os.geteuid():
             os.fchmod(self._fd, 0o700)
         self.sync()  # a killed server may have left its last rename in memory only
-        self.sweep()
-        if MANIFEST not in names:
-            self.publish(Manifest(version, []))
+        if self.manifest is None:
+            self.publish(Manifest(0, []))
 
     def publish(self, manifest: Manifest) -> None:
-        """Switch to a moment whose data files have been synced."""
+        """Switch to a checkpoint whose files have been synced."""
         listed = {file.name for file in manifest.files}
-        with self.create(_NEXT_MANIFEST) as file:
-            file.write(encode(manifest))
-            file.flush()
-            os.fsync(file.fileno())
+        fd = self.descriptor(_NEXT_MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        try:
+            write_all(fd, encode(manifest), 0)
+            os.fsync(fd)
+        finally:
+            os.close(fd)
         self.sync()  # the data files' names, before a manifest that needs them
         self._needed |= listed
         os.replace(_NEXT_MANIFEST, MANIFEST, src_dir_fd=self._fd, dst_dir_fd=self._fd)
         self.sync()
-        self._needed = listed
+        self.manifest, self._needed = manifest, listed
 
     def sync(self) -> None:
         os.fsync(self._fd)
 
-    def sweep(self) -> None:
-        """Delete those of our own files that no manifest needs."""
-        for name in os.listdir(self._fd):
-            if name == _NEXT_MANIFEST or (DATA_FILE.fullmatch(name) and name not in self._needed):
-                with suppress(FileNotFoundError):
-                    os.unlink(name, dir_fd=self._fd)
+    def tidy(self, logs: range, is_logged: Callable[[str], bool]) -> None:
+        """Delete those of our own files that neither a manifest nor the log needs."""
+        for name in self.names():
+            if log := LOG_FILE.fullmatch(name):
+                needed = int(log[1], 16) in logs
+            elif DATA_FILE.fullmatch(name):
+                needed = name in self._needed or is_logged(name)
+            else:
+                needed = name != _NEXT_MANIFEST
+            if not needed:
+                self.remove(name)
+
+    @contextmanager
+    def taking_space(self, *, urgent: bool = False) -> Iterator[None]:
+        """Work that makes files larger. It may use the reserve only if it is urgent: freeing space takes space."""
+        with self._reserve_lock:
+            if urgent:
+                self.remove(_RESERVE)
+                self._has_reserve = False
+            elif self._spenders:
+                self.check_free(RESERVE_BYTES)
+            elif not self._has_reserve:
+                self._fill_reserve()
+            self._spenders += urgent
+        try:
+            yield
+        finally:
+            if urgent:
+                with self._reserve_lock, suppress(OSError):
+                    self._spenders -= 1
+                    if not self._spenders:
+                        self._fill_reserve()
+
+    def _fill_reserve(self) -> None:
+        disk = os.statvfs(self._fd)
+        fd = self.descriptor(_RESERVE, os.O_WRONLY | os.O_CREAT)
+        try:
+            os.posix_fallocate(fd, 0, min(RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 4) or RESERVE_BYTES)
+        finally:
+            os.close(fd)
+        self._has_reserve = True
+
+
+def write_all(fd: int, data: Bytes, offset: int) -> None:
+    while (count := os.pwrite(fd, data, offset)) < len(data):
+        data, offset = memoryview(data)[count:], offset + count
+
+
+def is_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def _make(path: Path, mode: int) -> None:

@@ -1,4 +1,4 @@
-"""The manifest: which data files make up the saved moment."""
+"""The manifest: which data files make up the checkpoint, and where the log goes on from it."""
 
 import json
 import re
@@ -9,8 +9,9 @@ from typing import NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 from tensorhold._shared.errors import FailedPreconditionError
+from tensorhold_server.deletions import Saved
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 DATA_FILE = re.compile(r"tensorhold-[0-9a-f]{16}\.safetensors")
 
@@ -28,11 +29,14 @@ class Listing(NamedTuple):
     checksum: str
     header_checksum: str  # so that a header can be trusted before the rest is read
     superseded: Sequence[str]  # the names whose records in this file no longer count
+    live: bool = False  # its array is a live tensor's own memory, so it changes under its checksum
 
 
 class Manifest(NamedTuple):
     version: int
     files: Sequence[Listing]
+    log: int | None = None  # the number of its first file; format 1 has none
+    deletions: Saved | None = None
 
 
 def new_file_name() -> str:
@@ -42,7 +46,8 @@ def new_file_name() -> str:
 
 def encode(manifest: Manifest) -> bytes:
     files = [file._asdict() for file in manifest.files]
-    body = {"tensorhold_format": FORMAT, "version": manifest.version, "files": files}
+    body = {"tensorhold_format": FORMAT, **manifest._asdict(), "files": files}
+    body["log"] = None if manifest.log is None else f"{manifest.log:016x}"
     return json.dumps({**body, "checksum": _checksum(body)}, indent=1).encode() + b"\n"
 
 
@@ -51,12 +56,13 @@ def decode(text: bytes) -> Manifest:
         body = json.loads(text)
         if type(found := body["tensorhold_format"]) is int and found > FORMAT:
             raise FailedPreconditionError(
-                f"it is in format {found}, and this tensorhold reads format {FORMAT}. "
+                f"it is in format {found}, and this tensorhold reads up to format {FORMAT}. "
                 "Upgrade tensorhold, or give another --data-dir"
             )
         if body.pop("checksum") != _checksum(body):
             raise DamageError(MANIFEST, "does not match its checksum")
-        manifest = Manifest(body["version"], [Listing(**file) for file in body["files"]])
+        files, log = [Listing(**file) for file in body["files"]], body.get("log")
+        manifest = Manifest(body["version"], files, log and int(log, 16), body.get("deletions"))
         if not all(DATA_FILE.fullmatch(file.name) for file in manifest.files):
             raise DamageError(MANIFEST, "lists a file that is not a data file")
     except (ValueError, TypeError, KeyError, RecursionError):

@@ -1,4 +1,4 @@
-"""A tensor's record: all about it but its bytes, and where those are. Records stand in the data files' headers."""
+"""A tensor's record: all about it but its bytes, and where those are. Records stand in file headers and in the log."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,8 +12,8 @@ from tensorhold_server.value import Attributes, Value
 
 PARTS = ("data", "diff")
 _PLAIN = Attributes()
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-_dtype_name = lru_cache(maxsize=256)(dtype_name)
+
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
 class Place(NamedTuple):
@@ -27,7 +27,7 @@ class Record(NamedTuple):
     version: int
     live: bool
     metadata: Mapping[str, str]
-    places: Sequence[Place]  # of its data, and of its diff if it has one
+    places: Sequence[Any]  # of its data, and of its diff if it has one
 
     def value(self, buffers: Sequence[Buffer]) -> Value:
         attributes = Attributes(self.metadata) if self.metadata else _PLAIN
@@ -35,40 +35,48 @@ class Record(NamedTuple):
         return Value(self.spec, buffers[0], diff, attributes, self.live, self.version)
 
 
-def encode_record(name: str, value: Value, places: Sequence[Place]) -> str:
-    """One member of a JSON object. Fields that are empty or false are left out."""
-    spec = value.spec
-    fields: dict[str, object] = {"dtype": _dtype_name(spec.dtype), "shape": spec.shape}
-    if spec.layout:
-        fields.update(layout=str(spec.layout), storage_shape=spec.storage_shape)
-    fields.update(device=value.data.device.name, version=value.version)
+def record_fields(value: Value, places: Sequence[object]) -> dict[str, object]:
+    """Those that are empty, false or not yet known are left out."""
+    fields = {**_spec_fields(value.spec), "device": value.data.pool.device.name}
+    if value.version:
+        fields["version"] = value.version
     if value.live:
         fields["live"] = True
     if value.attributes.metadata:
         fields["metadata"] = dict(value.attributes.metadata)
     fields.update(zip(PARTS, places, strict=False))
-    return f"{_encode(name)}:{_encode(fields)}"
+    return fields
+
+
+def parse_record(fields: dict[str, Any]) -> Record:
+    spec = _spec(fields["dtype"], tuple(fields["shape"]), fields.get("layout"))
+    places = [fields[part] for part in PARTS if part in fields]
+    live, metadata = fields.get("live", False), fields.get("metadata", {})
+    return Record(spec, fields["device"], fields.get("version", 0), live, metadata, places)
 
 
 def record_weight(name: str, value: Value) -> int:
     """About the bytes that it takes in a header."""
-    metadata = sum(len(key) + len(text) + 10 for key, text in value.attributes.metadata.items())
-    return 96 + len(name) + (64 + len(name)) * len(value.buffers) + metadata
+    metadata = value.attributes.metadata
+    text = sum(len(key) + len(text) + 10 for key, text in metadata.items()) if metadata else 0
+    return 96 + len(name) + (64 + len(name)) * len(value.buffers) + text
 
 
-def as_metadata(records: Iterable[str]) -> dict[str, str]:
-    return {"tensors": "{" + ",".join(records) + "}"}
+def as_metadata(records: Iterable[tuple[str, Mapping[str, object]]]) -> dict[str, str]:
+    return {"tensors": "{" + ",".join(f"{to_json(name)}:{to_json(fields)}" for name, fields in records) + "}"}
 
 
 def decode_records(metadata: Mapping[str, str]) -> dict[str, Record]:
-    return {name: _record(fields) for name, fields in json.loads(metadata["tensors"]).items()}
+    records = {name: parse_record(fields) for name, fields in json.loads(metadata["tensors"]).items()}
+    return {name: each._replace(places=[Place(*place) for place in each.places]) for name, each in records.items()}
 
 
-def _record(fields: dict[str, Any]) -> Record:
-    spec = _spec(fields["dtype"], tuple(fields["shape"]), fields.get("layout"))
-    places = [Place(*fields[part]) for part in PARTS if part in fields]
-    live, metadata = fields.get("live", False), fields.get("metadata", {})
-    return Record(spec, fields["device"], fields["version"], live, metadata, places)
+@lru_cache(maxsize=4096)
+def _spec_fields(spec: Spec) -> Mapping[str, object]:
+    fields: dict[str, object] = {"dtype": dtype_name(spec.dtype), "shape": spec.shape}
+    if spec.layout:
+        fields.update(layout=str(spec.layout), storage_shape=spec.storage_shape)
+    return fields
 
 
 @lru_cache(maxsize=4096)

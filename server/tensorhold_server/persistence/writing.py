@@ -1,72 +1,106 @@
-"""Writing data files."""
+"""Writing data files. Large arrays go from where they lie straight to the disk, past the page cache."""
 
+import fcntl
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import BinaryIO
+from contextlib import suppress
+from functools import partial
+from operator import call
 
+import numpy as np
 from xxhash import xxh3_64
 
+from tensorhold._shared import parallel
 from tensorhold._shared.dtypes import UINT8
-from tensorhold._shared.safetensors_format import code_of, encode_header
+from tensorhold._shared.libc import PAGE
+from tensorhold._shared.safetensors_format import alignment, code_of, encode_header
 from tensorhold._shared.spec import Spec, make_spec
-from tensorhold_server.persistence.contents import pieces
-from tensorhold_server.persistence.directory import Directory
-from tensorhold_server.persistence.drafts import Draft
-from tensorhold_server.persistence.ledger import Ledger
-from tensorhold_server.persistence.pacing import batches, paced
-from tensorhold_server.persistence.records import as_metadata, encode_record
+from tensorhold._shared.wire import Bytes
+from tensorhold_server.persistence.directory import Directory, write_all
+from tensorhold_server.persistence.pacing import paced
+from tensorhold_server.persistence.packing import NewFile
+from tensorhold_server.persistence.records import as_metadata
 
-_OPEN_FILES = 256
-_WRITEBACK_BYTES = 16 << 20
-
-
-def write_files(directory: Directory, ledger: Ledger, drafts: Sequence[Draft], unpinned: Callable[[], None]) -> None:
-    """Write and sync them. Their pins go as soon as the kernel has the bytes, without waiting for the disk."""
-    for batch in batches(drafts, _OPEN_FILES):
-        with ExitStack() as stack:
-            files = []
-            for draft in batch:
-                with draft.pins:
-                    files.append(stack.enter_context(directory.create(draft.file.name)))
-                    _write(files[-1], ledger, draft)
-            if batch[-1] is drafts[-1]:
-                unpinned()
-            for draft, file in zip(batch, files, strict=True):
-                os.fsync(file.fileno())
-                draft.file.size = file.tell()
+_GATHERED_BYTES = 512 << 10  # smaller pieces are joined before they are written
+_DIRECT_BYTES = 64 << 20  # at a time, so that a sync of the log does not queue for long behind them
 
 
-def _write(out: BinaryIO, ledger: Ledger, draft: Draft) -> None:
-    records = as_metadata(
-        encode_record(name, value, ledger.places(name)) for name, value in paced(draft.values.items())
-    )
-    arrays = sorted(draft.arrays, key=lambda array: -_as_array(array.spec).dtype.itemsize)
-    header = encode_header({array.block.key: _as_array(array.spec) for array in arrays}, records)
-    checksum = xxh3_64(header)
-    draft.file.header_checksum = checksum.hexdigest()
-    size, sent = out.write(header), 0
-    for block, buffer, _, live in paced(arrays):
-        digest = xxh3_64() if live else None
-        for piece in pieces(buffer, steady=live):
-            size += out.write(piece)
-            checksum.update(piece)
-            if digest is not None:
-                digest.update(piece)
-            if size - sent >= _WRITEBACK_BYTES:
-                sent = _start_writeback(out, sent)
-        block.digest = None if digest is None else digest.intdigest()
-    _start_writeback(out, sent)
-    draft.file.checksum = checksum.hexdigest()
+def header_of(new: NewFile) -> bytes:
+    """It also puts the arrays in order. A lone array starts on a page, to be written directly or mapped."""
+    new.arrays.sort(key=lambda array: -alignment(_as_array(array.spec).dtype))
+    arrays = {array.block.key: _as_array(array.spec) for array in new.arrays}
+    return encode_header(arrays, as_metadata(paced(new.records)), PAGE if new.file.alone else 8)
+
+
+def create_file(directory: Directory, new: NewFile, header: bytes) -> None:
+    """Take all of its space, so that writing it later cannot find the disk full."""
+    fd = directory.descriptor(new.file.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+    try:
+        os.posix_fallocate(fd, 0, _size(new, header))
+    finally:
+        os.close(fd)
+
+
+def write_file(directory: Directory, new: NewFile, header: bytes) -> None:
+    """Fill and sync a file that has been created. Its name is durable once the directory is synced too."""
+    fd = directory.descriptor(new.file.name, os.O_WRONLY)
+    try:
+        output = _Output(fd)
+        output.write(header)
+        new.file.header_checksum = output.checksum.hexdigest()
+        for block, _, pieces, live in paced(new.arrays):
+            digest = xxh3_64() if live else None
+            for piece in pieces:
+                output.write(piece)
+                if digest is not None:
+                    digest.update(piece)
+            block.digest = None if digest is None else digest.intdigest()
+        output.flush()
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+    new.file.checksum, new.file.size = output.checksum.hexdigest(), _size(new, header)
+
+
+class _Output:
+    def __init__(self, fd: int) -> None:
+        self.checksum = xxh3_64()
+        self._fd, self._written, self._gathered = fd, 0, bytearray()
+
+    def write(self, piece: Bytes) -> None:
+        if len(piece) < _GATHERED_BYTES:
+            self.checksum.update(piece)
+            self._gathered += piece
+            if len(self._gathered) >= _GATHERED_BYTES:
+                self.flush()
+        else:
+            self.flush()
+            parallel.run(call, (partial(self._write_large, memoryview(piece)), partial(self.checksum.update, piece)))
+
+    def flush(self) -> None:
+        if self._gathered:
+            self._write(memoryview(self._gathered))
+            self._gathered = bytearray()
+
+    def _write_large(self, piece: memoryview) -> None:
+        aligned = not (self._written | np.frombuffer(piece, UINT8).ctypes.data) % PAGE
+        pages = piece[: len(piece) // PAGE * PAGE if aligned else 0]
+        with suppress(OSError):  # some file systems have no direct writes
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_DIRECT)
+        for start in range(0, len(pages), _DIRECT_BYTES):
+            self._write(pages[start : start + _DIRECT_BYTES])
+        fcntl.fcntl(self._fd, fcntl.F_SETFL, 0)
+        if len(pages) < len(piece):
+            self._write(piece[len(pages) :])
+
+    def _write(self, data: memoryview) -> None:
+        write_all(self._fd, data, self._written)
+        self._written += len(data)
+
+
+def _size(new: NewFile, header: bytes) -> int:
+    return len(header) + sum(array.spec.nbytes for array in new.arrays)
 
 
 def _as_array(spec: Spec) -> Spec:
     """Where safetensors lacks the dtype, its bytes."""
     return spec if code_of(spec.dtype) else make_spec(UINT8, (spec.nbytes,))
-
-
-def _start_writeback(out: BinaryIO, start: int) -> int:
-    """Keep the disk busy while the rest is copied. Returns how much has been written."""
-    out.flush()
-    os.posix_fadvise(out.fileno(), start, 0, os.POSIX_FADV_DONTNEED)
-    return out.tell()

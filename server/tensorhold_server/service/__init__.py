@@ -11,8 +11,9 @@ from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.memory import Pins
 from tensorhold_server.service import downloads, launches, names, operations, updates, upkeep, uploads
 from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.replay import redo
 
-__all__ = ["Call", "Serve", "Store", "serve"]
+__all__ = ["Call", "Serve", "Store", "redo", "serve"]
 
 Serve: TypeAlias = Callable[[Store, wire.Method, Call], wire.Stream]
 
@@ -51,6 +52,8 @@ def serve(store: Store, method: wire.Method, call: Call) -> wire.Stream:
             if method.streams:
                 response = yield from response
             last: bytes = response if type(response) is bytes else response.SerializeToString()
+        if call.unsynced and store.disk:
+            store.disk.wait(call.unsynced, call.will_block)
         if call.owner and (pidfd := call.pidfd()) is not None:
             store.lifetimes.bind(call.owner, pidfd)
         return last

@@ -10,7 +10,7 @@ from tensorhold._shared.wire import Bytes
 from tensorhold_server.kernels.workers import Workers
 from tensorhold_server.lifetimes import Lifetimes
 from tensorhold_server.memory import Memory, Pins
-from tensorhold_server.persistence import Saver
+from tensorhold_server.persistence import CommitLog, Entry
 from tensorhold_server.registry import Registry
 from tensorhold_server.settings import Settings
 from tensorhold_server.watches import Watches
@@ -23,7 +23,7 @@ class Store:
     registry: Registry
     watches: Watches
     lifetimes: Lifetimes
-    saver: Saver | None = None  # None saves nothing
+    disk: CommitLog | None = None  # None saves nothing
     workers: Workers | None = None  # None runs no kernels
     socket: str = ""
     instance: str = field(default_factory=secrets.token_hex)
@@ -32,7 +32,7 @@ class Store:
 class Call(ABC):
     """A door's side of one call. Errors in its methods are UnavailableError: the client has gone."""
 
-    __slots__ = ("data", "fds", "owner", "pins")
+    __slots__ = ("data", "fds", "owner", "pins", "unsynced")
 
     lends: bool  # whether descriptors can travel
     pins: Pins
@@ -41,6 +41,7 @@ class Call(ABC):
         self.data: Bytes = b""  # the `data` field of the latest request
         self.fds: list[int] = []  # to go with the next response; the door closes them
         self.owner = ""  # of a value that this call made
+        self.unsynced: Entry | None = None  # what must be on disk before the call is answered
 
     @abstractmethod
     def receive(self) -> Bytes | None:
@@ -62,6 +63,9 @@ class Call(ABC):
         """Sleep for a moment between two polls, unless the client has gone."""
         self.check()
         time.sleep(seconds)
+
+    def will_block(self) -> None:  # noqa: B027
+        """It is about to wait for the disk, so it should have a thread to itself."""
 
     def pidfd(self) -> int | None:
         """The caller's process, if it sent it."""

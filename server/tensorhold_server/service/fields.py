@@ -50,7 +50,7 @@ def parse_attributes(call: Call, parent: Any) -> Attributes:
     if len(message.owner.encode()) > _OWNER_BYTES:
         raise InvalidArgumentError(f"an owner has at most {_OWNER_BYTES} bytes")
     call.owner = message.owner or call.owner
-    return Attributes(metadata, expires, message.owner)
+    return Attributes(metadata, expires, message.owner, not (message.transient or message.owner or expires))
 
 
 def result_name(target: pb.Target) -> str:

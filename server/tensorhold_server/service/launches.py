@@ -87,9 +87,9 @@ def launch(store: Store, call: Call, request: pb.LaunchRequest) -> pb.LaunchResp
                 outcome = _compile(store, call, kernel, pool)
             else:
                 outcome, results = _run(store, call, request, arguments, values, pool)
-                claim.confirm()
+                writes.confirm_live(store, call, claim, [values[part.name] for part in results])
                 changes = _successors(call.pins, values, results)
-                claim.commit(changes)
+                writes.commit(store, call, claim, changes)
                 values |= changes
     tensors = first_page(values)
     return pb.LaunchResponse(tensors=tensors, elapsed_seconds=outcome.elapsed, lists=outcome.lists)

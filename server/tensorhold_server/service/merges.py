@@ -1,6 +1,8 @@
 """Edits of live tensors. Other processes write such a tensor all the while, so only what an edit changed is written."""
 
 import hashlib
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -16,11 +18,9 @@ from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, Pins, Pool
 from tensorhold_server.plan.map import plan_scatter
-from tensorhold_server.registry import Claim
 from tensorhold_server.service import fields, reads, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.upload_stream import Upload
-from tensorhold_server.value import Value
 
 
 def merge(store: Store, call: Call, upload: Upload, ref: fields.Ref, since: int, digest: bytes) -> TensorInfo:
@@ -50,15 +50,17 @@ def _bytes(buffer: Buffer) -> Array:
 
 
 def _commit(store: Store, call: Call, ref: fields.Ref, since: int, edited: Changes) -> TensorInfo:
-    def change(claim: Claim, value: Value) -> Value:
+    with writes.claim_to_rewrite(store, call, ref) as claim:
+        value = writes.claimed(call.pins, claim, ref)
         if not value.live or (value.created or value.version) > since:
             raise VersionConflictError("it was replaced meanwhile")
         buffer = value.buffer(ref.diff) or moves.zeros(call.pins, value.data.pool, value.spec.nbytes)
         _check(Operand(value.spec, buffer), edited)
-        _write(call.pins, claim, Operand(value.spec, buffer), edited)
-        return writes.with_buffer(value, ref.diff, buffer)
-
-    return writes.rewrite(store, call, ref, change)
+        _write(
+            call.pins, Operand(value.spec, buffer), edited, partial(writes.confirm_live, store, call, claim, (value,))
+        )
+        writes.commit(store, call, claim, {ref.name: (value := writes.with_buffer(value, ref.diff, buffer))})
+    return fields.describe(ref.name, value)
 
 
 def _check(tensor: Operand, edited: Changes) -> None:
@@ -81,14 +83,14 @@ def _check(tensor: Operand, edited: Changes) -> None:
         raise VersionConflictError("an element that this edit changed was also written by someone else meanwhile")
 
 
-def _write(pins: Pins, claim: Claim, tensor: Operand, edited: Changes) -> None:
+def _write(pins: Pins, tensor: Operand, edited: Changes, confirm: Callable[[], None]) -> None:
     spec, buffer = tensor
     dtype, device = spec.dtype, buffer.device
     flat = make_spec(dtype, (spec.nbytes // dtype.itemsize,))
     left = edited.values.reshape(-1, dtype.itemsize)
     # All of the memory is found first, so that the write cannot stop half way.
     scratch = pins.allocate(buffer.pool, left[: changes.piece_size(dtype.itemsize)].nbytes, passing=True)
-    claim.confirm()
+    confirm()
     for positions in changes.marked(edited.mask, dtype.itemsize):
         values, left = left[: len(positions)], left[len(positions) :]
         if (real := _outside_padding(spec, positions)) is not None:

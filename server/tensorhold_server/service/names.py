@@ -29,12 +29,14 @@ def create(store: Store, call: Call, request: pb.CreateRequest) -> pb.CreateResp
             if value is None:
                 data = moves.zeros(call.pins, pool, spec.nbytes)
                 value = Value(spec, data, None, fields.parse_attributes(call, request), request.live)
-                claim.commit({name: value})
+                writes.commit(store, call, claim, {name: value}, (data,))
             elif not request.exist_ok:
                 raise AlreadyExistsError("it exists. Pass exist_ok=True to use it, or put to replace it")
             elif (value.spec, value.live) != (spec, request.live) or (request.device and value.data.pool is not pool):
                 found = f"{'live ' * value.live}{value.spec} on {value.data.device.name}"
                 raise AlreadyExistsError(f"it exists as {found}, which is not what was asked for")
+            elif value.attributes.persists:
+                writes.commit(store, call, claim, {})  # whoever made it may still be waiting for the disk
     return pb.CreateResponse(tensor=fields.describe(name, value))
 
 
@@ -65,7 +67,7 @@ def commit(store: Store, call: Call, request: pb.CommitRequest) -> pb.CommitResp
         moved = [copy.source.name for copy in request.copies if copy.rename]
         if len(set(moved)) < len(moved):
             raise InvalidArgumentError("the commit renames one tensor twice")
-        version = claim.commit({**dict.fromkeys([*doomed, *moved]), **written})
+        version = writes.commit(store, call, claim, {**dict.fromkeys([*doomed, *moved]), **written})
     tensor = fields.describe(*written.popitem()) if len(written) == 1 else None
     return pb.CommitResponse(version=version, tensor=tensor, deleted=len(doomed))
 

@@ -1,6 +1,7 @@
 """Reshape, Reorder and Reduce."""
 
 import math
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
@@ -14,32 +15,68 @@ from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
+from tensorhold_server.memory import Pins, Pool
 from tensorhold_server.plan.reduce import ReducePlan, plan_reduce
 from tensorhold_server.registry import Claim
 from tensorhold_server.service import downloads, writes
 from tensorhold_server.service.call import Call, Store
-from tensorhold_server.service.fields import parse_axes, parse_ref
+from tensorhold_server.service.fields import describe, parse_axes, parse_ref
 from tensorhold_server.value import Value
 
-_Make: TypeAlias = Callable[[Operand, bool, Claim | None], Operand]
-"""Gives a tensor's new form. The flag says that the operand is the diff, following its tensor. With a claim, the
-result replaces the operand, and may take over its memory.
-"""
+Transform: TypeAlias = pb.ReshapeRequest | pb.ReorderRequest
+FindPool: TypeAlias = Callable[[str], Pool]
 
 
 def reshape(store: Store, call: Call, request: pb.ReshapeRequest) -> pb.ReshapeResponse:
-    def make(src: Operand, _: bool, claim: Claim | None) -> Operand:
-        spec = _reshaped(src.spec, tuple(request.shape), request.layout, request.resize)
-        if spec == src.spec or (spec.size == src.spec.size and src.spec.split_axis is None):
-            return Operand(spec, src.buffer)
-        resized = partial(moves.resized, call.pins, src, spec)
-        if claim is None or not moves.is_prefix(src.spec, spec):
-            return Operand(spec, resized())
-        buffer = writes.seized_or_copied(call.pins, claim, request.tensor.name, src.buffer, resized)
-        return Operand(spec, call.pins.prefix(buffer, spec.nbytes) if buffer is src.buffer else buffer)
-
     with attempt("resize" if request.resize else "reshape", request.tensor.name):
-        return pb.ReshapeResponse(tensor=_transform(store, call, request, make))
+        return pb.ReshapeResponse(tensor=_transform(store, call, request))
+
+
+def reorder(store: Store, call: Call, request: pb.ReorderRequest) -> pb.ReorderResponse:
+    with attempt("reorder", request.tensor.name):
+        return pb.ReorderResponse(tensor=_transform(store, call, request))
+
+
+def _transform(store: Store, call: Call, request: Transform) -> TensorInfo:
+    ref, pins = parse_ref(request.tensor), call.pins
+    if request.HasField("into"):
+        return writes.derive(
+            store, call, ref, request.into, partial(new_form, pins, request, store.memory.pool), request
+        )
+    if not request.in_place:
+        raise InvalidArgumentError("the request sets neither `into` nor `in_place`")
+    if ref.diff:
+        raise InvalidArgumentError("a diff follows its tensor's spec: change the tensor instead")
+    with writes.claim_to_rewrite(store, call, ref) as claim:
+        started = time.perf_counter()
+        value = transformed(pins, request, store.memory.pool, claim, writes.claimed(pins, claim, ref))
+        writes.commit_result(store, call, claim, value, request, time.perf_counter() - started)
+    return describe(ref.name, value)
+
+
+def transformed(pins: Pins, request: Transform, find_pool: FindPool, claim: Claim, value: Value) -> Value:
+    """The successor that a request in place gives. It depends on nothing but these arguments."""
+    make = partial(new_form, pins, request, find_pool, claim=None if value.live else claim)
+    spec, data = make(Operand(value.spec, value.data))
+    if value.live and data is not value.data:
+        raise FailedPreconditionError("it is live, so its storage never moves. Ask for a new tensor instead")
+    return value.successor(spec, data, value.diff and make(Operand(value.spec, value.diff), is_diff=True).buffer)
+
+
+def new_form(
+    pins: Pins, request: Transform, find_pool: FindPool, src: Operand, is_diff: bool = False, claim: Claim | None = None
+) -> Operand:
+    """A diff follows its tensor. With a claim, the result replaces the operand, and may take over its memory."""
+    if isinstance(request, pb.ReorderRequest):
+        return _reorder(pins, request, src, find_pool(request.device) if request.device else src.buffer.pool, is_diff)
+    spec = _reshaped(src.spec, tuple(request.shape), request.layout, request.resize)
+    if spec == src.spec or (spec.size == src.spec.size and src.spec.split_axis is None):
+        return Operand(spec, src.buffer)
+    resized = partial(moves.resized, pins, src, spec)
+    if claim is None or not moves.is_prefix(src.spec, spec):
+        return Operand(spec, resized())
+    buffer = writes.seized_or_copied(pins, claim, request.tensor.name, src.buffer, resized)
+    return Operand(spec, pins.prefix(buffer, spec.nbytes) if buffer is src.buffer else buffer)
 
 
 def _reshaped(spec: Spec, shape: Shape, layout: str, resize: bool) -> Spec:
@@ -62,26 +99,21 @@ def _reshaped(spec: Spec, shape: Shape, layout: str, resize: bool) -> Spec:
     return result
 
 
-def reorder(store: Store, call: Call, request: pb.ReorderRequest) -> pb.ReorderResponse:
-    def make(src: Operand, is_diff: bool, _: Claim | None) -> Operand:
-        spec, order = src.spec, None
-        if request.HasField("axes"):
-            order = parse_axes(spec, request.axes)
-            spec = _permuted(spec, order)
-        elif request.layout:
-            spec = spec.with_layout(request.layout)
-        if request.dtype:
-            spec = spec.with_dtype(parse_dtype(request.dtype, 1))
-        elif (request.scale or request.bias) and spec.dtype.kind in "iub":
-            raise InvalidArgumentError(f"it holds {spec.dtype}, so scale and bias need a dtype, such as 'float32'")
-        numbers.channel_axis(src.spec, len(request.scale), len(request.bias))  # before parsing what may be millions
-        scale, bias = ([] if is_diff else list(map(parse_scalar, each)) for each in (request.scale, request.bias))
-        affine, channel = numbers.for_reorder(call.pins, src, spec.dtype, scale, bias)
-        pool = store.memory.pool(request.device, src.buffer.pool)
-        return moves.reorder(call.pins, src, spec, pool, order=order, affine=affine, channel=channel)
-
-    with attempt("reorder", request.tensor.name):
-        return pb.ReorderResponse(tensor=_transform(store, call, request, make))
+def _reorder(pins: Pins, request: pb.ReorderRequest, src: Operand, pool: Pool, is_diff: bool) -> Operand:
+    spec, order = src.spec, None
+    if request.HasField("axes"):
+        order = parse_axes(spec, request.axes)
+        spec = _permuted(spec, order)
+    elif request.layout:
+        spec = spec.with_layout(request.layout)
+    if request.dtype:
+        spec = spec.with_dtype(parse_dtype(request.dtype, 1))
+    elif (request.scale or request.bias) and spec.dtype.kind in "iub":
+        raise InvalidArgumentError(f"it holds {spec.dtype}, so scale and bias need a dtype, such as 'float32'")
+    numbers.channel_axis(src.spec, len(request.scale), len(request.bias))  # before parsing what may be millions
+    scale, bias = ([] if is_diff else list(map(parse_scalar, each)) for each in (request.scale, request.bias))
+    affine, channel = numbers.for_reorder(pins, src, spec.dtype, scale, bias)
+    return moves.reorder(pins, src, spec, pool, order=order, affine=affine, channel=channel)
 
 
 def _permuted(spec: Spec, order: Shape) -> Spec:
@@ -89,25 +121,6 @@ def _permuted(spec: Spec, order: Shape) -> Spec:
         raise InvalidArgumentError(f"axes {order} do not name each of its {len(spec.shape)} axes once")
     layout = spec.layout and Layout("".join(spec.layout.axes[axis] for axis in order), *spec.layout[1:])
     return make_spec(spec.dtype, tuple(spec.shape[axis] for axis in order), layout)
-
-
-def _transform(store: Store, call: Call, request: pb.ReshapeRequest | pb.ReorderRequest, make: _Make) -> TensorInfo:
-    ref = parse_ref(request.tensor)
-    if request.HasField("into"):
-        return writes.derive(store, call, ref, request.into, lambda src: make(src, False, None))
-    if not request.in_place:
-        raise InvalidArgumentError("the request sets neither `into` nor `in_place`")
-    if ref.diff:
-        raise InvalidArgumentError("a diff follows its tensor's spec: change the tensor instead")
-
-    def change(claim: Claim, value: Value) -> Value:
-        reusing = None if value.live else claim
-        spec, data = make(Operand(value.spec, value.data), False, reusing)
-        if value.live and data is not value.data:
-            raise FailedPreconditionError("it is live, so its storage never moves. Ask for a new tensor instead")
-        return value.successor(spec, data, value.diff and make(Operand(value.spec, value.diff), True, reusing).buffer)
-
-    return writes.rewrite(store, call, ref, change)
 
 
 def reduce(store: Store, call: Call, request: pb.ReduceRequest) -> wire.Stream:

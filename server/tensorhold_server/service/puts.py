@@ -62,7 +62,7 @@ def put(store: Store, call: Call, upload: Upload, message: Put | None) -> bytes:
             values = _new_values(
                 call.pins, names, upload.arrays, arrays, fields.parse_attributes(call, message), options.live
             )
-            version = claim.commit({**doomed, **values} if doomed else values)
+            version = writes.commit(store, call, claim, {**doomed, **values} if doomed else values)
     return fields.upload_response(version, fields.described(names[0], values[names[0]]) if one else None)
 
 

@@ -12,10 +12,12 @@ from tensorhold_server.engine import moves, numbers, patches
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.engine.patches import Patch
 from tensorhold_server.memory import Pins
+from tensorhold_server.persistence import Operation, is_mapped
+from tensorhold_server.plan.map import plan_bytes
 from tensorhold_server.registry import Claim
 from tensorhold_server.service import operands, reads, writes
 from tensorhold_server.service.call import Call, Store
-from tensorhold_server.service.fields import Ref, parse_ref
+from tensorhold_server.service.fields import Ref, describe, parse_ref
 from tensorhold_server.value import Value
 
 Assign: TypeAlias = pb.CopyFromHostRequest.Assign
@@ -36,24 +38,60 @@ def update(store: Store, call: Call, request: pb.UpdateRequest) -> pb.UpdateResp
     if op in ("add", "arithmetic") and (message := getattr(request, op)).HasField("tensor"):
         source = parse_ref(message.tensor)
 
-    def change(claim: Claim, value: Value) -> Value:
-        operand = source and reads.operand_of(pins, writes.claimed(pins, claim, source), source.diff)
-        return apply(pins, claim, ref, value, request, operand)
+    with attempt(_ACTIONS.get(op, "update"), ref.name), writes.claim_to_rewrite(store, call, ref, source) as claim:
+        value, operand, live = writes.claimed(pins, claim, ref), None, False
+        if source:
+            other = writes.claimed(pins, claim, source)
+            operand, live = reads.operand_of(pins, other, source.diff), other.live
+        value = write(store, call, claim, ref, value, request, operand, live=live)
+    return pb.UpdateResponse(tensor=describe(ref.name, value))
 
-    with attempt(_ACTIONS.get(op, "update"), ref.name):
-        return pb.UpdateResponse(tensor=writes.rewrite(store, call, ref, change, source))
+
+def write(
+    store: Store,
+    call: Call,
+    claim: Claim,
+    ref: Ref,
+    value: Value,
+    request: Request,
+    operand: Operand | None,
+    *,
+    live: bool,
+) -> Value:
+    """Apply a request and commit it. `live` says that the operand may be a live tensor's storage."""
+    pins, disk = call.pins, store.disk
+    if disk is None or not value.attributes.persists or (value.live and any(map(is_mapped, value.buffers))):
+        if value.live:
+            writes.confirm_live(store, call, claim, (value,))
+        value = apply(pins, claim, ref, value, request, operand)
+        writes.commit(store, call, claim, {ref.name: value})
+        return value
+    if operand and live:  # views may write it at any moment, and the log must have the bytes that were used
+        operand = operand._replace(buffer=moves.clone(pins, operand.buffer, passing=True))
+    with disk.operation(pins, claim, Operation.of(request, ref.name, ref.diff, operand), claim.names) as finish:
+        value = apply(pins, claim, ref, value, request, operand, disk.before_write)
+        call.unsynced = finish(value)
+    return value
 
 
-def apply(pins: Pins, claim: Claim, ref: Ref, value: Value, request: Request, operand: Operand | None) -> Value:
+def apply(
+    pins: Pins,
+    claim: Claim,
+    ref: Ref,
+    value: Value,
+    request: Request,
+    operand: Operand | None,
+    preserve: writes.Preserve | None = None,
+) -> Value:
     """The successor that a write in place gives. It depends on nothing but these arguments. Commit straight after."""
     if isinstance(request, pb.UpdateRequest) and request.HasField("step"):
-        return _stepped(pins, claim, ref, value, request.step)
+        return _stepped(pins, claim, ref, value, request.step, preserve)
     patch = _patch(pins, value, request, operand)
     if operand and patch.src is value.buffer(ref.diff):
         # The operand is the buffer being written. That is safe only if each element reads just itself.
         elementwise = operand.spec == value.spec and not _is_indexed(request)
         patch = patch._replace(src=None if elementwise else moves.clone(pins, operand.buffer, passing=True))
-    return writes.patched(pins, claim, ref, value, patch)
+    return writes.patched(pins, claim, ref, value, patch, preserve)
 
 
 def _patch(pins: Pins, value: Value, request: Request, operand: Operand | None) -> Patch:
@@ -87,13 +125,17 @@ def _patch(pins: Pins, value: Value, request: Request, operand: Operand | None) 
     raise InvalidArgumentError("the request sets no op")
 
 
-def _stepped(pins: Pins, claim: Claim, ref: Ref, value: Value, step: pb.UpdateRequest.Step) -> Value:
+def _stepped(
+    pins: Pins, claim: Claim, ref: Ref, value: Value, step: pb.UpdateRequest.Step, preserve: writes.Preserve | None
+) -> Value:
     if ref.diff:
         raise InvalidArgumentError("a diff has no diff of its own")
     patch = patches.step(value.spec, value.diff or value.data, parse_scalar(step.rate, 1))
     if value.diff is None:
         return value.successor(value.spec, value.data, None)
-    value = writes.patched(pins, claim, ref, value, patch)
+    if preserve and step.zero_diff and value.live:
+        preserve(value.diff, plan_bytes(value.diff.nbytes))
+    value = writes.patched(pins, claim, ref, value, patch, preserve)
     if step.zero_diff:
         value.diff = moves.clear(pins, value.diff) if value.live and value.diff else None
     return value

@@ -40,6 +40,7 @@ def info(store: Store, call: Call, request: pb.InfoRequest) -> pb.InfoResponse:
 
 
 def flush(store: Store, call: Call, request: pb.FlushRequest) -> pb.FlushResponse:
-    if store.saver is None:
+    if store.disk is None:
         raise FailedPreconditionError("cannot flush: this server keeps no data directory (--no-persist)")
-    return pb.FlushResponse(version=store.saver.flush())
+    call.will_block()
+    return pb.FlushResponse(version=store.disk.flush())

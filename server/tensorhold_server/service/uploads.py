@@ -55,7 +55,8 @@ def _assign(store: Store, call: Call, upload: Upload, ref: fields.Ref, seen: Val
     else:
         upload.fill([])
 
-    def change(claim: Claim, value: Value) -> Value:
+    with writes.claim_to_rewrite(store, call, ref, array.source) as claim:
+        value = writes.claimed(pins, claim, ref)
         if array.source is None:
             operand, live = staged, False
         else:
@@ -63,25 +64,26 @@ def _assign(store: Store, call: Call, upload: Upload, ref: fields.Ref, seen: Val
             operand = operands.as_declared(pins, reads.operand_of(pins, source, array.source.diff), array, like)
             live = source.live and operand.buffer in source.buffers
         if whole:
-            return _with_elements(pins, claim, ref, value, operand, shareable=not live)
-        return updates.apply(pins, claim, ref, value, assign, operand)
+            value = _replace_elements(store, call, claim, ref, value, operand, live=live)
+        else:
+            value = updates.write(store, call, claim, ref, value, assign, operand, live=live)
+    return fields.describe(ref.name, value)
 
-    return writes.rewrite(store, call, ref, change, array.source)
 
-
-def _with_elements(
-    pins: Pins, claim: Claim, ref: fields.Ref, value: Value, source: Operand, *, shareable: bool = True
+def _replace_elements(
+    store: Store, call: Call, claim: Claim, ref: fields.Ref, value: Value, source: Operand, *, live: bool
 ) -> Value:
-    """The successor with all of its elements replaced. Unless it is live, it may take the source's own buffer."""
-    spec = value.spec
+    """Commit the successor with all new elements. It may take the source's own buffer, if neither is live."""
+    pins, spec = call.pins, value.spec
     operand = source if operands.same_letters(source.spec, spec) else operands.logical(pins, source)
     operand = Operand(_as_whole(operand.spec, spec), operand.buffer)
     if value.live:
-        return updates.apply(pins, claim, ref, value, Assign(), operand)
+        return updates.write(store, call, claim, ref, value, Assign(), operand, live=live)
     buffer = moves.reorder(pins, patches.writable(pins, operand, spec.dtype), spec, value.data.pool).buffer
-    if buffer is source.buffer and not shareable:
+    if buffer is source.buffer and live:
         buffer = moves.clone(pins, buffer)
-    return writes.with_buffer(value, ref.diff, buffer)
+    writes.commit(store, call, claim, {ref.name: (value := writes.with_buffer(value, ref.diff, buffer))})
+    return value
 
 
 def _as_whole(spec: Spec, tensor: Spec) -> Spec:
@@ -103,8 +105,7 @@ def _edit(store: Store, call: Call, upload: Upload, ref: fields.Ref, lender: Poo
             buffer = moves.zeros(call.pins, lender, value.spec.nbytes)
     upload.fill([buffer], fields.describe(ref.name, value))
     moves.clear_padding(call.pins, edited := Operand(value.spec, buffer))
-
-    def change(claim: Claim, current: Value) -> Value:
-        return _with_elements(call.pins, claim, ref, current, edited)
-
-    return writes.rewrite(store, call, ref._replace(if_version=value.version), change)
+    with writes.claim_to_rewrite(store, call, ref) as claim:
+        value = writes.claimed(call.pins, claim, ref._replace(if_version=value.version))
+        value = _replace_elements(store, call, claim, ref, value, edited, live=False)
+    return fields.describe(ref.name, value)

@@ -1,8 +1,11 @@
 """The one write path: validate, allocate and stage; then, under a claim, check the version and commit."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
+from typing import TypeAlias
+
+from google.protobuf.message import Message
 
 from tensorhold._shared.errors import OutOfMemoryError
 from tensorhold._shared.messages import if_version
@@ -11,7 +14,9 @@ from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.engine.patches import Patch
 from tensorhold_server.memory import Buffer, Pins
-from tensorhold_server.registry import Claim, require
+from tensorhold_server.persistence import Operation
+from tensorhold_server.plan.map import MapPlan
+from tensorhold_server.registry import Changes, Claim, require
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import Ref, describe, parse_attributes, result_name
 from tensorhold_server.service.reads import read
@@ -22,9 +27,37 @@ _MOST_SECONDS_TO_SPARE_A_COPY = 0.1
 _MOST_SECONDS_FOR_READS = 120.0  # a client that was stopped in the middle of a read may never end it
 _POLL_SECONDS = 0.005
 
+Preserve: TypeAlias = Callable[[Buffer, MapPlan], None]
+"""Called before a plan writes a buffer in place, so that a checkpoint can keep what it has yet to save."""
 
-def derive(store: Store, call: Call, ref: Ref, target: Target, make: Callable[[Operand], Operand]) -> TensorInfo:
-    """Store what `make` gives for one tensor as a new value."""
+
+def commit(store: Store, call: Call, claim: Claim, changes: Changes, zeros: Collection[Buffer] = ()) -> int:
+    """The call is answered once the disk has them. Naming the buffers that are all `zeros` spares it their bytes."""
+    if store.disk is None:
+        return claim.commit(changes)
+    version, call.unsynced = store.disk.commit(call.pins, claim, changes, claim.names, zeros)
+    return version
+
+
+def commit_result(store: Store, call: Call, claim: Claim, value: Value, request: Message, seconds: float) -> None:
+    """Commit what a request has made of the one claimed name. The log takes the request, and not the result."""
+    (name,) = claim.names
+    if store.disk is None or not value.attributes.persists or all(buffer.names for buffer in value.buffers):
+        commit(store, call, claim, {name: value})
+        return
+    with store.disk.operation(call.pins, claim, Operation.of(request, name), (), seconds) as finish:
+        call.unsynced = finish(value)
+
+
+def derive(
+    store: Store,
+    call: Call,
+    ref: Ref,
+    target: Target,
+    make: Callable[[Operand], Operand],
+    request: Message | None = None,
+) -> TensorInfo:
+    """Store what `make` gives for one tensor as a new value. Give the `request` if it can be replayed."""
     name = result_name(target)
     parse_attributes(call, target)  # refuse bad ones before the work
 
@@ -33,22 +66,40 @@ def derive(store: Store, call: Call, ref: Ref, target: Target, make: Callable[[O
     with store.registry.claim((name,), None, call) as claim:
         claim.get(name, if_version(target))
         source, operand = read(store, call, ref)
+        started = time.perf_counter()
         spec, buffer = make(operand)
         if source.live and buffer is operand.buffer:
             buffer = moves.clone(call.pins, buffer)
         value = Value(spec, buffer, None, parse_attributes(call, target))
-        claim.commit({name: value})
+        if store.disk is None or not (value.attributes.persists and source.attributes.persists) or source.live:
+            commit(store, call, claim, {name: value})
+            return describe(name, value)
+
+        # The log can refer to the source only if that is still as it was read. Its writers are never waited for.
+        beside, busy = store.registry.claim_free({ref.name} - {name})
+        with beside:
+            unchanged = not busy and store.registry.peek(ref.name) is source and operand.buffer in source.buffers
+            sources = (ref.name,) if unchanged else ()
+            if request is None or not unchanged or buffer is operand.buffer:
+                _, call.unsynced = store.disk.commit(call.pins, claim, {name: value}, sources)
+            else:
+                operation, seconds = Operation.of(request, name, False, operand), time.perf_counter() - started
+                with store.disk.operation(call.pins, claim, operation, sources, seconds) as finish:
+                    call.unsynced = finish(value)
     return describe(name, value)
 
 
-def rewrite(
-    store: Store, call: Call, ref: Ref, change: Callable[[Claim, Value], Value], source: Ref | None = None
-) -> TensorInfo:
-    """Commit the successor that `change` gives, with no other write to the name, or to `source`, in between."""
-    with store.registry.claim((ref.name, source.name) if source else (ref.name,), None, call) as claim:
-        value = change(claim, claimed(call.pins, claim, ref))
-        claim.commit({ref.name: value})
-    return describe(ref.name, value)
+def claim_to_rewrite(store: Store, call: Call, ref: Ref, source: Ref | None = None) -> Claim:
+    """So that no other write to the name, or to `source`, comes between reading them and committing."""
+    return store.registry.claim((ref.name, source.name) if source else (ref.name,), None, call)
+
+
+def confirm_live(store: Store, call: Call, claim: Claim, values: Iterable[Value]) -> None:
+    """Call it before changing live values' bytes outside a logged operation, since that cannot be taken back."""
+    saved = [buffer for value in values if value.live and value.attributes.persists for buffer in value.buffers]
+    if store.disk and saved:
+        store.disk.check_room(call.pins, saved)
+    claim.confirm()
 
 
 def claimed(pins: Pins, claim: Claim, ref: Ref) -> Value:
@@ -60,24 +111,28 @@ def claimed(pins: Pins, claim: Claim, ref: Ref) -> Value:
 
 def with_storage(store: Store, call: Call, ref: Ref) -> Ref:
     """Give a live tensor a real diff if `ref` means that, since a loan of passing zeros would lose its writes."""
-
-    def with_diff(_: Claim, value: Value) -> Value:
-        return with_buffer(value, True, value.diff or moves.zeros(call.pins, value.data.pool, value.spec.nbytes))
-
     if ref.diff and (value := store.registry.peek(ref.name)) and value.live and value.diff is None:
-        version = rewrite(store, call, ref, with_diff).version
-        return ref if ref.if_version is None else ref._replace(if_version=version)
+        with claim_to_rewrite(store, call, ref) as claim:
+            value = claimed(call.pins, claim, ref)
+            if value.diff is None:
+                diff = moves.zeros(call.pins, value.data.pool, value.spec.nbytes)
+                commit(store, call, claim, {ref.name: (value := with_buffer(value, True, diff))}, (diff,))
+        return ref if ref.if_version is None else ref._replace(if_version=value.version)
     return ref
 
 
-def patched(pins: Pins, claim: Claim, ref: Ref, value: Value, patch: Patch) -> Value:
+def patched(pins: Pins, claim: Claim, ref: Ref, value: Value, patch: Patch, preserve: Preserve | None) -> Value:
     """Run the patch: in place if nobody else can see the buffer, else on a copy. Commit straight after."""
     buffer = old = value.buffer(ref.diff)
+    if preserve and old and old.names == 1:
+        preserve(old, patch.plan)  # which may take a while, so it comes before readers are held up
     if buffer is None:
         buffer = moves.zeros(pins, value.data.pool, value.spec.nbytes)
     elif not value.live:
         buffer = seized_or_copied(pins, claim, ref.name, buffer, partial(moves.clone, pins, buffer))
     if buffer is old:
+        if preserve:
+            preserve(buffer, patch.plan)  # in case another name shared it a moment ago
         claim.confirm()
     buffer.device.map(patch.plan, patch.src or buffer, buffer)
     pins.memory.written(buffer)

@@ -1,0 +1,182 @@
+"""When to make a checkpoint, and its steps. One lets the log start afresh, and frees the files that are out of date."""
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Set
+from contextlib import suppress
+
+from tensorhold._shared.errors import FailedPreconditionError, quote
+from tensorhold_server import stopping
+from tensorhold_server.alarm import Alarm
+from tensorhold_server.devices.base import DeviceLostError
+from tensorhold_server.memory import Pins
+from tensorhold_server.persistence import live_files
+from tensorhold_server.persistence.checkpoint_plan import CheckpointPlan, is_altered, is_lost
+from tensorhold_server.persistence.directory import RESERVE_BYTES, Directory, is_full
+from tensorhold_server.persistence.dirty import BusyError, DirtySet
+from tensorhold_server.persistence.file_index import DataFile, FileIndex
+from tensorhold_server.persistence.log import Log
+from tensorhold_server.persistence.manifest import MANIFEST, Manifest
+from tensorhold_server.persistence.writing import create_file, header_of, write_file
+from tensorhold_server.registry import Registry
+
+log = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 30.0
+LEAST_GAIN = 256 << 20  # bytes, for a checkpoint that does not wait for the interval
+_SMALL_COST = 16 << 20  # bytes that are written at each interval, however little that gains
+
+
+class Checkpoints:
+    """One is made when it would gain more than it costs, so the disk's work follows what has changed."""
+
+    def __init__(self, directory: Directory, registry: Registry, index: FileIndex, dirty: DirtySet, log: Log) -> None:
+        self.failures = 0
+        self._directory, self._registry, self._index, self._dirty, self._log = directory, registry, index, dirty, log
+        self._running = threading.Lock()
+        self._stopped = False
+        self._not_before = 0.0  # after a failure
+        self._alarm = Alarm("checkpoints", self._in_background)
+        self._alarm.within(INTERVAL_SECONDS)
+
+    def consider(self) -> None:
+        """After a commit."""
+        if self._dirty.gain > max(LEAST_GAIN, self._dirty.cost):
+            self._alarm.by(self._not_before)
+
+    def make_room(self) -> None:
+        """Free what can be freed on a disk that is full, or nearly."""
+        if self._dirty.gain:
+            with suppress(FailedPreconditionError):
+                self.make(urgent=True)
+
+    def save_live_tensors(self) -> None:
+        """Save what has been written through views."""
+        if self._sync_live_files():
+            self.make()
+
+    def make(self, *, urgent: bool = False) -> None:
+        with self._running:
+            self._make(set(), urgent)
+            try:
+                if files := self._index.worth_repacking(max(self._directory.free_bytes(), RESERVE_BYTES) // 2):
+                    self._make(files, urgent)
+            except FailedPreconditionError as error:  # what was asked for is on disk already
+                log.warning("repacking failed: %s", error)
+
+    def close(self) -> None:
+        """Make the last one, unless memory cannot be trusted. Nothing writes a checkpoint after this."""
+        with self._running:
+            try:
+                if not stopping.failure:
+                    self._sync_live_files(checksums=True)
+                    self._make(set(), urgent=False)
+            finally:
+                self._stopped = True
+
+    def _in_background(self) -> None:
+        if self._stopped:
+            return
+        self._alarm.within(INTERVAL_SECONDS)
+        dirty = self._dirty
+        try:
+            if dirty.cost <= max(dirty.gain, _SMALL_COST) or self._lost_files() or self._sync_live_files():
+                self.make()
+        except FailedPreconditionError as error:
+            self._not_before = time.monotonic() + INTERVAL_SECONDS
+            log.error("%s", error)
+
+    def _sync_live_files(self, *, checksums: bool = False) -> bool:
+        """Returns whether views have changed any live tensor that is not a file."""
+        with Pins(self._registry.memory) as pins:
+            values = self._registry.snapshot(pins, list(self._dirty.live)).values()
+            buffers = [
+                buffer for value in values if value.live and value.attributes.persists for buffer in value.buffers
+            ]
+            for buffer in filter(live_files.is_mapped, buffers):
+                try:
+                    live_files.sync(buffer)
+                except OSError as error:
+                    raise self._log.fail(error) from error
+                if checksums and (block := self._dirty.origins.blocks.get(buffer)):
+                    checksum = live_files.checksum(buffer)
+                    self._index.unpublished |= checksum != block.file.checksum
+                    block.file.checksum = checksum
+            return any(is_altered(self._index, each) for each in buffers if not live_files.is_mapped(each))
+
+    def _lost_files(self) -> set[DataFile]:
+        """Those that are to be written again. A live one cannot be, since views are mappings of it."""
+        files = list(self._index.files.values())
+        return {file for file in files if not file.live and is_lost(self._directory, file)}
+
+    def _make(self, repack: Set[DataFile], urgent: bool) -> None:
+        if self._stopped:
+            raise self._failure("the server is stopping")
+        directory, index, leaving = self._directory, self._index, self._lost_files() | repack
+        index.unpublished |= directory.size(MANIFEST) is None or self._deletions_changed()
+        try:
+            if self._dirty or self._dirty.live or leaving or index.unpublished:
+                with directory.taking_space(urgent=urgent or self._dirty.cost + RESERVE_BYTES > directory.free_bytes()):
+                    self._retry_while_busy(leaving)
+        except Exception as error:
+            self.failures += 1
+            if isinstance(error, DeviceLostError):
+                stopping.fail(str(error))
+            raise self._failure(_explain(error)) from error
+
+    def _deletions_changed(self) -> bool:
+        """They change without the log when a value that is not saved leaves a group."""
+        assert self._directory.manifest is not None
+        return self._registry.last_deletion > self._directory.manifest.version
+
+    def _retry_while_busy(self, leaving: Set[DataFile]) -> None:
+        while True:
+            try:
+                return self._write_and_publish(leaving)
+            except BusyError as error:
+                log.debug("starting the checkpoint again, since %s", error)
+            finally:
+                self.tidy()
+
+    def tidy(self) -> None:
+        manifest = self._directory.manifest
+        assert manifest is not None
+        assert manifest.log is not None
+        self._directory.tidy(range(manifest.log, self._log.number + 1), self._index.logged.__contains__)
+
+    def _write_and_publish(self, leaving: Set[DataFile]) -> None:
+        directory, index, dirty = self._directory, self._index, self._dirty
+        if not self._log.is_empty:
+            index.unpublished = True
+            self._log.rotate()  # first, so that the new file has every commit after the cut
+        with dirty.cut(itertools.chain.from_iterable(file.users for file in leaving)) as cut:
+            self._log.sync(self._log.appended)  # late writes, and the files of commits that were not waited for
+            plan = CheckpointPlan(directory, index, cut, leaving)
+            cut.close(but=plan.snapshots)
+            # Asked first, so that one which cannot fit does not take the space that commits could use.
+            directory.check_free(sum(block.nbytes for block in plan.snapshots.values()))
+            for new in plan.packer.files:
+                create_file(directory, new, header := header_of(new))
+                write_file(directory, new, header)
+            if stopping.failure:
+                raise FailedPreconditionError(stopping.failure)
+            if index.unpublished:
+                listings = [file.listing for file in index.files.values()]
+                directory.publish(Manifest(cut.version, listings, self._log.number, cut.deletions))
+                index.unpublished = False
+        with self._registry.between_commits, dirty.lock:
+            dirty.gain += dirty.origins.checkpointed(cut.version, plan.origins)
+        for name, blocks in list(index.logged.items()):
+            if blocks[0].file.logged_at <= cut.version:
+                index.unlog(name)
+
+    def _failure(self, cause: str) -> FailedPreconditionError:
+        return FailedPreconditionError(f"cannot make a checkpoint in {quote(str(self._directory.path))}: {cause}")
+
+
+def _explain(error: Exception) -> str:
+    cause = error.strerror if isinstance(error, OSError) else str(error) or repr(error)
+    text = f"{cause}. Every write that has returned is still in the log"
+    return f"{text}. Free some space there, or delete the tensors that do not fit" if is_full(error) else text

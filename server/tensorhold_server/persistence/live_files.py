@@ -1,0 +1,75 @@
+"""Live host tensors, whose memory is their data file.
+
+A view of one is a mapping of that file. So it goes on agreeing with the store after a restart, and its writes
+outlast the server. A mapping that is still open after the file has been deleted stays valid too.
+"""
+
+import os
+import threading
+from functools import partial
+
+from xxhash import xxh3_64
+
+from tensorhold._shared import libc
+from tensorhold._shared.sizes import round_up
+from tensorhold_server.devices.base import Slab
+from tensorhold_server.memory import Buffer, Pins
+from tensorhold_server.persistence import contents
+from tensorhold_server.persistence.directory import Directory
+from tensorhold_server.persistence.file_index import Block
+
+# Each takes a descriptor and one of the 65,530 mappings that Linux allows a process.
+_MOST_FILES = 16384
+
+_lock = threading.Lock()
+_open: set[int] = set()  # their descriptors
+
+
+def can_be_mapped(buffer: Buffer, more: int) -> bool:
+    """Whether it can become one, after that many more. Other live tensors are saved like any tensor."""
+    return buffer.slab.host is not None and buffer.nbytes > 0 and len(_open) + more < _MOST_FILES
+
+
+def is_mapped(buffer: Buffer) -> bool:
+    return buffer.on_free is not None
+
+
+def map_file(pins: Pins, directory: Directory, block: Block, replacing: Buffer | None = None) -> Buffer:
+    """A buffer over a live file's array."""
+    assert block.file.size is not None
+    fd, offset, nbytes = directory.descriptor(block.file.name, os.O_RDWR), block.file.size - block.nbytes, block.nbytes
+    room = round_up(nbytes, libc.PAGE)
+    try:
+        address = libc.map_file(fd, offset, room, libc.MAP_SHARED)
+    except OSError:
+        os.close(fd)
+        raise
+    with _lock:
+        _open.add(fd)
+    slab = Slab(nbytes=room, host=libc.bytes_at(address, room), file=fd, file_offset=offset)
+    try:
+        return pins.adopt(slab, nbytes, partial(_unmap, fd, address, room), replacing)
+    except BaseException:
+        _unmap(fd, address, room)
+        raise
+
+
+def sync(buffer: Buffer) -> None:
+    assert buffer.slab.file is not None
+    os.fdatasync(buffer.slab.file)
+
+
+def checksum(buffer: Buffer) -> str:
+    """Of its whole file, as it is now."""
+    assert buffer.slab.file is not None
+    total = xxh3_64(os.pread(buffer.slab.file, buffer.slab.file_offset, 0))
+    for piece in contents.pieces(buffer):
+        total.update(piece)
+    return total.hexdigest()
+
+
+def _unmap(fd: int, address: int, nbytes: int) -> None:
+    libc.unmap(address, nbytes)
+    with _lock:
+        _open.remove(fd)
+    os.close(fd)

@@ -1,0 +1,137 @@
+"""Reading data files into buffers, checking every byte."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from xxhash import xxh3_64, xxh3_64_hexdigest
+
+from tensorhold._shared import parallel
+from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, OutOfMemoryError, quote
+from tensorhold._shared.safetensors_format import Header, read_header
+from tensorhold._shared.sizes import format_size
+from tensorhold_server.memory import Buffer, Memory, Pins, Pool
+from tensorhold_server.persistence import contents, live_files
+from tensorhold_server.persistence.directory import Directory
+from tensorhold_server.persistence.file_index import ALONE_BYTES, Block, DataFile
+from tensorhold_server.persistence.manifest import DamageError, Listing
+from tensorhold_server.persistence.records import Place, Record, decode_records
+
+_ALTERED = "does not match its checksum"
+
+
+class Opened(NamedTuple):
+    file: DataFile
+    header: Header | None  # None if the log says that its contents no longer matter
+    records: dict[str, Record]  # those that still count
+
+
+class Wanted(NamedTuple):
+    name: str  # of a tensor that it is for
+    device: str
+    nbytes: int
+
+
+class Loader:
+    def __init__(self, directory: Directory, memory: Memory, freed: Mapping[str, int], refuge: str | None) -> None:
+        """`refuge` is the device for tensors whose own is missing."""
+        self._directory, self._memory, self._freed, self._refuge = directory, memory, freed, refuge
+
+    def pool(self, device: str, name: str) -> Pool:
+        if device not in self._memory.pools and self._refuge is None:
+            raise FailedPreconditionError(
+                f"{quote(name)} was saved on {device}, which this server lacks. Nothing was changed. Start "
+                f"with --device {device}, or with --restore-to cpu to load such tensors there"
+            )
+        return self._memory.pools.get(device) or self._memory.pool(self._refuge or "")
+
+    def open(self, listing: Listing) -> Opened:
+        name, size, checksum, header_checksum, superseded, live = listing
+        file = DataFile(name, size, checksum, header_checksum, list(superseded), live, worn=bool(superseded))
+        if name in self._freed:
+            file.freed_at = self._freed[name]
+            return Opened(file, None, {})
+        if (found := self._directory.size(name)) != size:
+            raise DamageError(name, "is missing" if found is None else f"has {found} bytes, and had {size}")
+        with self._directory.open(name) as stream:
+            try:
+                header = read_header(stream)
+            except InvalidArgumentError:
+                raise DamageError(name, "has a damaged header") from None
+            stream.seek(0)
+            if xxh3_64_hexdigest(stream.read(header.nbytes)) != header_checksum:
+                raise DamageError(name, _ALTERED)
+        records = decode_records(header.metadata)
+        file.alone = live or (not records and len(header.arrays) == 1 and size - header.nbytes >= ALONE_BYTES)
+        for each in superseded:
+            del records[each]
+        return Opened(file, header, records)
+
+    def load(
+        self, pins: Pins, files: Mapping[str, Opened], wanted: Mapping[Place, Wanted], *, passing: bool = False
+    ) -> dict[Place, tuple[Buffer, Block]]:
+        """The array of a freed file gets a buffer with any contents: the log goes on to delete all that holds it."""
+        for place, (name, _, nbytes) in wanted.items():
+            opened = files.get(place.file)
+            array = opened and opened.header and opened.header.arrays.get(place.key)
+            if opened is None or (opened.header and (array is None or array.nbytes != nbytes)):
+                raise DamageError(quote(place.file), f"lacks the array of {quote(name)}")
+        blocks = {place: Block(files[place.file].file, place.key, each.nbytes, 0) for place, each in wanted.items()}
+        mapped = {place for place in wanted if files[place.file].file.live and files[place.file].header}
+        buffers = self._allocate(pins, wanted, blocks, mapped, passing)
+        unread = [opened for opened in files.values() if opened.header and not opened.file.live]
+        largest = [opened.file.size or 0 if opened.file.alone else 0 for opened in unread]
+        parallel.run_by_size(lambda position: self._read(unread[position], buffers), largest)
+        for place, block in blocks.items():
+            block.stamp = buffers[place].stamp
+        return {place: (buffers[place], block) for place, block in blocks.items()}
+
+    def _allocate(
+        self,
+        pins: Pins,
+        wanted: Mapping[Place, Wanted],
+        blocks: Mapping[Place, Block],
+        mapped: Collection[Place],
+        passing: bool,
+    ) -> dict[Place, Buffer]:
+        by_pool: dict[Pool, dict[Place, int]] = {}
+        for place, (name, device, nbytes) in wanted.items():
+            by_pool.setdefault(self.pool(device, name), {})[place] = nbytes
+        buffers: dict[Place, Buffer] = {}
+        for pool, sizes in by_pool.items():
+            plain, needed = [place for place in sizes if place not in mapped], pool.used + sum(sizes.values())
+            try:
+                allocated = pins.allocate_many(pool, [sizes[place] for place in plain], passing=passing)
+                buffers.update(zip(plain, allocated, strict=True))
+                for place in sizes.keys() & mapped:
+                    buffers[place] = live_files.map_file(pins, self._directory, blocks[place])
+            except OutOfMemoryError:
+                raise shortage(pool, needed) from None
+        return buffers
+
+    def _read(self, opened: Opened, buffers: Mapping[Place, Buffer]) -> None:
+        assert opened.header is not None
+        name, checksum = opened.file.name, xxh3_64()
+        with self._directory.open(name) as stream:
+
+            def read_into(piece: memoryview) -> None:
+                checksum.update(piece[: stream.readinto(piece)])
+
+            checksum.update(stream.read(opened.header.nbytes))
+            for key, spec in opened.header.arrays.items():
+                if (buffer := buffers.get(Place(name, key))) is None:
+                    opened.file.worn = True
+                    checksum.update(stream.read(spec.nbytes))  # a small one: a large one goes with its file
+                else:
+                    contents.fill(buffer, read_into)
+        if checksum.hexdigest() != opened.file.checksum:
+            raise DamageError(name, _ALTERED)
+
+
+def shortage(pool: Pool, needed: int) -> OutOfMemoryError:
+    if needed > pool.limit:
+        cause, remedy = f"the limit is {format_size(pool.limit)}", f"Start with --memory {-(-needed >> 20)}MiB or more"
+    else:
+        cause, remedy = "the device cannot give that much now", "Free some of its memory, and start again"
+    return OutOfMemoryError(
+        f"its tensors need {format_size(needed)} on {pool.device.name}, and {cause}. Nothing was changed. {remedy}"
+    )

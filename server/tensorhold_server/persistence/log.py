@@ -1,0 +1,237 @@
+"""Appending to the commit log. Whoever waits first syncs for everyone who has appended."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tensorhold._shared.errors import UnavailableError, quote
+from tensorhold_server import stopping
+from tensorhold_server.persistence.directory import Directory, write_all
+from tensorhold_server.persistence.log_format import FRAME, Record, encode_frame, log_name
+
+_DELETE_BYTES = 256 << 10  # of room that only deletes may take, so that they work on a full disk
+_GROWTH_BYTES = 1 << 20
+_SMALL_BYTES = 64 << 10
+_SEAL_BYTES = 2 * FRAME.size  # always left, for the seal or for the zeros that end the last frame
+
+
+class Tail(NamedTuple):
+    """Where the log goes on after a restart."""
+
+    number: int
+    last: int  # where the last whole frame starts
+    end: int
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """All that one commit adds to the log."""
+
+    records: list[Record] = field(default_factory=list)
+    # What must reach the disk before the records do. Each step is told the last version of their frame.
+    deferred: list[Callable[[int], Sequence[Record]]] = field(default_factory=list)
+    reserved: int = 0  # bytes
+    deletes: bool = False  # and does nothing else
+    urgent: bool = False  # it may take the room that is kept for deletes
+    version: int = 0
+    time: float = 0.0
+
+
+def create_log(directory: Directory, number: int, nbytes: int = _DELETE_BYTES + _SEAL_BYTES) -> None:
+    fd = directory.descriptor(log_name(number), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    try:
+        write_all(fd, bytes(nbytes), 0)
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+    directory.sync()
+
+
+class Log:
+    """Room is reserved before a commit, so a full disk refuses the write while it has changed nothing.
+
+    If writing or syncing fails all the same, memory holds commits that the disk may lack, and the kernel may have
+    dropped the pages that it could not write. No later sync could be trusted, so the server stops.
+    """
+
+    def __init__(self, directory: Directory, tail: Tail) -> None:
+        self.number = tail.number
+        self.appended = self.synced = 0  # the versions of the latest entries
+        self.backlog = 0  # about the bytes that are appended and not yet written
+        self._directory, self._end = directory, tail.end
+        self._fd = directory.descriptor(log_name(tail.number), os.O_RDWR)
+        self._size = self._synced_size = os.fstat(self._fd).st_size
+        self._room = self._size - tail.end - _SEAL_BYTES  # that nobody has reserved
+        self._lock = threading.Lock()
+        self._idle = threading.Condition(self._lock)
+        self._growing = threading.Lock()  # taken before the turn to write
+        self._queue: list[Entry] = []
+        self._writing = False
+        self._writing_since: float | None = None  # when the oldest entry being written was appended
+        self._failure: str | None = None
+        self._mend(tail)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the current file has no entries."""
+        return not (self._end or self._queue or self._writing)
+
+    @property
+    def lag_seconds(self) -> float:
+        with self._lock:
+            oldest = self._writing_since or (self._queue[0].time if self._queue else None)
+        return 0.0 if oldest is None else time.monotonic() - oldest
+
+    def reserve(self, entry: Entry, nbytes: int) -> None:
+        """Make sure of room for that many bytes of records, or raise OSError."""
+        nbytes += FRAME.size
+        needed = nbytes if entry.urgent else nbytes + _DELETE_BYTES
+        while True:
+            with self._lock:
+                self._check()
+                if self._room >= needed:
+                    self._room -= nbytes
+                    entry.reserved += nbytes
+                    return
+            with self._growing, self._directory.taking_space(urgent=entry.urgent):
+                if self._room < needed:
+                    self._grow(needed - self._room, zeros=nbytes < _SMALL_BYTES)
+
+    def cancel(self, entry: Entry) -> None:
+        """Give back the room of an entry that will not be appended."""
+        with self._lock:
+            self._room += entry.reserved
+
+    def append(self, entry: Entry, version: int) -> None:
+        """In the order of versions. It does no I/O."""
+        entry.version, entry.time = version, time.monotonic()
+        with self._lock:
+            self._queue.append(entry)
+            self.appended = version
+            self.backlog += entry.reserved
+
+    def sync(self, version: int) -> None:
+        """Return once the entries up to that version are on disk."""
+        if version > self.synced and (entries := self._take_turn(version)) is not None:
+            self._write(entries)
+
+    def rotate(self) -> None:
+        """Go on in a new file, so that a checkpoint can delete the old ones."""
+        with self._growing:
+            # All that is reserved in the old file must fit in the new one.
+            create_log(self._directory, self.number + 1, nbytes := max(self._size - self._end, _DELETE_BYTES))
+            fd = self._directory.descriptor(log_name(self.number + 1), os.O_RDWR)
+            self._take_turn(None)
+            try:
+                self._write_frame(encode_frame(self.number, self._end, ()))
+                with self._lock:
+                    self._room += nbytes - (self._size - self._end + FRAME.size)
+                with suppress(OSError):
+                    os.ftruncate(self._fd, self._end)
+                fd, self._fd, self._end, self.number = self._fd, fd, 0, self.number + 1
+                self._size = self._synced_size = nbytes
+            finally:
+                os.close(fd)
+                self._end_turn()
+
+    def close(self) -> None:
+        """No entry may be appended from now on, and any that is will never be said to be on disk."""
+        with suppress(UnavailableError):
+            self.sync(self.appended)
+        with self._growing, self._lock:
+            self._idle.wait_for(lambda: not self._writing)
+            self._failure = self._failure or "it was asked to"
+            os.close(self._fd)
+
+    def fail(self, error: Exception) -> UnavailableError:
+        cause = error.strerror if isinstance(error, OSError) else error
+        self._failure = self._failure or f"it cannot write to {quote(str(self._directory.path))}: {cause}"
+        stopping.fail(self._failure)
+        return self._refusal()
+
+    def _check(self) -> None:
+        if self._failure:
+            raise self._refusal()
+
+    def _refusal(self) -> UnavailableError:
+        return UnavailableError(f"the server is stopping, since {self._failure}")
+
+    def _take_turn(self, version: int | None) -> list[Entry] | None:
+        """Become the one writer, and take the queue. None if another thread syncs that version first."""
+        with self._lock:
+            while version is None or self.synced < version:
+                self._check()
+                if not self._writing:
+                    self._writing = True
+                    if version is None:
+                        return []
+                    entries, self._queue, self._writing_since = self._queue, [], self._queue[0].time
+                    return entries
+                self._idle.wait()
+        return None
+
+    def _end_turn(self) -> None:
+        with self._lock:
+            self._writing, self._writing_since = False, None
+            self._idle.notify_all()
+
+    def _write(self, entries: list[Entry]) -> None:
+        last, reserved, records = entries[-1].version, 0, []
+        try:
+            for entry in entries:
+                for step in entry.deferred:
+                    entry.records += step(last)
+                records += [(entry.version, record) for record in entry.records]
+                reserved += entry.reserved
+            self._write_frame(frame := encode_frame(self.number, self._end, records))
+            with self._lock:
+                self._room += reserved - len(frame)
+                self.backlog -= reserved
+                self.synced = last
+        except Exception as error:
+            raise self.fail(error) from error
+        finally:
+            self._end_turn()
+
+    def _write_frame(self, frame: bytes) -> None:
+        try:
+            if self._end + len(frame) + FRAME.size > self._synced_size:
+                # The file's length goes first, so one that ends within a frame is known to have been cut short.
+                self._synced_size = self._size
+                os.fdatasync(self._fd)
+            write_all(self._fd, frame, self._end)
+            os.fdatasync(self._fd)
+        except OSError as error:
+            with suppress(OSError):  # so that a restart does not find the writes that are about to be refused
+                write_all(self._fd, bytes(FRAME.size), self._end)
+                os.fdatasync(self._fd)
+            raise self.fail(error) from error
+        self._end += len(frame)
+
+    def _grow(self, least: int, *, zeros: bool) -> None:
+        """A sync within written zeros need not record new blocks, which pays where records are small."""
+        try:
+            self._extend(nbytes := least + _GROWTH_BYTES, zeros)
+        except OSError:
+            self._extend(nbytes := least, zeros)
+        self._size += nbytes
+        with self._lock:
+            self._room += nbytes
+
+    def _extend(self, nbytes: int, zeros: bool) -> None:
+        if zeros:
+            write_all(self._fd, bytes(nbytes), self._size)
+        else:
+            os.posix_fallocate(self._fd, self._size, nbytes)
+
+    def _mend(self, tail: Tail) -> None:
+        """Erase a torn frame. Write the last whole one again, since its sync may have failed or never come."""
+        whole = os.pread(self._fd, tail.end - tail.last, tail.last)
+        torn = os.pread(self._fd, self._size - tail.end, tail.end).rstrip(b"\0")
+        if whole or torn:
+            write_all(self._fd, whole + bytes(len(torn)), tail.last)
+        os.fdatasync(self._fd)

@@ -1,0 +1,195 @@
+"""Reading the commit log, and making its commits again."""
+
+import json
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorhold._shared.errors import FailedPreconditionError, OutOfMemoryError, TensorholdError
+from tensorhold._shared.wire import Bytes
+from tensorhold_server.engine import moves
+from tensorhold_server.engine.moves import Operand
+from tensorhold_server.memory import Buffer, Pins, Pool
+from tensorhold_server.persistence import log_format
+from tensorhold_server.persistence.commits import Operation
+from tensorhold_server.persistence.directory import Directory
+from tensorhold_server.persistence.dirty import DirtySet
+from tensorhold_server.persistence.file_index import Block, FileIndex
+from tensorhold_server.persistence.loading import Loader, Wanted
+from tensorhold_server.persistence.log import Tail
+from tensorhold_server.persistence.log_format import Kind, Record, log_name
+from tensorhold_server.persistence.manifest import DamageError, Listing, Manifest
+from tensorhold_server.persistence.records import Place, parse_record
+from tensorhold_server.registry import Changes, Claim, Registry
+from tensorhold_server.value import Value
+
+Redo: TypeAlias = Callable[[Pins, Claim, Operation, Callable[[str], Pool]], Value]
+"""Runs a logged operation, and gives the value to commit. Its last argument finds a device by its name."""
+
+
+class LogContents:
+    """The commits after a checkpoint."""
+
+    def __init__(self, directory: Directory, manifest: Manifest) -> None:
+        self.tail: Tail | None = None
+        self.files: dict[str, Listing] = {}
+        self.freed: dict[str, int] = {}  # files, and the versions that freed them
+        self.nbytes = 0
+        self._after = manifest.version
+        self._frames: list[tuple[int, memoryview]] = []
+        if manifest.log is not None:
+            self._scan(directory, manifest.log)
+        for number, version, record in self.records():
+            with _understood(number, version):
+                if record.kind == Kind.FILE:
+                    listing = Listing(**_head(record))
+                    self.files[listing.name] = listing
+                elif record.kind == Kind.FREED:
+                    self.freed.update(dict.fromkeys(_head(record), version))
+
+    def records(self) -> Iterator[tuple[int, int, Record]]:
+        """Each with the number of its file and its version."""
+        for number, body in self._frames:
+            with _understood(number, None):
+                found = list(log_format.records(body))
+            yield from ((number, version, record) for version, record in found if version > self._after)
+
+    def _scan(self, directory: Directory, number: int) -> None:
+        while True:
+            if (content := _mapped(directory, number)) is None:
+                raise DamageError(log_name(number), "is missing")
+            scan = log_format.scan(content, number)
+            self._frames += [(number, body) for body in scan.bodies]
+            self.nbytes += scan.end
+            if not scan.sealed:
+                break
+            number += 1
+        if log_format.has_frame(_mapped(directory, number + 1) or b"", number + 1):
+            raise DamageError(log_name(number), f"is damaged at byte {scan.end}, ahead of later commits")
+        self.tail = Tail(number, scan.last, scan.end)
+
+
+class Replay:
+    def __init__(self, registry: Registry, index: FileIndex, dirty: DirtySet, loader: Loader, redo: Redo) -> None:
+        self._registry, self._index, self._dirty, self._loader, self._redo = registry, index, dirty, loader, redo
+
+    def run(self, log: LogContents) -> int:
+        """Returns the number of commits."""
+        count = 0
+        for number, version, record in log.records():
+            if record.kind in (Kind.VALUES, Kind.REQUEST):
+                with _understood(number, version), Pins(self._registry.memory) as pins:
+                    step = self._values if record.kind == Kind.VALUES else self._operation
+                    step(pins, log, version, _head(record), record.blob)
+                count += 1
+        self._dirty.gain += log.nbytes
+        return count
+
+    def _values(self, pins: Pins, log: LogContents, version: int, head: dict[str, Any], blob: Bytes) -> None:
+        buffers, origins = self._buffers(pins, log, version, next(iter(head["tensors"])), head["buffers"], blob)
+        changes = {name: fields and _value(fields, buffers) for name, fields in head["tensors"].items()}
+        with self._registry.claim(changes) as claim:
+            self._commit(claim, version, changes, ())
+        self._dirty.origins.blocks.update(origins)
+
+    def _operation(self, pins: Pins, log: LogContents, version: int, head: dict[str, Any], blob: Bytes) -> None:
+        name = head["name"]
+        old = self._registry.peek(name)
+        if old and old.version >= version:  # it was under way when the checkpoint began, which then waited for it
+            return
+        buffers, _ = self._buffers(pins, log, version, name, head["buffers"], blob, passing=True)
+        operand = head["operand"] and Operand(parse_record(head["operand"]).spec, buffers[0])
+        operation = Operation(head["method"], bytes(blob[: head["request"]]), name, head["diff"], operand)
+        with self._registry.claim((name,)) as claim:
+            value = self._redo(pins, claim, operation, partial(self._loader.pool, name=name))
+            read = {*(old.buffers if old else ())} - {value.buffer(operation.diff)}
+            self._commit(claim, version, {name: value}, [*read, *buffers])
+
+    def _commit(self, claim: Claim, version: int, changes: Changes, read: Sequence[Buffer]) -> None:
+        def note(version: int, changes: Changes) -> None:
+            self._dirty.origins.note_reads(read, version)
+            self._dirty.gain += sum(file.size or 0 for file in self._dirty.note(changes))
+
+        if version <= self._registry.version:
+            raise ValueError("its version is out of order")
+        self._registry.version = version - 1
+        claim.commit(changes, note)
+
+    def _buffers(
+        self,
+        pins: Pins,
+        log: LogContents,
+        version: int,
+        name: str,
+        sources: list[list[Any]],
+        blob: Bytes,
+        *,
+        passing: bool = False,
+    ) -> tuple[list[Buffer], dict[Buffer, Block]]:
+        """Those of one commit, and the files that the large ones came from."""
+        wanted = {Place(*at): Wanted(name, device, size) for device, size, kind, *at in sources if kind == "file"}
+        files = {file: self._loader.open(_listing(log, file)) for file in {place.file for place in wanted}}
+        loaded = self._loader.load(pins, files, wanted, passing=passing) if wanted else {}
+        by_file: dict[str, list[Block]] = {}
+        for place, (_, block) in loaded.items():
+            if place.file not in log.freed:
+                by_file.setdefault(place.file, []).append(block)
+        for blocks in by_file.values():
+            self._index.log(blocks)
+            blocks[0].file.logged_at = version
+        buffers = []
+        for device, nbytes, kind, *at in sources:
+            if kind == "file":
+                buffers.append(loaded[Place(*at)][0])
+            elif kind == "same":
+                buffers.append(self._same(pins, *at))
+            elif kind == "zeros":
+                buffers.append(moves.zeros(pins, self._loader.pool(device, name), nbytes, passing=passing))
+            else:
+                buffers.append(buffer := pins.allocate(self._loader.pool(device, name), nbytes, passing=passing))
+                buffer.device.write(buffer, 0, np.frombuffer(blob, np.uint8, nbytes, *at))
+        return buffers, {buffer: block for buffer, block in loaded.values() if block.file.alone}
+
+    def _same(self, pins: Pins, name: str, part: str) -> Buffer:
+        value = self._registry.peek(name)
+        if not value or not (buffer := value.buffer(part == "diff")):
+            raise ValueError(f"it refers to the {part} of {name!r}, which is not there")
+        pins.retain((buffer,))
+        return buffer
+
+
+def _listing(log: LogContents, name: str) -> Listing:
+    """A file that was freed before it was synced was never written."""
+    return Listing(name, 0, "", "", ()) if name in log.freed else log.files[name]
+
+
+def _value(fields: dict[str, Any], buffers: Sequence[Buffer]) -> Value:
+    record = parse_record(fields)
+    return record.value([buffers[place] for place in record.places])
+
+
+def _head(record: Record) -> Any:
+    return json.loads(str(record.head, "utf-8"))
+
+
+def _mapped(directory: Directory, number: int) -> mmap.mmap | bytes | None:
+    if not (size := directory.size(log_name(number))):
+        return None if size is None else b""
+    with directory.open(log_name(number)) as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+@contextmanager
+def _understood(number: int, version: int | None) -> Iterator[None]:
+    """The checksum matched, so a record that makes no sense was written by some other program."""
+    try:
+        yield
+    except (FailedPreconditionError, OutOfMemoryError):
+        raise
+    except (TensorholdError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        subject = "a frame" if version is None else f"a commit, of version {version},"
+        raise DamageError(log_name(number), f"has {subject} that cannot be replayed: {error!r}") from error
