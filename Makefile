@@ -2,14 +2,26 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 STUBS ?= client
+EMULATOR := $(BIN)/python -m tests.cuda_emulator
+CUDA_TESTS := gpu or emulated or races
+TWO_GPU_TESTS := tests/test_docs.py tests/client/test_views.py tests/client/test_gpu_arrays.py \
+	tests/devices/test_cuda_hardware.py tests/devices/test_cuda_pipeline.py tests/devices/test_gpu_kernels.py \
+	tests/kernels/test_launches.py
 
-.PHONY: demo test lint stubs bench gpu-check
+.PHONY: demo test test-cuda lint stubs bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/tensorhold demo
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 -m "not emulated" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not ($(CUDA_TESTS))" $(ARGS)
+
+# The second pass also runs each kernel's threads in the opposite order, which must change no result.
+test-cuda: $(VENV)/.installed-test $(VENV)/.installed-emulator
+	$(EMULATOR) $(BIN)/tensorhold demo --device cuda:0
+	$(EMULATOR) $(BIN)/pytest -n 2 --dist worksteal -m "$(CUDA_TESTS)" $(ARGS)
+	$(EMULATOR) --gpus 2 $(BIN)/tensorhold demo --device cuda:1
+	$(EMULATOR) --gpus 2 --backwards $(BIN)/pytest -n 2 --dist worksteal -m gpu $(TWO_GPU_TESTS) $(ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(BIN)/ruff check .
@@ -44,6 +56,10 @@ $(VENV)/.installed: $(VENV)/.created pyproject.toml
 
 $(VENV)/.installed-%: $(VENV)/.installed
 	$(BIN)/pip install --quiet --group $*
+	touch $@
+
+$(VENV)/.installed-emulator: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable '.[cuda13,opencl]' --group emulator
 	touch $@
 
 $(VENV)-stubs/.installed-stubs: $(VENV)-stubs/.created pyproject.toml

@@ -13,6 +13,9 @@ from benchmarks.bench import Bench
 from benchmarks.data import GIB, MIB, Array, noise, raw, same, stamp
 from benchmarks.rows import Skip, Target
 from benchmarks.timing import Side
+from tests import cuda_emulator
+
+EMULATED = bool(cuda_emulator.running())  # then the GPU's rows are only rehearsed, at small sizes
 
 Setting = tuple[str, Callable[[], Any]]  # the end of a label, and what selects it
 
@@ -75,7 +78,7 @@ class Gpu(Cpu):
         return [Target((self.floor,), 0.8), Target(("CuPy",), None, 2, group), Target(("PyTorch",), 1, 1, group)]
 
     def repeats(self, nbytes: int) -> int:
-        return -(-4 * GIB // nbytes)
+        return 2 if EMULATED else -(-4 * GIB // nbytes)
 
     def torch(self, bench: Bench) -> Any:
         torch = bench.optional("torch")

@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     capability: int = 90
     exports: bool = True  # whether memory can be shared with other processes
     exclusive: bool = False  # the compute mode in which only one process may have a context on a GPU
+    mps: bool = False  # whether processes share each GPU through MPS, which makes an exclusive one open to all
     mig: bool = False  # whether the GPUs are instances of one card
     backwards: bool = False  # whether a kernel's blocks and threads run from last to first
 

@@ -1,100 +1,112 @@
 """The driver calls that share GPU memory: their order, and their unwinding after each failure."""
 
 import os
+import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tensorhold._shared import cuda, libc
 from tensorhold._shared.errors import FailedPreconditionError
-from tests.devices.recording_cuda import GRANULARITY, UUIDS, Driver
+from tests import cuda_emulator, needs
+from tests.servers import python
 
+GRANULARITY = 2 << 20
 MAP = ["cuMemAddressReserve", "cuMemMap", "cuMemSetAccess"]
 UNMAP = ["cuMemUnmap", "cuMemAddressFree", "cuMemRelease"]
 CREATE = ["cuMemGetAllocationGranularity", "cuMemCreate", *MAP]
 ATTACH = ["cuMemImportFromShareableHandle", *MAP]
 
 
-@pytest.fixture
-def driver(monkeypatch):
-    return Driver(monkeypatch)
+def about_memory(names):
+    return [name for name in names if name.startswith("cuMem") or name in cuda_emulator.SYNCS]
 
 
-def test_memory_is_created_shared_and_released_in_the_drivers_order(driver):
-    gpu = cuda.gpus()[1]
-    mine = gpu.create(GRANULARITY + 1)
-    libc.bytes_at(mine.address, 3)[:] = 7
-    fd = mine.export()
-    theirs = gpu.attach(fd, mine.nbytes, writable=False)
-    os.close(fd)
-    assert mine.nbytes == 2 * GRANULARITY
-    assert driver.mapped == {mine.address: 3, theirs.address: 1}
-    mine.close()
-    assert libc.bytes_at(theirs.address, 4).tolist() == [7, 7, 7, 0]
-    theirs.close()
+@pytest.mark.emulated(gpus=2)
+def test_memory_is_created_shared_and_released_in_the_drivers_order(emulator):
+    ones = np.ones(3, np.uint8)
+    with emulator.recording() as names:
+        gpu = cuda.gpus()[1]
+        mine = gpu.create(GRANULARITY + 1)
+        libc.bytes_at(mine.address, 3)[:] = 7
+        fd = mine.export()
+        theirs = gpu.attach(fd, mine.nbytes, writable=False)
+        os.close(fd)
+        mine.close()
+        assert libc.bytes_at(theirs.address, 3).tolist() == [7, 7, 7]
+        with pytest.raises(cuda.DriverError, match="INVALID_VALUE"):  # since it is read-only
+            gpu.upload(theirs.address, ones.ctypes.data, 3)
+        theirs.close()
     closing = ["cuCtxSynchronize", *UNMAP]
-    assert driver.memory_calls() == [*CREATE, "cuMemExportToShareableHandle", *ATTACH, *closing, *closing]
-    assert driver.calls.count("cuDevicePrimaryCtxRetain") == 1
-    assert driver.holds_nothing()
+    expected = [*CREATE, "cuMemExportToShareableHandle", *ATTACH, *closing, "cuMemcpyHtoD", *closing]
+    assert (about_memory(names), mine.nbytes) == (expected, 2 * GRANULARITY)
+    assert (names.count("cuDevicePrimaryCtxRetain"), emulator.contexts()) == (1, {1})
+    assert emulator.holds_nothing()
 
 
-@pytest.mark.parametrize("step", CREATE)
-@pytest.mark.parametrize(("status", "error"), [(2, MemoryError), (801, FailedPreconditionError)])
-def test_a_failed_creation_undoes_the_steps_before_it(driver, step, status, error):
-    driver.failures[step] = [status]
-    with pytest.raises(error, match=f"out of memory|{step} failed with CUDA_ERROR_NOT_SUPPORTED"):
-        cuda.gpus()[0].create(1)
-    done = CREATE.index(step)
-    assert driver.memory_calls() == CREATE[: done + 1] + UNMAP[4 - done :]
-    assert driver.holds_nothing()
+@pytest.mark.emulated
+def test_a_failed_creation_undoes_the_steps_before_it(emulator):
+    for done, step in enumerate(CREATE):
+        for status, error, text in ((2, MemoryError, "out of memory"), (801, cuda.DriverError, f"{step}.*SUPPORTED")):
+            emulator.inject(step, status)
+            with emulator.recording() as names, pytest.raises(error, match=text):
+                cuda.gpus()[0].create(1)
+            assert about_memory(names) == CREATE[: done + 1] + UNMAP[4 - done :]
+            assert emulator.holds_nothing()
 
 
-@pytest.mark.parametrize("step", ATTACH)
-def test_a_failed_import_leaves_only_the_callers_descriptor(driver, step):
+@pytest.mark.emulated
+def test_a_failed_import_leaves_only_the_callers_descriptor(emulator):
     gpu = cuda.gpus()[0]
     mine = gpu.create(1)
     fd = mine.export()
     mine.close()
-    driver.failures[step] = [1]
-    with pytest.raises(cuda.DriverError, match=step):
-        gpu.attach(fd, GRANULARITY, writable=True)
+    for step in ATTACH:
+        emulator.inject(step, 1)
+        with pytest.raises(cuda.DriverError, match=step):
+            gpu.attach(fd, GRANULARITY, writable=True)
+        assert emulator.holds_nothing()
     os.close(fd)
-    assert driver.holds_nothing()
 
 
-def test_memory_is_released_even_after_a_kernel_has_faulted(driver):
+@pytest.mark.emulated
+def test_every_step_of_a_release_is_tried_even_after_a_kernel_has_faulted(emulator):
     mapping = cuda.gpus()[0].create(1)
-    driver.failures["cuCtxSynchronize"] = [700]
-    with pytest.raises(cuda.DriverError, match="ILLEGAL_ADDRESS"):
+    emulator.inject("cuCtxSynchronize", 700)
+    with emulator.recording() as names, pytest.raises(cuda.DriverError, match="ILLEGAL_ADDRESS"):
         mapping.close()
-    assert driver.holds_nothing()
+    assert about_memory(names) == ["cuCtxSynchronize", *UNMAP]
 
 
-def test_listing_the_gpus_starts_no_context(driver):
-    assert [(gpu.uuid, gpu.name) for gpu in cuda.gpus()] == [(uuid, "Stand-in") for uuid in UUIDS]
-    assert "cuDevicePrimaryCtxRetain" not in driver.calls
+@pytest.mark.emulated(gpus=2, mig=True)
+def test_listing_the_gpus_starts_no_context_and_tells_mig_instances_apart(emulator):
+    assert [(gpu.uuid, gpu.name) for gpu in cuda.gpus()] == [(emulator.uuid(n), "Emulated GPU") for n in range(2)]
+    assert emulator.contexts() == set()
 
 
-@pytest.mark.parametrize(
-    ("status", "cause"), [(100, "no CUDA GPU"), (3, "use the spawn"), (803, "SYSTEM_DRIVER_MISMATCH")]
-)
-def test_a_driver_that_cannot_start_says_why(driver, status, cause):
-    driver.failures["cuInit"] = [status]
-    with pytest.raises(FailedPreconditionError, match=cause):
-        cuda.device_count()
+@pytest.mark.emulated(gpus=0)
+def test_a_driver_that_cannot_start_says_why(emulator):
+    for status, cause in ((0, "^no CUDA GPU is visible$"), (803, "SYSTEM_DRIVER_MISMATCH")):
+        emulator.inject("cuInit", status)
+        with pytest.raises(FailedPreconditionError, match=cause):
+            cuda.device_count()
 
 
-def test_no_gpu_and_no_driver_are_named(driver):
-    driver.gpus = 0
-    with pytest.raises(FailedPreconditionError, match=r"^no CUDA GPU is visible$"):
-        cuda.device_count()
+@pytest.mark.gpu
+def test_a_forked_child_is_told_to_spawn():
+    needs.device("cuda:0")
+    program = "from tensorhold._shared import cuda; cuda.gpus(); os.wait() if os.fork() else cuda.gpus()"
+    with python(program, stderr=subprocess.STDOUT) as process:
+        assert "use the spawn start method" in process.stdout.read()
 
-    def missing_library(flags):
-        raise RuntimeError
 
-    driver.cuInit = missing_library
-    with pytest.raises(FailedPreconditionError, match=r"^no NVIDIA driver is installed$"):
-        cuda.device_count()
+@pytest.mark.emulated
+def test_a_missing_driver_is_named(tmp_path):
+    (tmp_path / "libcuda.so.1").touch()  # which hides any real one, and cannot be loaded
+    program = "from tensorhold._shared import cuda; cuda.device_count()"
+    with python(program, env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}, stderr=subprocess.STDOUT) as process:
+        assert process.stdout.read().endswith(": no NVIDIA driver is installed\n")
 
 
 def test_missing_bindings_name_the_extra(monkeypatch):

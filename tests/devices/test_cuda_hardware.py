@@ -1,4 +1,4 @@
-"""What only a real GPU can show: that its driver shares memory as the stand-in assumes."""
+"""What the product takes a driver to do. On a real GPU, these also show that the emulator is true to it."""
 
 import os
 import socket
@@ -15,6 +15,7 @@ from tensorhold_server.plan.map import plan_reorder
 from tensorhold_server.plan.reduce import plan_reduce
 from tests import needs, oracle
 from tests.devices.conftest import Rig, opened
+from tests.servers import eventually
 
 pytestmark = pytest.mark.gpu
 
@@ -68,15 +69,14 @@ def test_another_process_reads_lent_memory(loan):
 
 def test_a_process_in_private_namespaces_reads_lent_memory(loan):
     unshare = ["unshare", "--map-root-user", "--pid", "--ipc", "--fork", "--mount-proc"]
-    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
-        pytest.skip("needs permission to make namespaces")
+    needs.require(not subprocess.run([*unshare, "true"], capture_output=True).returncode, "permission to use unshare")
     assert borrow(loan, prefix=unshare).stdout == f"{PATTERN.sum()}\n"
 
 
-@pytest.mark.parametrize("kind", ["cupy", "torch"])
+@pytest.mark.parametrize("kind", ["cupy", pytest.param("torch", marks=pytest.mark.hardware)])
 def test_every_dtype_is_written_and_viewed_through_a_mapping(loan, kind):
-    if not needs.module(kind).cuda.is_available():
-        pytest.skip(f"needs a CUDA build of {kind}")
+    if kind == "torch":
+        needs.cuda_torch()
     writer, reader = (_gpu.GpuMapping(*loan, writable=writable, pin=None) for writable in (True, False))
     for dtype in oracle.NUMBERS:
         array = oracle.noise((33, 65), dtype)
@@ -84,10 +84,9 @@ def test_every_dtype_is_written_and_viewed_through_a_mapping(loan, kind):
         oracle.assert_same_bits(_gpu.to_host(reader.array(256, dtype, (65, 33), kind)), array.T)
 
 
+@pytest.mark.hardware
 def test_torch_takes_lent_memory_from_cupy_by_dlpack(loan):
-    torch = needs.module("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of torch")
+    torch = needs.cuda_torch()
     x = _gpu.GpuMapping(*loan, writable=False, pin=None).array(0, UINT8, (256,), "cupy")
     tensor = torch.from_dlpack(x)
     assert (tensor.data_ptr(), tensor.tolist()) == (x.data.ptr, PATTERN.tolist())
@@ -99,8 +98,8 @@ def test_a_write_to_read_only_memory_harms_only_the_writer(loan):
     assert borrow(loan).stdout == f"{PATTERN.sum()}\n"
 
 
-def test_lent_memory_outlives_its_killed_lender_until_the_last_unmap(device):
-    runtime = needs.module("cupy").cuda.runtime
+def orphaned(device):
+    """A mapping of a GiB whose lender has been killed."""
     mine, theirs = socket.socketpair()
     command = [sys.executable, "-c", LENDER, str(theirs.fileno())]
     with mine, theirs, subprocess.Popen(command, pass_fds=[theirs.fileno()]) as lender:
@@ -111,16 +110,26 @@ def test_lent_memory_outlives_its_killed_lender_until_the_last_unmap(device):
             os.close(fd)
         finally:
             lender.kill()
-    oracle.assert_same_bits(_gpu.to_host(mapping.array(0, UINT8, (256,), "cupy")), PATTERN)
+    return mapping
+
+
+def test_lent_memory_outlives_its_killed_lender(device):
+    oracle.assert_same_bits(_gpu.to_host(orphaned(device).array(0, UINT8, (256,), "cupy")), PATTERN)
+
+
+@pytest.mark.alone
+def test_the_last_unmap_frees_a_killed_lenders_memory(device):
+    runtime, mapping = needs.module("cupy").cuda.runtime, orphaned(device)
     free, _ = runtime.memGetInfo()
     mapping.close()
-    assert runtime.memGetInfo()[0] - free >= 1 << 29
+    eventually(lambda: runtime.memGetInfo()[0] - free >= 1 << 29)
 
 
+@pytest.mark.hardware  # the emulator would take minutes
+@pytest.mark.alone
 def test_a_tensor_of_over_2_to_the_32_elements_is_transposed_and_reduced(device):
     src, dst = make_spec(UINT8, (65552, 65536)), make_spec(UINT8, (65536, 65552))
-    if device.capacity < 2 * src.nbytes:
-        pytest.skip("needs 9 GiB of GPU memory")
+    needs.require(device.capacity >= 2 * src.nbytes, "9 GiB of GPU memory")
     source, target = (Span(device.allocate(src.nbytes), 0, src.nbytes) for _ in range(2))
     data = np.zeros(src.shape, UINT8)
     data[-1, -2] = 9

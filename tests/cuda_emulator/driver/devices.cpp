@@ -49,10 +49,12 @@ std::optional<int> named_gpu(const std::string &entry) {
     return {};
 }
 
+bool admits_one_process() { return number_setting("EXCLUSIVE") && !number_setting("MPS"); }
+
 CUcontext retain(int gpu) {
     require_gpu(gpu);
     CUctx_st &context = gpus[gpu];
-    if (!context.users && number_setting("EXCLUSIVE")) {
+    if (!context.users && admits_one_process()) {
         std::string path = setting("FOLDER") + "/owner-of-" + std::to_string(context.machine_number);
         context.exclusive_lock = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
         if (flock(context.exclusive_lock, LOCK_EX | LOCK_NB)) {
@@ -77,6 +79,7 @@ int attribute(int which, int gpu) {
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return number_setting("CAPABILITY") % 10;
         case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE:
             return number_setting("EXCLUSIVE") ? CU_COMPUTEMODE_EXCLUSIVE_PROCESS : CU_COMPUTEMODE_DEFAULT;
+        case CU_DEVICE_ATTRIBUTE_MPS_ENABLED: return number_setting("MPS");
         case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
         case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X:
         case CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_Y: return 1024;
@@ -180,7 +183,7 @@ EXPORT CUresult cuDevicePrimaryCtxRelease(CUdevice gpu) {
         require_gpu(gpu);
         require(gpus[gpu].users, CUDA_ERROR_INVALID_CONTEXT);
         if (--gpus[gpu].users) return;
-        if (number_setting("EXCLUSIVE")) close(gpus[gpu].exclusive_lock);
+        if (admits_one_process()) close(gpus[gpu].exclusive_lock);
         trace("contextDestroyed", gpu);
     });
 }
