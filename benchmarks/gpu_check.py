@@ -15,15 +15,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.compute.place import EMULATED, why_no_gpu
+from tests import oracle
 
 LOGS = Path("build/gpu-rehearsal" if EMULATED else "build/gpu-check")
 # When each phase must end, in seconds from the start. One that ends early leaves its time to the next.
-_ALONE_ENDS, _TESTS_END, _ROWS_END = 90, 330, 570
+_ALONE_ENDS, _TESTS_END = 75, 300
+_ROWS_END = {"transfers": 360, "reorders": 460, "reductions": 570}
 _GRACE_SECONDS = 10  # for an interrupted step to say what it has found
 _TIMED_OUT = 124, -9  # how `timeout` ends
 
 _MAIN_JOB, _DRIVER = "tests/devices/test_cuda_pipeline.py", "tests/devices/test_cuda_hardware.py"
 _FOLDERS = {"devices": "tests/devices", "client": "tests/client", "kernels": "tests/kernels"}
+# Each family of rows has a process of its own, since one fault on the GPU fails all that follows in a process.
+_ROWS = {"transfers": "GPU", "reorders": "^(uint|b?float)", "reductions": f"^({'|'.join(oracle.OPS)}) "}
 _REHEARSED_TESTS = "photographs or lent or a_specialised_cast or containment or README or test_restarts"
 
 
@@ -83,12 +87,14 @@ def _steps() -> list[Step]:
     }
     jobs = [partial(run_step, name, command) for name, command in side_by_side.items()]
     jobs += [partial(_sanitize, tool) for tool in ("memcheck", "racecheck")]
-    benchmark = [sys.executable, "-m", "benchmarks", "gpu", "--quick", "--out", str(LOGS)]
 
     steps = [run_step("alone", _pytest(_DRIVER, marks="gpu and alone"), until(_ALONE_ENDS))]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+    with ThreadPoolExecutor() as threads:
         steps += threads.map(lambda job: job(until(_TESTS_END)), jobs)
-    return [*steps, run_step("rows", benchmark, until(_ROWS_END))]
+    for name, pattern in _ROWS.items():
+        benchmark = [sys.executable, "-m", "benchmarks", "gpu", "--quick", "-k", pattern, "--out", str(LOGS / name)]
+        steps.append(run_step(name, benchmark, until(_ROWS_END[name])))
+    return steps
 
 
 def main() -> int:
@@ -99,7 +105,9 @@ def main() -> int:
     os.environ["HF_HUB_OFFLINE"] = "1"
     print(f"{'Rehearsing on the emulator' if EMULATED else 'Checking the GPU'}. The logs are in {LOGS}.", flush=True)
     steps = _steps()
-    print((LOGS / "rows.log").read_text())
+    for name in _ROWS:
+        if (log := LOGS / f"{name}.log").exists():
+            print(log.read_text(errors="replace"))
     for step in steps:
         print(f"{step.name:10}  {step.verdict:9}  {step.seconds:3.0f} s  {step.summary}")
     return any(step.verdict != "passed" for step in steps)

@@ -69,6 +69,7 @@ def _transfer(bench: Bench, *, upwards: bool) -> Figures:
     store, out = bench.store(device=GPU.device), np.ones_like(array)
     pinned[:] = array
     on_gpu.set(pinned)
+    GPU.finish()
     store.put("x", array)
     if upwards:
         ours = Side(

@@ -51,7 +51,7 @@ class Scope:
             return f"0x{operand[2:]}ull"
         if re.match(r"-?\d", operand):
             return f"{int(operand.rstrip('U'), 0) % 2**64}ull"
-        if _OTHER_SPECIAL_REGISTERS.match(operand) or not re.fullmatch(r"%?\w+", operand):
+        if _OTHER_SPECIAL_REGISTERS.match(operand) or not re.fullmatch(r"%?[\w$]+", operand):
             raise UnsupportedError
         self.registers.add(c_name(operand))
         return f"thread->{c_name(operand)}"
