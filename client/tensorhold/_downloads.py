@@ -1,4 +1,4 @@
-"""CopyToHost and Reduce: arrays of the caller's own, or views of lent memory."""
+"""CopyToHost and Reduce: arrays of the caller's own."""
 
 import math
 import time
@@ -8,14 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from tensorhold import _mappings, _requests
+from tensorhold import _mappings
 from tensorhold._connection import Connection
-from tensorhold._kinds import check_kind, copied_as_kind
 from tensorhold._shared import parallel, wire
 from tensorhold._shared.dtypes import Array, raw_bytes
 from tensorhold._shared.errors import (
     DeadlineError,
-    FailedPreconditionError,
     InvalidArgumentError,
     UnavailableError,
 )
@@ -28,17 +26,19 @@ from tensorhold.v1.tensor_pb2 import Loan, TensorInfo
 
 Result = TypeVar("Result")
 
-_COPY_TO_HOST, _REDUCE = wire.METHODS["CopyToHost"], wire.METHODS["Reduce"]
+COPY_TO_HOST, _REDUCE = wire.METHODS["CopyToHost"], wire.METHODS["Reduce"]
 
 
 class Download(NamedTuple):
     tensors: Sequence[TensorInfo]
     arrays: list[Any]
+    version: int  # of the group
 
 
 class Head(NamedTuple):
     tensors: list[TensorInfo]
     specs: list[Spec]
+    version: int  # of the group
     loan: Loan | None = None  # of the arrays themselves
     window: Loan | None = None
     data: wire.Bytes = b""
@@ -75,8 +75,8 @@ def patiently(connection: Connection, request: Any, action: Callable[[Transport]
 
 def copies(connection: Connection, request: pb.CopyToHostRequest, out: Any = None) -> Download:
     def transfer(transport: Transport) -> Download:
-        with transport.open(_COPY_TO_HOST, request.SerializeToString(), waits=waiting(request)) as exchange:
-            return _copied(exchange, _COPY_TO_HOST, read_head(exchange, _COPY_TO_HOST), out)
+        with transport.open(COPY_TO_HOST, request.SerializeToString(), waits=waiting(request)) as exchange:
+            return copied(exchange, COPY_TO_HOST, read_head(exchange, COPY_TO_HOST), out)
 
     return patiently(connection, request, transfer)
 
@@ -84,52 +84,28 @@ def copies(connection: Connection, request: pb.CopyToHostRequest, out: Any = Non
 def reduced(connection: Connection, request: pb.ReduceRequest) -> Download:
     def transfer(transport: Transport) -> Download:
         with transport.open(_REDUCE, request.SerializeToString(), owned=owned) as exchange:
-            return _copied(exchange, _REDUCE, read_head(exchange, _REDUCE))
+            return copied(exchange, _REDUCE, read_head(exchange, _REDUCE))
 
     owned = bool(request.into.attributes.owner)
     return connection.run(transfer, repeatable=not request.HasField("into"))
-
-
-def views(connection: Connection, request: pb.CopyToHostRequest, kind: str, device: Any, copy: bool | None) -> Download:
-    device = _requests.device_name(device)
-    kind = check_kind(kind, device)
-    view = pb.CopyToHostRequest.View(
-        device="cpu" if kind == "numpy" else device, on_gpu=kind == "cupy", copy=bool(copy)
-    )
-    request.view.CopyFrom(view)
-
-    def transfer(transport: Transport) -> Download:
-        if copy is False and transport.name != "local":
-            raise FailedPreconditionError("cannot view without a copy over gRPC: only the local socket lends memory")
-        with transport.open(_COPY_TO_HOST, request.SerializeToString(), waits=waiting(request)) as exchange:
-            head = read_head(exchange, _COPY_TO_HOST)
-            if head.loan is not None and not copy:
-                places = _mappings.places(head.loan, _mappings.map_loan(head.loan, exchange.fds))
-                lent = zip(places, head.specs, strict=True)
-                return Download(head.tensors, [m.array(at, spec.dtype, spec.shape, kind) for (m, at), spec in lent])
-            tensors, arrays = _copied(exchange, _COPY_TO_HOST, head)
-        for array in arrays if kind == "numpy" and not copy else ():
-            array.flags.writeable = False  # a write to a view must not look as if it reached the store
-        pairs = zip(arrays, tensors, strict=True)
-        return Download(tensors, [copied_as_kind(array, kind, device, tensor.device) for array, tensor in pairs])
-
-    return patiently(connection, request, transfer)
 
 
 def read_head(exchange: Exchange, method: wire.Method) -> Head:
     """The responses up to the first data or the loan."""
     tensors: list[TensorInfo] = []
     specs: list[Spec] = []
-    while (raw := exchange.receive()) is not None:
+    data: wire.Bytes = b""
+    version, loan = 0, None
+    while not data and loan is None and (raw := exchange.receive()) is not None:
         response, data = wire.decode_with_data(method.response, raw)
         tensors += response.tensors
         specs += map(parse_spec, response.arrays)
-        if data:
-            return Head(tensors, specs, data=data)
-        if response.HasField("loan"):
-            loan = response.loan
-            return Head(tensors, specs, window=loan) if loan.HasField("window") else Head(tensors, specs, loan)
-    return Head(tensors, specs)
+        version = version or getattr(response, "version", 0)
+        loan = response.loan if response.HasField("loan") else None
+    version = version or max([tensor.version for tensor in tensors], default=0)  # an older server does not say
+    if loan is not None and loan.HasField("window"):
+        return Head(tensors, specs, version, window=loan)
+    return Head(tensors, specs, version, loan, data=data)
 
 
 def chunks(exchange: Exchange, method: wire.Method, head: Head) -> Generator[wire.Bytes, None, None]:
@@ -146,7 +122,7 @@ def chunks(exchange: Exchange, method: wire.Method, head: Head) -> Generator[wir
         yield wire.decode_with_data(method.response, raw)[1]
 
 
-def _copied(exchange: Exchange, method: wire.Method, head: Head, out: Any = None) -> Download:
+def copied(exchange: Exchange, method: wire.Method, head: Head, out: Any = None) -> Download:
     target = None if out is None else _checked_out(out, head.specs[0])
     if target is not None and (head.loan is not None or target.flags.c_contiguous):
         arrays = [target]
@@ -162,7 +138,7 @@ def _copied(exchange: Exchange, method: wire.Method, head: Head, out: Any = None
         spread.finish()
     if target is not None and arrays[0] is not target:
         parallel.copy(target, arrays[0])
-    return Download(head.tensors, arrays if out is None else [out])
+    return Download(head.tensors, arrays if out is None else [out], head.version)
 
 
 def _checked_out(out: Any, spec: Spec) -> Array:

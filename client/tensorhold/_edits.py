@@ -3,18 +3,19 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorhold import _downloads, _gpu, _mappings, _requests, _uploads
+from tensorhold import _gpu, _mappings, _requests, _uploads, _views
 from tensorhold._connection import Connection, in_doubt
 from tensorhold._kinds import copied_as_kind
 from tensorhold._mappings import HostMapping
-from tensorhold._shared import wire
+from tensorhold._shared import changes, wire
 from tensorhold._shared.errors import DeadlineError, FailedPreconditionError, UnavailableError
 from tensorhold._shared.framing import LAST, close_all
 from tensorhold._shared.messages import if_version, parse_spec
+from tensorhold._sources import on_host
 from tensorhold._transports import Transport
 from tensorhold._transports.local import LocalExchange, LocalTransport
 from tensorhold.v1 import store_pb2 as pb
@@ -28,11 +29,12 @@ def edit(
     connection: Connection, ref: TensorRef, kind: str, keep: bool, seen: Callable[[TensorInfo], object]
 ) -> Iterator[Any]:
     tensor = connection.call("List", pb.ListRequest(tensor=ref)).tensors[0]
-    device = _lender(connection, tensor, kind)
-    if device is None:
-        way = _on_a_copy(connection, ref, tensor, kind, keep, seen)
+    seen(tensor)
+    lender = _lender(connection, tensor, kind)
+    if lender is None or tensor.live:
+        way = _on_a_copy(connection, ref, tensor, lender, kind, keep, seen)
     else:
-        way = _on_a_loan(connection, ref, device, kind, keep, seen)
+        way = _on_a_loan(connection, ref, lender.name, kind, keep, seen)
     with way as array:
         try:
             yield array
@@ -41,15 +43,20 @@ def edit(
                 array.flags.writeable = False
 
 
-def _lender(connection: Connection, tensor: TensorInfo, kind: str) -> str | None:
+class _Lender(NamedTuple):
+    name: str  # of a device, to the server
+    ordinal: int | None = None  # of that GPU, in this process
+
+
+def _lender(connection: Connection, tensor: TensorInfo, kind: str) -> _Lender | None:
     """The device whose memory to borrow, if any can be."""
     if connection.transport_name() != "local":
         return None
-    gpus = {device.name: device.gpu_uuid for device in connection.server.devices if device.gpu_uuid}
-    if kind == "numpy" or (kind == "torch" and tensor.device not in gpus):
-        return "cpu"
-    gpu = tensor.device if tensor.device in gpus else next(iter(gpus), None)
-    return gpu if gpu and _gpu.can_map(gpus[gpu]) else None
+    devices = sorted(connection.server.devices, key=lambda device: device.name != tensor.device)
+    for device in {"numpy": [], "torch": devices[:1], "cupy": devices}[kind]:
+        if device.gpu_uuid and (gpu := _gpu.mappable(device.gpu_uuid, kind)):
+            return _Lender(device.name, gpu.ordinal)
+    return None if kind == "cupy" else _Lender("cpu")
 
 
 @contextmanager
@@ -57,18 +64,31 @@ def _on_a_copy(
     connection: Connection,
     ref: TensorRef,
     tensor: TensorInfo,
+    lender: _Lender | None,
     kind: str,
     keep: bool,
     seen: Callable[[TensorInfo], object],
 ) -> Iterator[Any]:
-    if keep:
-        (tensor,), (array,) = _downloads.views(connection, _requests.download(ref), kind, None, copy=True)
+    """The array lies where `lender` would have lent it. Of a live tensor, only the elements that change are written."""
+    before = None
+    if keep or tensor.live:
+        (tensor,), (before,), _ = _views.views(connection, _requests.download(ref), "numpy", None, copy=True)
+        seen(tensor)
+    if keep and before is not None:
+        start = before.copy() if tensor.live else before
     else:
         spec = parse_spec(tensor.spec)
-        array = copied_as_kind(np.zeros(spec.storage_shape, spec.dtype), kind, None, tensor.device)
+        start = np.zeros(spec.storage_shape, spec.dtype)
+    ordinal, home = (None, tensor.device) if lender is None else (lender.ordinal, lender.name)
+    (array,), pid = copied_as_kind([start], kind, ordinal, [home]), os.getpid()
     yield array
-    unchanged = _requests.ref(ref.name, ref.diff, tensor.version)
-    seen(_uploads.assigning(unchanged, tensor.device, array, layout=tensor.spec.layout).send(connection).tensor)
+    _require_process(pid)
+    if tensor.live and before is not None:
+        upload = _uploads.merging(ref, tensor.version, changes.between(before, np.ascontiguousarray(on_host(array))))
+    else:
+        unchanged = _requests.ref(ref.name, ref.diff, tensor.version)
+        upload = _uploads.assigning(connection, unchanged, tensor.device, array, layout=tensor.spec.layout)
+    seen(upload.send(connection).tensor)
 
 
 @contextmanager
@@ -95,24 +115,32 @@ def _on_a_loan(
 
     exchange, offer = connection.run(borrow, repeatable=True)
     with exchange:
-        (mapping,) = _mappings.map_loan(offer.loan, exchange.fds)
+        (mapping,) = _mappings.map_loan(offer.loan, exchange.fds, to_freeze=True)
+        seen(offer.tensor)
         spec, pid = parse_spec(offer.tensor.spec), os.getpid()
         if isinstance(mapping, HostMapping):
             _open[mapping] = exchange.fds
         try:
             yield mapping.array(offer.loan.offsets[0], spec.dtype, spec.storage_shape, kind)
         finally:
-            if os.getpid() == pid:
-                mapping.freeze()
+            try:
+                if os.getpid() == pid:
+                    mapping.freeze()
+            finally:
                 _open.pop(mapping, None)  # type: ignore[arg-type]
-        if os.getpid() != pid:
-            raise FailedPreconditionError("an edit is committed by the process that began it, and not by its child")
+        _require_process(pid)
         close_all(exchange.fds)
+        exchange.restart_timeout()  # the time that the block took is not the call's
         try:
             exchange.send(LAST, _uploads.COMMIT)
             seen(wire.decode(pb.CopyFromHostResponse, exchange.receive() or b"").tensor)
         except (DeadlineError, UnavailableError) as error:
             raise in_doubt(error) from None
+
+
+def _require_process(pid: int) -> None:
+    if os.getpid() != pid:
+        raise FailedPreconditionError("an edit is committed by the process that began it, and not by its child")
 
 
 def _freeze_in_child() -> None:

@@ -3,19 +3,37 @@
 import importlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
+from tensorhold._shared.cuda import gpus
 from tensorhold._shared.dtypes import UINT8, Array, DType, as_dtype, dtype_name, is_packed, is_text
-from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, quote
+from tensorhold._shared.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    TensorholdError,
+    quote,
+)
 from tensorhold._shared.spec import Shape
 
 
 class Framework(ABC):
     def __init__(self, module: Any) -> None:
         self.module = module
+
+    @abstractmethod
+    def device_count(self) -> int: ...
+
+    @abstractmethod
+    def current_ordinal(self) -> int: ...
+
+    @abstractmethod
+    def on(self, ordinal: int) -> AbstractContextManager[object]:
+        """Makes a GPU current, as `synchronize`, `upload`, `download` and `copy` need."""
 
     @abstractmethod
     def ordinal(self, x: Any) -> int: ...
@@ -25,14 +43,14 @@ class Framework(ABC):
         """Where the elements lie, and whatever else decides their values apart from dtype and shape."""
 
     @abstractmethod
-    def synchronize(self, ordinal: int) -> None: ...
+    def synchronize(self) -> None: ...
 
     @abstractmethod
     def borrow(self, address: int, nbytes: int, ordinal: int, owner: object) -> Any:
         """Flat bytes that keep `owner` alive."""
 
     @abstractmethod
-    def upload(self, data: Array, ordinal: int | None) -> Any:
+    def upload(self, data: Array) -> Any:
         """A copy of flat bytes."""
 
     @abstractmethod
@@ -44,28 +62,40 @@ class Framework(ABC):
 
     @abstractmethod
     def copy(self, dst: Any, src: Any) -> None:
-        """Queue a copy between arrays of one dtype and shape."""
+        """Queue a copy between arrays of one dtype, shape and GPU."""
 
 
 class CuPy(Framework):
+    def device_count(self) -> int:
+        return int(self.module.cuda.runtime.getDeviceCount())
+
+    def current_ordinal(self) -> int:
+        return int(self.module.cuda.runtime.getDevice())
+
+    def on(self, ordinal: int) -> AbstractContextManager[object]:
+        # CuPy's own way ends by selecting the thread's earlier GPU, by default 0, which makes a context there.
+        with suppress(FailedPreconditionError):  # the driver's bindings are missing
+            return gpus()[ordinal].current()
+        device: AbstractContextManager[object] = self.module.cuda.Device(ordinal)
+        return device
+
     def ordinal(self, x: Any) -> int:
         return int(x.data.device_id)
 
     def placement(self, x: Any) -> Hashable:
         return x.data.ptr, x.strides
 
-    def synchronize(self, ordinal: int) -> None:
-        self.module.cuda.Device(ordinal).synchronize()
+    def synchronize(self) -> None:
+        self.module.cuda.runtime.deviceSynchronize()
 
     def borrow(self, address: int, nbytes: int, ordinal: int, owner: object) -> Any:
         cuda = self.module.cuda
         memory = cuda.UnownedMemory(address, nbytes, owner, ordinal)
         return self.module.ndarray((nbytes,), UINT8, cuda.MemoryPointer(memory, 0))
 
-    def upload(self, data: Array, ordinal: int | None) -> Any:
-        with self.module.cuda.Device(ordinal):
-            copy = self.module.empty(len(data), UINT8)
-            copy.set(data)
+    def upload(self, data: Array) -> Any:
+        copy = self.module.empty(len(data), UINT8)
+        copy.set(data)
         return copy
 
     def typed(self, data: Any, dtype: DType, shape: Shape) -> Any:
@@ -78,11 +108,7 @@ class CuPy(Framework):
         return array
 
     def copy(self, dst: Any, src: Any) -> None:
-        with self.module.cuda.Device(self.ordinal(dst)):
-            words = self._as_words(src)
-            if self.ordinal(src) != self.ordinal(dst):
-                words = words.copy()  # to the current GPU: no other may touch a mapping
-            self.module.copyto(self._as_words(dst), words)
+        self.module.copyto(self._as_words(dst), self._as_words(src))
 
     @staticmethod
     def _as_words(x: Any) -> Any:
@@ -105,23 +131,33 @@ class _Bytes:
 
 
 class Torch(Framework):
+    def device_count(self) -> int:
+        return int(self.module.cuda.device_count())
+
+    def current_ordinal(self) -> int:
+        return int(self.module.cuda.current_device())
+
+    def on(self, ordinal: int) -> AbstractContextManager[object]:
+        device: AbstractContextManager[object] = self.module.cuda.device(ordinal)
+        return device
+
     def ordinal(self, x: Any) -> int:
         return int(x.get_device())
 
     def placement(self, x: Any) -> Hashable:
         return x.data_ptr(), tuple(step * x.element_size() for step in x.stride()), x.is_conj(), x.is_neg()
 
-    def synchronize(self, ordinal: int) -> None:
-        self.module.cuda.synchronize(ordinal)
+    def synchronize(self) -> None:
+        self.module.cuda.synchronize()
 
     def borrow(self, address: int, nbytes: int, ordinal: int, owner: object) -> Any:
         if not nbytes:
-            return self.upload(np.empty(0, UINT8), ordinal)
+            return self.module.empty(0, dtype=self.module.uint8, device=f"cuda:{ordinal}")
         return self.module.as_tensor(_Bytes(address, nbytes, owner), device=f"cuda:{ordinal}")
 
-    def upload(self, data: Array, ordinal: int | None) -> Any:
+    def upload(self, data: Array) -> Any:
         host = self.module.from_numpy(np.require(data, requirements="W"))
-        return host.cuda(ordinal)
+        return host.cuda()
 
     def typed(self, data: Any, dtype: DType, shape: Shape) -> Any:
         if (kind := getattr(self.module, dtype_name(dtype), None)) is None:
@@ -136,7 +172,7 @@ class Torch(Framework):
         return array.view(dtype)
 
     def copy(self, dst: Any, src: Any) -> None:
-        dst.copy_(src.detach().to(dst.device))  # no other GPU may touch a mapping
+        dst.copy_(src.detach())
 
 
 _KINDS: dict[str, tuple[type[Framework], str]] = {
@@ -175,6 +211,31 @@ def adopt(x: Any) -> tuple[Framework, Any]:
         return host, host.module.asarray(x)
     host = framework("torch" if torch and torch.cuda.is_available() else "cupy")
     return host, host.module.from_dlpack(x)
+
+
+def is_capturing(ordinal: int) -> bool:
+    """Whether this thread is recording a CUDA graph, which a wait for that whole GPU would ruin."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    with translating_errors():
+        if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return True
+        # The default stream cannot capture, and asking it would make a context on the current GPU.
+        return bool(cupy and (stream := cupy.cuda.get_current_stream(ordinal)).ptr and stream.is_capturing())
+
+
+@contextmanager
+def translating_errors(*kept: type[Exception]) -> Iterator[None]:
+    """Raise tensorhold's errors in place of CuPy's and torch's, which have no base of their own."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, (TensorholdError, *kept)):
+            raise
+        if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # torch's is no MemoryError
+            raise OutOfMemoryError(f"this process has no room for the GPU array: {error}") from error
+        if isinstance(error, TypeError | ValueError | BufferError):
+            raise InvalidArgumentError(f"the GPU array cannot be used: {error}") from error
+        raise FailedPreconditionError(f"this process's work on the GPU failed: {error}") from error
 
 
 def _cannot_hold(name: str, dtype: DType) -> InvalidArgumentError:

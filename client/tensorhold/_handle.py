@@ -53,9 +53,6 @@ class Handle:
 
         return tensor_html(self)
 
-    def __bool__(self) -> bool:
-        return True  # it is a handle, whatever its shape and elements
-
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a scalar tensor has no len()")

@@ -1,5 +1,7 @@
 """Host arrays on their way out, as the kind of array that the caller asked for."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 from tensorhold import _gpu
@@ -44,10 +46,15 @@ def as_kind(array: Array, kind: str) -> Any:
     return torch.from_numpy(array.view("int16" if array.itemsize == 2 else "uint8")).view(own)
 
 
-def copied_as_kind(array: Array, kind: str, device: str | None, home: str) -> Any:
-    """The caller's own array, on the device asked for, or else on the same sort as the tensor's `home`."""
-    if device is not None and on_gpu(device):
-        return _gpu.from_host(array, kind, int(device.partition(":")[2]))
-    if device is None and (kind == "cupy" or (kind == "torch" and on_gpu(home) and _torch().cuda.is_available())):
-        return _gpu.from_host(array, kind)
-    return as_kind(array, kind)
+def copied_as_kind(arrays: Sequence[Array], kind: str, ordinal: int | None, homes: Sequence[str]) -> list[Any]:
+    """The caller's own arrays, on GPU `ordinal` if there is one.
+
+    Otherwise a torch array goes to the current GPU if its home is a GPU, and this process can use one.
+    """
+    if ordinal is not None or kind == "cupy":
+        return _gpu.from_host(arrays, kind, ordinal)
+    moved: dict[int, Any] = {}
+    if kind == "torch" and (places := [place for place, home in enumerate(homes) if on_gpu(home)]):
+        with suppress(FailedPreconditionError):
+            moved = dict(zip(places, _gpu.from_host([arrays[place] for place in places], kind), strict=True))
+    return [moved[place] if place in moved else as_kind(array, kind) for place, array in enumerate(arrays)]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorhold._gpu import GpuMapping
+from tensorhold._gpu_mappings import GpuMapping
 from tensorhold._kinds import as_kind
 from tensorhold._shared import libc, window
 from tensorhold._shared.dtypes import UINT8, Array, DType
@@ -72,7 +72,7 @@ if hasattr(os, "register_at_fork"):
 Mapping = HostMapping | GpuMapping
 
 
-def map_loan(loan: Loan, fds: list[int]) -> list[Mapping]:
+def map_loan(loan: Loan, fds: list[int], *, to_freeze: bool = False) -> list[Mapping]:
     mappings: list[Mapping] = []
     descriptors = iter(fds)
     for lent in loan.mappings:
@@ -80,7 +80,7 @@ def map_loan(loan: Loan, fds: list[int]) -> list[Mapping]:
         if lent.gpu_uuid:
             pin = HostMapping(lock, 0, libc.PAGE, shared=False)  # never touched: it only holds the lock
             pin.hide_from_children()  # they cannot use the GPU
-            mappings.append(GpuMapping(next(descriptors), lent.nbytes, lent.gpu_uuid, writable=shared, pin=pin))
+            mappings.append(GpuMapping(next(descriptors), lent, pin, private=to_freeze))
         else:
             mappings.append(HostMapping(lock, lent.offset, lent.nbytes, shared=shared))
     return mappings

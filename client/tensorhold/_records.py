@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tensorhold._shared.dtypes import DType
-from tensorhold._shared.messages import parse_spec
+from tensorhold._shared.messages import parse_listed_spec
 from tensorhold._shared.spec import Shape
 from tensorhold.v1 import store_pb2, tensor_pb2
 
@@ -40,7 +40,7 @@ class TensorInfo:
 
 
 def parse_info(message: tensor_pb2.TensorInfo) -> TensorInfo:
-    spec = parse_spec(message.spec)
+    spec = parse_listed_spec(message.spec)
     return TensorInfo(
         message.name,
         spec.shape,
@@ -57,17 +57,17 @@ def parse_info(message: tensor_pb2.TensorInfo) -> TensorInfo:
 
 
 class Snapshot(dict[str, Any]):
-    """Arrays as they all were at one moment, by their names without the prefix."""
+    """Arrays as they all were at one moment, by their names without the prefix.
 
-    def __init__(self, arrays: Iterable[Any], tensors: Sequence[tensor_pb2.TensorInfo], prefix: str) -> None:
+    `version` is the group's: that of the last commit to write, add or remove a member, or 0 if it has none.
+    """
+
+    def __init__(
+        self, tensors: Sequence[tensor_pb2.TensorInfo], arrays: Iterable[Any], version: int, prefix: str
+    ) -> None:
         self._keys = [tensor.name[len(prefix) :] for tensor in tensors]
-        self._tensors = tensors
+        self._tensors, self.version = tensors, version
         super().__init__(zip(self._keys, arrays, strict=True))
-
-    @cached_property
-    def version(self) -> int:
-        """The highest of the tensors' versions, or 0 if there are none."""
-        return max((tensor.version for tensor in self._tensors), default=0)
 
     @cached_property
     def infos(self) -> Mapping[str, TensorInfo]:

@@ -5,13 +5,15 @@ import math
 import operator
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
 from tensorhold import _ownership
+from tensorhold._shared import limits
 from tensorhold._shared.devices import canonical_name
-from tensorhold._shared.dtypes import as_dtype, is_text
+from tensorhold._shared.dtypes import Array, as_dtype, is_text
 from tensorhold._shared.errors import InvalidArgumentError, TensorholdError, quote
 from tensorhold._shared.index import parse_index
 from tensorhold._shared.messages import (
@@ -24,7 +26,7 @@ from tensorhold._shared.messages import (
     spec_message,
 )
 from tensorhold._shared.spec import Shape, make_spec
-from tensorhold._sources import as_numpy
+from tensorhold._sources import as_numpy, refuse_masked
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Attributes, Index, Scalar, Target, TensorRef
 
@@ -32,6 +34,9 @@ Arguments = ParamSpec("Arguments")
 Request = TypeVar("Request")
 AxisLike: TypeAlias = int | str | Sequence[int | str]
 ShapeLike: TypeAlias = int | Sequence[int]
+
+_MOST_SCALARS = limits.MESSAGE_BYTES // 16  # a Scalar takes up to 13 bytes of a request
+_NO_VALUES = np.empty(0)
 
 
 def builder(build: Callable[Arguments, Request]) -> Callable[Arguments, Request]:
@@ -59,6 +64,8 @@ class Life(NamedTuple):
     def message(self) -> Attributes | None:
         if self.ttl is None and not self.owned and not self.metadata:
             return None
+        if len(self.metadata or ()) > limits.METADATA_BYTES:
+            raise InvalidArgumentError(f"metadata has at most {limits.METADATA_BYTES} bytes, and this has more keys")
         for key, text in (self.metadata or {}).items():
             if not isinstance(key, str) or not isinstance(text, str):
                 raise InvalidArgumentError(f"metadata maps strings to strings, not {key!r} to {type(text).__name__}")
@@ -71,8 +78,24 @@ def text(value: Any, role: str = "a name") -> str:
     return value
 
 
+def _at_most(limit: int, items: Iterable[Any], rule: str) -> list[Any]:
+    """The items, of which no more are looked at than it takes to see that they are too many."""
+    listed = list(islice(items, limit + 1))
+    if len(listed) > limit:
+        raise InvalidArgumentError(f"{rule.format(limit)}, and more were given")
+    return listed
+
+
+def _each_axis(items: Any) -> list[Any]:
+    return _at_most(limits.RANK, items, "a tensor has at most {} axes") if isinstance(items, Iterable) else [items]
+
+
+def _refs(names: Iterable[str]) -> list[TensorRef]:
+    return list(map(ref, _at_most(limits.BATCH_TENSORS, names, "a batch has at most {} tensors")))
+
+
 def parse_shape(shape: ShapeLike) -> Shape:
-    extents = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+    extents = tuple(map(operator.index, _each_axis(shape)))
     if any(abs(extent) >= 1 << 63 for extent in extents):
         raise InvalidArgumentError(f"shape {extents} overflows: its size in bytes must fit in 62 bits")
     return extents
@@ -105,8 +128,15 @@ def target(name: str | None, if_version: int | None, life: Life) -> Target:
 
 
 @builder
-def index(key: Any) -> Index:
-    return index_message(parse_index(key))
+def index(key: Any, check_mask: Callable[[int], None]) -> Index:
+    return index_message(parse_index(key, check_mask))
+
+
+@builder
+def scalar(number: Any) -> Scalar:
+    if type(number) not in (int, float):
+        refuse_masked(number)
+    return scalar_message(number)
 
 
 @builder
@@ -152,8 +182,8 @@ def download(what: TensorRef | str | Iterable[str], dtype: Any = None, **fields:
     if isinstance(what, str):
         fields["prefix"] = what
     else:
-        fields["tensors"] = (what,) if isinstance(what, TensorRef) else [ref(name) for name in what]
-    return pb.CopyToHostRequest(dtype=cast_code(dtype), **fields)
+        fields["tensors"] = (what,) if isinstance(what, TensorRef) else _refs(what)
+    return pb.CopyToHostRequest(dtype=cast_code(dtype), own_versions=True, **fields)
 
 
 @builder
@@ -176,46 +206,54 @@ def reorder(
     layout: str | None,
     axes: AxisLike | None,
     dtype: Any,
-    scale: Any,
-    bias: Any,
+    scale: Array,
+    bias: Array,
     device: Any,
 ) -> pb.ReorderRequest:
     if layout is not None and axes is not None:
         raise InvalidArgumentError("give a layout or axes, and not both: a layout's letters move with its axes")
-    return pb.ReorderRequest(
+    if len(scale) + len(bias) > _MOST_SCALARS:
+        raise InvalidArgumentError(
+            f"scale and bias have {len(scale) + len(bias)} values, and a request holds {_MOST_SCALARS}: use *= and +="
+        )
+    request = pb.ReorderRequest(
         tensor=tensor,
         layout=layout,
         axes=_axes(axes),
         dtype=cast_code(dtype),
-        scale=_per_channel(scale),
-        bias=_per_channel(bias),
         device=device_name(device),
         **_result(into),
     )
+    for field, values in ((request.scale, scale), (request.bias, bias)):
+        field.extend(map(scalar_message, values.tolist()))
+    return request
 
 
 def _result(into: Target | None) -> dict[str, Any]:
     return {"in_place": True} if into is None else {"into": into}
 
 
-def _per_channel(values: Any) -> list[Scalar]:
+def per_channel(values: Any) -> Array:
+    """A scale or a bias as a flat array, which is empty if there is none."""
     if values is None:
-        return []
+        return _NO_VALUES
+    if isinstance(values, range):  # which could take any time to write out
+        _at_most(_MOST_SCALARS, values, "scale and bias have at most {} values")
     array = as_numpy(values)
     if not array.size or (array.size > 1 and array.ndim > 1):
         raise InvalidArgumentError(
             f"scale and bias are a number or a flat list of one for each channel, not shape {array.shape}"
         )
-    return [scalar_message(value) for value in np.ravel(array).tolist()]
+    return array.reshape(-1)
 
 
 def _axes(axes: AxisLike | None) -> pb.Axes | None:
     if axes is None:
         return None
-    items = list(axes) if isinstance(axes, Iterable) else [axes]
+    items = _each_axis(axes)
     letters = [item for item in items if isinstance(item, str)]
     if not letters:
-        return pb.Axes(numbers=map(operator.index, items))  # type: ignore[arg-type]
+        return pb.Axes(numbers=map(operator.index, items))
     if len(letters) < len(items):
         raise InvalidArgumentError(f"axes are all numbers or all letters, not {axes!r}")
     return pb.Axes(letters="".join(letters))
@@ -241,7 +279,7 @@ def reduce(
 def delete_many(names: str | Iterable[str], if_version: int | None) -> pb.CommitRequest:
     if isinstance(names, str):
         return pb.CommitRequest(delete_prefix=names, if_version=if_version)
-    return pb.CommitRequest(deletes=[ref(name) for name in names], if_version=if_version)
+    return pb.CommitRequest(deletes=_refs(names), if_version=if_version)
 
 
 @builder

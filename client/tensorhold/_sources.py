@@ -26,6 +26,7 @@ from tensorhold._shared.tiles import tiles
 from tensorhold._shared.wire import CHUNK_BYTES
 
 _GPU_PART_BYTES = 16 << 20
+_FLAT = (str, bytes, bytearray, memoryview, range)  # sequences that hold no arrays
 
 
 class Source(ABC):
@@ -70,10 +71,13 @@ class HostSource(Source):
 
 
 class GpuSource(Source):
+    """Whoever reads it calls `_gpu.synchronize` first, so that a batch waits once."""
+
     __slots__ = ("array", "spec")
 
     def __init__(self, array: Any) -> None:
-        self.array, self.spec = array, make_spec(*_gpu.describe(array))
+        self.array = _gpu.GpuArray(array)
+        self.spec = make_spec(self.array.dtype, self.array.shape)
 
     def pieces(self) -> Iterable[memoryview]:
         return (piece for _, part in self._parts() for piece in HostSource(part).pieces())
@@ -83,12 +87,12 @@ class GpuSource(Source):
             parallel.copy(out[cut], part)
 
     def identity(self) -> Hashable:
-        return _gpu.identity(self.array)
+        return self.array.identity()
 
     def _parts(self) -> Iterable[tuple[Any, Array]]:
         """On the host, a bounded part at a time."""
         for tile in tiles(self.spec.shape, _GPU_PART_BYTES // self.spec.dtype.itemsize):
-            yield tile or ..., _gpu.to_host(self.array, tile or ...)
+            yield tile or ..., self.array.to_host(tile or ...)
 
 
 def as_source(x: Any) -> Source:
@@ -99,6 +103,17 @@ def as_source(x: Any) -> Source:
     if type(x) is bytes:
         return HostSource(np.frombuffer(x, np.uint8))
     return GpuSource(x) if not hasattr(x, "copy_to_host") and _gpu.is_gpu_array(x) else HostSource(as_numpy(x))
+
+
+def on_host(x: Any) -> Array:
+    """As `as_numpy`, but an array on a GPU is copied."""
+    source = as_source(x)
+    if isinstance(source, HostSource):
+        return source.array
+    if isinstance(source, GpuSource):
+        _gpu.synchronize([source.array])
+    source.fill(array := np.empty(source.spec.shape, source.spec.dtype))
+    return array
 
 
 def as_literal(values: bytes | Sequence[Any], dtype: DType) -> Any:
@@ -123,10 +138,24 @@ def as_numpy(x: Any) -> Array:
             return np.asarray(x.numpy(force=True)).view(dtype)
         if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
             return np.from_dlpack(x)
-        if (ma := sys.modules.get("numpy.ma")) and ma.is_masked(x):
-            raise ValueError("a tensor has no mask, so fill the masked elements first")
-        return np.asarray(x)
+        refuse_masked(x)
+        array = np.asanyarray(x)
+        refuse_masked(array)  # a netCDF variable, for one, becomes a masked array only now
+        return np.asarray(array)
     except TensorholdError:
         raise
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InvalidArgumentError(f"this {type(x).__name__} is not a dense array: {error}") from None
+
+
+def refuse_masked(x: Any) -> None:
+    """NumPy drops a mask without a word, also from an array in a list, and the hidden values would be stored."""
+    if not (ma := sys.modules.get("numpy.ma")):
+        return
+    if isinstance(x, ma.MaskedArray):
+        if ma.is_masked(x):
+            raise InvalidArgumentError("some elements are masked, and a tensor has no mask: use filled() first")
+    elif isinstance(x, Sequence) and not isinstance(x, _FLAT):
+        kinds = set(map(type, x))  # so that a long list of numbers is not walked in Python
+        for item in x if any(issubclass(kind, (ma.MaskedArray, Sequence)) for kind in kinds - {*_FLAT}) else ():
+            refuse_masked(item)

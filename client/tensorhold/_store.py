@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
-from tensorhold import _downloads, _ownership, _requests, _uploads
+from tensorhold import _downloads, _ownership, _requests, _uploads, _views
 from tensorhold._connection import Connection, unary
 from tensorhold._dial import make_endpoint
 from tensorhold._handle import Latest
@@ -111,10 +111,10 @@ class Store:
         """Create or replace a tensor whole, keeping nothing of the old value.
 
         `layout` describes the array; `store_as` and `dtype` convert it on the way in. `shape` is the logical
-        shape of an array that arrives blocked.
+        shape of an array that arrives blocked. A Tensor brings its layout and, unless new is given, its metadata.
         """
         upload = _uploads.putting(Life(ttl, owned, metadata), device, live, store_as, dtype)
-        _uploads.declare_one(upload, name, array, dtype, layout, shape, if_version)
+        _uploads.declare_one(self._connection, upload, name, array, dtype, layout, shape, if_version)
         return Tensor(Latest(self._connection, upload.send(self._connection).tensor))
 
     def get(
@@ -142,13 +142,16 @@ class Store:
     ) -> Any:
         """`store[name].view(...)`, in one round trip."""
         request = _requests.download(_requests.ref(name, False, if_version))
-        return _downloads.views(self._connection, request, kind, device, copy).arrays[0]
+        return _views.views(self._connection, request, kind, device, copy).arrays[0]
 
     def __getitem__(self, name: str) -> Tensor:
         return self._look_up(pb.ListRequest(tensor=_requests.ref(name)))
 
     def __setitem__(self, name: str, array: Any) -> None:
-        self.put(name, array)
+        # `store[name] += x` ends by assigning the tensor to its own name, when the change has been made already.
+        own = isinstance(array, Tensor) and array._connection is self._connection
+        if not (own and array._ref() == _requests.ref(name)):
+            self.put(name, array)
 
     def __delitem__(self, name: str) -> None:
         self.delete(name)
@@ -231,7 +234,7 @@ class Store:
         upload = _uploads.putting(
             life, device, live, store_as, dtype, prefix=prefix, replace=replace, if_version=if_version
         )
-        _uploads.declare_many(upload, mapping, dtype, layout)
+        _uploads.declare_many(self._connection, upload, mapping, dtype, layout)
         return upload.send(self._connection).version
 
     def get_many(
@@ -250,8 +253,7 @@ class Store:
         """
         wait = _waiting(newer_than, timeout)
         request = _requests.download(prefix, dtype, layout=layout, wait=wait, if_version=if_version)
-        tensors, arrays = _downloads.copies(self._connection, request)
-        return Snapshot(arrays, tensors, request.prefix)
+        return Snapshot(*_downloads.copies(self._connection, request), request.prefix)
 
     def view_many(
         self,
@@ -264,10 +266,9 @@ class Store:
         timeout: float | None = None,
         if_version: int | None = None,
     ) -> Snapshot:
-        """As `get_many`, but views. Any one of them keeps the memory of the others lent too."""
+        """As `get_many`, but views. One that is kept does not keep the others, but for a few small ones."""
         request = _requests.download(prefix, wait=_waiting(newer_than, timeout), if_version=if_version)
-        tensors, arrays = _downloads.views(self._connection, request, kind, device, copy)
-        return Snapshot(arrays, tensors, request.prefix)
+        return Snapshot(*_views.views(self._connection, request, kind, device, copy), request.prefix)
 
     def delete_many(self, prefix: str | Iterable[str], *, if_version: int | None = None) -> int:
         """Delete a list of names, or all under a prefix that ends in "/", in one commit. Returns how many."""

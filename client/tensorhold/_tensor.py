@@ -3,22 +3,24 @@
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from numbers import Real
 from typing import Any, Protocol, Self
 
 import numpy as np
 
-from tensorhold import _downloads, _edits, _ownership, _requests, _uploads
-from tensorhold._handle import Handle, Latest
-from tensorhold._kinds import Kind, check_kind, on_gpu
+from tensorhold import _dlpack, _downloads, _edits, _ownership, _requests, _views
+from tensorhold._arithmetic import Arithmetic
+from tensorhold._handle import Latest
+from tensorhold._kinds import Kind, check_kind
 from tensorhold._records import Stats
 from tensorhold._requests import AxisLike, Life, ShapeLike
-from tensorhold._shared.dtypes import Array, is_extended, is_number, is_packed
-from tensorhold._shared.errors import InvalidArgumentError
-from tensorhold._shared.messages import UNNAMED, scalar_message
-from tensorhold._sources import as_literal
+from tensorhold._shared.channels import channel_axis
+from tensorhold._shared.dtypes import Array
+from tensorhold._shared.errors import InvalidArgumentError, attempt
+from tensorhold._shared.messages import UNNAMED
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Target, TensorInfo, TensorRef
+
+_LONG_TABLE = 4096  # values
 
 
 class _Reduction(Protocol):
@@ -40,18 +42,14 @@ def _reduction(op: str, meaning: str) -> _Reduction:
     return method  # type: ignore[return-value]  # once bound
 
 
-class Tensor(Handle):
+class Tensor(Arithmetic):
     """A handle on a name. Operations act on the name's current value; attributes come from the last reply.
 
-    Only assignment, `copy_from_host`, `edit` and the methods that end in `_` change the tensor. Each is one
-    atomic commit. `if_version` makes a write a compare-and-swap, and guards a read.
+    Only assignment, `+=` and its kin, `copy_from_host`, `edit` and the methods that end in `_` change the tensor.
+    Each is one atomic commit. `if_version` makes a write a compare-and-swap, and guards a read.
     """
 
     __slots__ = ()
-
-    def refresh(self) -> Self:
-        """Ask the server for the attributes again."""
-        return self._seen(self._connection.call("List", pb.ListRequest(tensor=self._ref())).tensors[0])
 
     @property
     def diff(self) -> "Tensor":
@@ -60,46 +58,11 @@ class Tensor(Handle):
             raise InvalidArgumentError("a diff has no diff of its own")
         return Tensor(self._latest, is_diff=True)
 
-    # Elements in and out
-
-    def copy_from_host(self, array: Any, *, layout: str | None = None, if_version: int | None = None) -> Self:
-        """Replace the elements. The array has the tensor's shape, or with `layout` that layout's storage form."""
-        return self._upload(array, if_version, layout=layout)
-
-    def copy_to_host(
-        self, *, layout: str | None = None, dtype: Any = None, out: Any = None, if_version: int | None = None
-    ) -> Array:
-        """The elements, as the caller's own array: of the tensor's shape, or `layout`'s storage form."""
-        return self._download(_requests.download(self._ref(if_version), dtype, layout=layout), out)
-
-    def read(self, index: Any = ..., *, dtype: Any = None, if_version: int | None = None) -> Array:
-        """`t[index]`, with options. `np.s_[...]` writes an index."""
-        return self._download(_requests.download(self._ref(if_version), dtype, index=_requests.index(index)))
-
-    def assign_(self, index: Any, values: Any, *, if_version: int | None = None) -> Self:
-        """`t[index] = values`, with options."""
-        return self._upload(values, if_version, index=_requests.index(index))
-
-    def __getitem__(self, index: Any) -> Any:
-        array = self.read(index)
-        terms = index if isinstance(index, tuple) else (index,)
-        return array if array.ndim or any(term is Ellipsis for term in terms) else array[()]
-
-    def __setitem__(self, index: Any, values: Any) -> None:
-        self.assign_(index, values)
-
-    def __iter__(self) -> Any:
-        return iter(self.copy_to_host())  # of one version, which a read for each row would not be
-
-    @property
-    def at(self) -> "_Elements":
-        """One element, to read or write: `at[n, c, h, w]` or `at[c, h, w]`, in that order in any layout."""
-        return _Elements(self)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise InvalidArgumentError("np.asarray(t) makes a copy: t.view() does not")
-        return np.asarray(self.copy_to_host(), dtype)
+    @diff.setter
+    def diff(self, array: Any) -> None:
+        # `t.diff += x` ends by assigning the diff to itself, when the change has been made already.
+        if not (isinstance(array, Tensor) and array._latest is self._latest and array._is_diff):
+            self.diff.copy_from_host(array)
 
     # Without a copy
 
@@ -114,11 +77,13 @@ class Tensor(Handle):
         """A read-only snapshot of the storage: "numpy" on the host, "cupy" on a GPU, "torch" where it lies.
 
         It stays valid and unchanged while anything references it. On another device than the tensor's it is
-        a mirror that all readers share. Over gRPC it is a copy, unless `copy=False` makes that an error;
-        `copy=True` always gives a writable copy. A live tensor's view is writable and sees every write.
+        a mirror that all readers share; `device` numbers the GPUs as this process does. "torch" is on the host if
+        this process cannot map the tensor's GPU. Where nothing can be lent, as over gRPC, it is a copy, unless
+        `copy=False` makes that an error; `copy=True` always gives a writable copy. A live tensor's view is writable
+        and sees every write.
         """
         request = _requests.download(self._ref(if_version))
-        (info,), (array,) = _downloads.views(self._connection, request, kind, device, copy)
+        (info,), (array,), _ = _views.views(self._connection, request, kind, device, copy)
         self._seen(info)
         return array
 
@@ -127,28 +92,16 @@ class Tensor(Handle):
     ) -> AbstractContextManager[Any]:
         """`with t.edit() as a:` gives a writable array of the storage, which is committed on a clean exit.
 
-        That raises VersionConflictError if someone else wrote meanwhile. `keep=False` starts from zeros.
+        That raises VersionConflictError if someone else wrote meanwhile: for a live tensor, to an element that the
+        edit changed. `keep=False` starts from zeros.
         """
         return _edits.edit(self._connection, self._ref(if_version), check_kind(kind), keep, self._seen)
 
     def __dlpack__(self, *, copy: bool | None = None, **options: Any) -> Any:
-        # Only a framework's own array can say bfloat16 or float8, or be writable for a consumer that insists.
-        if "torch" in sys.modules and (
-            self._dlpack_on_gpu() or is_extended(self.dtype) or is_packed(self.dtype) or not options.get("max_version")
-        ):
-            return self.view("torch", device=None if self._dlpack_on_gpu() else "cpu", copy=copy).__dlpack__(**options)
-        kind: Kind = "cupy" if self._dlpack_on_gpu() else "numpy"
-        versioned = kind == "cupy" or options.get("max_version")
-        return self.view(kind, copy=copy if versioned or copy is False else True).__dlpack__(**options)
+        return _dlpack.export(self, self.view, sys._getframe(1), copy, options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        if not self._dlpack_on_gpu():
-            return 1, 0
-        device: tuple[int, int] = self.view("torch" if "torch" in sys.modules else "cupy").__dlpack_device__()
-        return device
-
-    def _dlpack_on_gpu(self) -> bool:
-        return on_gpu(self.device) and self._connection.transport_name() == "local"
+        return _dlpack.device(self, sys._getframe(1))
 
     # New forms
 
@@ -199,7 +152,8 @@ class Tensor(Handle):
         stored as `reshape`'s is.
         """
         places = self._deriving(into, Life(ttl, owned, metadata), if_version)
-        return self._transform("Reorder", _requests.reorder(*places, layout, axes, dtype, scale, bias, device))
+        request = _requests.reorder(*places, layout, axes, dtype, *self._channel_tables(scale, bias), device)
+        return self._transform("Reorder", request)
 
     def reorder_(
         self,
@@ -213,7 +167,8 @@ class Tensor(Handle):
         if_version: int | None = None,
     ) -> Self:
         """`reorder`, in place. The diff follows, without the scale and bias."""
-        request = _requests.reorder(self._ref(if_version), None, layout, axes, dtype, scale, bias, device)
+        tables = self._channel_tables(scale, bias)
+        request = _requests.reorder(self._ref(if_version), None, layout, axes, dtype, *tables, device)
         return self._change("Reorder", request)
 
     # Statistics
@@ -242,7 +197,7 @@ class Tensor(Handle):
         if life != Life():
             raise InvalidArgumentError("ttl, owned and metadata are for a stored result: give into= too")
         request = _requests.reduce(self._ref(if_version), None, op, axis, keepdims, ddof)
-        (info,), arrays = _downloads.reduced(self._connection, request)
+        (info,), arrays, _ = _downloads.reduced(self._connection, request)
         self._seen(info)
         results = [array[()] for array in arrays]
         return Stats(*results) if request.op == pb.REDUCE_OP_STATS else results[0]
@@ -264,55 +219,13 @@ class Tensor(Handle):
     asum = _reduction("asum", "The sum of magnitudes.")
     sumsq = _reduction("sumsq", "The sum of squares.")
 
-    # Arithmetic in place
-
-    def fill_(self, value: Any, *, if_version: int | None = None) -> Self:
-        """Set every element."""
-        if not self._computes_with(value):
-            return self.assign_(..., value, if_version=if_version)
-        return self._change("Update", pb.UpdateRequest(tensor=self._ref(if_version), fill=scalar_message(value)))
-
-    def scale_(self, factor: float, *, if_version: int | None = None) -> Self:
-        """`t *= factor`."""
-        return self._change("Update", pb.UpdateRequest(tensor=self._ref(if_version), scale=scalar_message(factor)))
-
-    def add_(self, x: Any, *, alpha: float = 1, index: Any = None, if_version: int | None = None) -> Self:
-        """`t[index] += alpha * x`, for a number, an array or another Tensor. Repeated rows add up."""
-        where, times = None if index is None else _requests.index(index), scalar_message(alpha)
-        if isinstance(x, Tensor) and x._connection.endpoint.address == self._connection.endpoint.address:
-            add = pb.UpdateRequest.Add(tensor=x._ref(), alpha=times, index=where)
-        elif self._computes_with(x):
-            add = pb.UpdateRequest.Add(scalar=scalar_message(x), alpha=times, index=where)
-        else:
-            return self._upload(x, if_version, index=where, add=times)
-        return self._change("Update", pb.UpdateRequest(tensor=self._ref(if_version), add=add))
-
-    def update_(self, rate: float = 1, *, zero_diff: bool = False, if_version: int | None = None) -> Self:
-        """`t -= rate * t.diff`. `zero_diff` clears the diff in the same commit, so that no gradient is lost."""
-        step = pb.UpdateRequest.Step(rate=scalar_message(rate), zero_diff=bool(zero_diff))
-        return self._change("Update", pb.UpdateRequest(tensor=self._ref(if_version), step=step))
-
-    def _computes_with(self, value: Any) -> bool:
-        """Whether it is a Python number, which takes the tensor's dtype as it does in NumPy."""
-        return isinstance(value, Real) and not isinstance(value, np.generic) and is_number(self.dtype)
-
-    def _seen(self, info: TensorInfo) -> Self:
-        self._latest.see(info)
-        return self
-
-    def _change(self, method: str, request: Any) -> Self:
-        return self._seen(self._connection.call(method, request).tensor)
-
-    def _upload(self, array: Any, if_version: int | None, **options: Any) -> Self:
-        if isinstance(array, bytes | list | tuple):
-            array = as_literal(array, self.dtype)
-        upload = _uploads.assigning(self._ref(if_version), self.device, array, **options)
-        return self._seen(upload.send(self._connection).tensor)
-
-    def _download(self, request: pb.CopyToHostRequest, out: Any = None) -> Array:
-        (info,), (array,) = _downloads.copies(self._connection, request, out)
-        self._seen(info)
-        return array  # type: ignore[no-any-return]
+    def _channel_tables(self, scale: Any, bias: Any) -> tuple[Array, Array]:
+        """A long list is slow to send, so one of the wrong length is refused here."""
+        with attempt("reorder", self._latest.info.name):
+            tables = _requests.per_channel(scale), _requests.per_channel(bias)
+            if max(map(len, tables)) > _LONG_TABLE:
+                channel_axis(self.refresh()._spec, *map(len, tables))
+        return tables
 
     def _deriving(self, into: str | None, life: Life, if_version: int | None) -> tuple[TensorRef, Target]:
         if into is None:
@@ -336,15 +249,3 @@ class Tensor(Handle):
     def _transform(self, method: str, request: pb.ReshapeRequest | pb.ReorderRequest) -> "Tensor":
         owned = bool(request.into.attributes.owner)
         return self._derive(request.into, lambda: self._connection.call(method, request, owned=owned).tensor)
-
-
-class _Elements:
-    def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
-
-    def __getitem__(self, key: Any) -> Any:
-        tensor = self._tensor
-        return tensor._download(_requests.download(tensor._ref(), index=_requests.element(key)))[()]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._tensor._upload(value, None, index=_requests.element(key))

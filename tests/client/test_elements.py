@@ -40,7 +40,7 @@ def test_what_is_read_is_the_callers_own(host_store):
         ((0, 0, 0), 0, th.OutOfRangeError, "too many"),
         (np.s_[::0], 0, th.InvalidArgumentError, "step cannot be 0"),
         (np.s_[:, [0]], 0, th.InvalidArgumentError, "only stand first"),
-        ([True, False, True], 0, th.InvalidArgumentError, "flatnonzero"),
+        ([True, False], 0, th.OutOfRangeError, "the mask has 2 values"),
         (0.5, 0, th.InvalidArgumentError, "float64"),
         (0, [1, 2], th.InvalidArgumentError, r"\(2,\) does not broadcast to shape \(4,\)"),
         (0, [1, 2, 3, 256], th.InvalidArgumentError, "256 overflows uint8"),

@@ -55,7 +55,7 @@ def test_numpy_functions_reach_the_server(host_store):
     assert_same_bits(np.sum(tensor, dtype=np.float64), values.sum(dtype=np.float64))
     assert_same_bits(np.stack([tensor, tensor])[1], values)
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(th.Tensor, "copy_to_host")
+        patch.setattr(th.Tensor, "copy_to_host", None)
         for op in set(OPS) - {"asum", "sumsq"}:
             assert_close(getattr(np, op)(tensor, axis=1), oracle.reduce(values, op, 1), scale=10)
         assert_close(np.var(tensor, ddof=1), oracle.reduce(values, "var", ddof=1))

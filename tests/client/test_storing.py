@@ -1,5 +1,6 @@
 import array
 import sys
+from collections import deque
 
 import numpy as np
 import pytest
@@ -204,3 +205,40 @@ def test_the_client_works_over_grpc_without_linux(server_on):
     address = server_on("cpu")
     with python(pretend, address, th._shared.cards.find_card(address).token) as program:
         assert program.stdout.read() == "grpc 1048576.0\n"
+
+
+def test_hidden_values_are_never_stored(local_store):
+    class Variable:
+        def __array__(self, dtype=None, copy=None):
+            return row
+
+    row = np.ma.masked_equal([4.0, -9999.0], -9999.0)
+    tensor = local_store.put("t", np.zeros((1, 2)))
+    writes = (lambda x: local_store.put("t", x), tensor.copy_from_host, tensor.add_, tensor.__imul__, tensor.__imod__)
+    for masked in ([row], (deque([[1.0, 2.0], row]),), [[4.0, np.ma.masked]], Variable()):
+        for write in writes:
+            with pytest.raises(th.InvalidArgumentError, match="masked"):
+                write(masked)
+    with pytest.raises(th.InvalidArgumentError, match="masked"):
+        tensor.scale_(np.ma.masked)
+    assert local_store.put("t", [row[:1], row[:1]]).sum() == 8
+
+
+def test_an_argument_that_is_far_too_long_is_refused_before_it_is_sent(local_store):
+    tensor, endless = local_store.put("t", np.zeros((10, 4)), layout="NC"), range(1 << 60)
+    for call, cause in [
+        (lambda: tensor.reorder(scale=np.broadcast_to(1.0, 1 << 40)), "'t': it has 4 channels.* 1099511627776 values"),
+        (lambda: tensor.reorder_(bias=[1.0] * 5000), "'t': it has 4 channels.* 5000 values"),
+        (lambda: tensor.reorder(scale=endless), "at most"),
+        (lambda: tensor.reorder(axes=endless), "at most 32 axes"),
+        (lambda: tensor.sum("N" * 10**6), "at most 32 axes"),
+        (lambda: tensor.reshape(endless), "at most 32 axes"),
+        (lambda: local_store.create("u", endless), "at most 32 axes"),
+        (lambda: tensor.at[(0,) * 10**6], "at most 32 axes"),
+        (lambda: tensor[endless], "at most 4194304 rows"),
+        (lambda: tensor[(0,) * 10**6], "1000000 terms"),
+        (lambda: local_store.get_many(map(str, endless)), "at most 200000 tensors"),
+        (lambda: local_store.delete_many(map(str, endless)), "at most 200000 tensors"),
+    ]:
+        with pytest.raises(th.InvalidArgumentError, match=cause):
+            call()

@@ -1,4 +1,4 @@
-"""Views, edits, live tensors and mirrors, within one process."""
+"""Views, live tensors and mirrors, within one process."""
 
 import gc
 
@@ -8,6 +8,7 @@ import pytest
 import tensorhold as th
 from tests import needs
 from tests.oracle import assert_same_bits, sample
+from tests.servers import eventually
 
 
 @pytest.mark.parametrize("count", [10, 1_000_000])
@@ -86,59 +87,10 @@ def test_a_view_of_the_wrong_kind_is_refused(local_store):
         (lambda: tensor.view("jax"), "kind is"),
         (lambda: tensor.view("torch"), "no type for U4"),
         (lambda: tensor.view("numpy", device="cuda:0"), "cannot lie on cuda:0"),
-        (lambda: tensor.view("cupy"), "no CUDA GPU"),
+        (lambda: tensor.view("cupy"), "no CUDA GPU|cannot be imported|no dtype U4"),
     ]:
         with pytest.raises(th.TensorholdError, match=cause):
             call()
-
-
-def test_an_edit_commits_on_a_clean_exit_and_not_otherwise(store, settled):
-    tensor = store.put("t", np.ones(300_000), metadata={"k": "v"})
-    before = tensor.version
-    with tensor.edit() as array:
-        array[1:] += 1
-        assert store.get("t", if_version=before).max() == 1
-    assert (tensor.version > before, tensor.metadata, tensor[:2].tolist()) == (True, {"k": "v"}, [1, 2])
-
-    def abandon():
-        with tensor.edit(keep=False) as array:
-            assert not array.any()
-            array[...] = 7
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        abandon()
-    assert tensor.max() == 2
-    del array
-    settled(store)
-
-
-def test_an_edit_conflicts_with_a_write_made_meanwhile(store):
-    tensor = store.put("t", np.ones(3))
-    with pytest.raises(th.VersionConflictError, match=r"cannot (edit|write to) 't'"), tensor.edit():
-        store["t"].fill_(5)
-    assert tensor.sum() == 15
-
-
-def test_a_write_after_an_edits_block_does_not_reach_the_store(store):
-    tensor = store.put("t", np.ones(1 << 19))
-    with tensor.edit() as array:
-        part = array[:]
-        part += 1
-    with pytest.raises(ValueError, match="read-only"):
-        array[0] = 9
-    part[:10] = 9
-    tensor.add_(1)
-    assert (tensor.max(), part[-1]) == (3, 2)
-
-
-def test_a_torch_edit_works(host_store):
-    needs.module("torch")
-    tensor = host_store.create("t", 4, "bfloat16")
-    with tensor.edit("torch") as array:
-        array.add_(1.5)
-    array.zero_()
-    assert tensor.sum() == 6
 
 
 def test_every_holder_of_a_live_tensor_sees_every_write(local_store):
@@ -179,34 +131,6 @@ def test_a_mirror_is_shared_made_once_a_version_and_dropped_when_memory_is_short
             store.create("live", 4, live=True).view()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["cupy", "torch"])
-def test_gpu_arrays_go_in_and_are_viewed_and_edited_on_the_gpu(server_on, door, kind):
-    library = needs.module(kind) if needs.device("cuda:0") else None
-    with th.connect(server_on("cuda:0"), transport=door) as store:
-        values = sample((700, 300))
-        given = library.asarray(values) if kind == "cupy" else library.from_numpy(values).cuda()
-        tensor = store.put("t", given.T, owned=True)
-        view = tensor.view(kind)
-        with tensor.edit(kind) as array:
-            array *= 2
-        assert (view == given.T).all()
-        assert (library.from_dlpack(tensor).sum().item()) == pytest.approx(2 * values.sum(), rel=1e-3)
-        assert_same_bits(tensor.copy_to_host(), values.T * 2)
-        assert (store.put("u", values, device="cpu", owned=True).view(kind, device="cuda:0") == given).all()
-
-
-def test_an_edit_of_a_live_tensor_conflicts_with_its_replacement(host_store):
-    tensor = host_store.put("t", np.ones(3), live=True)
-    with tensor.edit(keep=False) as array:
-        array[0] = 5
-    assert tensor.copy_to_host().tolist() == [5, 0, 0]
-    assert not tensor.diff.view(if_version=tensor.version).any()
-    with pytest.raises(th.VersionConflictError), tensor.edit():
-        host_store.put("t", np.ones(3), live=True)
-    assert host_store.copy("t", "t").live
-
-
 def test_a_batch_of_scattered_buffers_is_lent_under_one_lock(local_store, settled):
     def locks():
         with open("/proc/self/maps") as maps, open("/proc/locks") as held:
@@ -233,3 +157,19 @@ def test_a_buffer_stays_until_the_last_of_its_many_loans_ends(local_store, settl
     assert local_store.info().devices["cpu"].pinned == 800
     del views
     settled(local_store)
+
+
+def test_one_small_view_does_not_keep_the_rest_of_its_batch(local_store):
+    local_store.put_many({"w": np.ones(32 << 20, np.uint8), "loss": np.ones(4, np.float32)}, prefix="m/")
+    loss = local_store.view_many("m/")["loss"]
+    local_store.delete_many("m/")
+    eventually(lambda: local_store.info().devices["cpu"].pinned < 1 << 20)
+    assert loss.sum() == 4
+
+
+def test_a_snapshot_has_its_groups_version_and_each_tensor_its_own(host_store):
+    written = host_store.put_many({"a": 1, "b": 2}, prefix="m/")
+    host_store.delete("m/b")
+    for snapshot in (host_store.get_many("m/"), host_store.view_many("m/")):
+        assert (snapshot.version, snapshot.infos["a"].version) == (host_store.info().version, written)
+    assert (host_store.view_many(["m/a"]).version, host_store.view_many("none/").version) == (written, 0)

@@ -1,7 +1,8 @@
-"""Indices: NumPy's basic indexing, with perhaps one integer array on the first axis."""
+"""Indices: NumPy's basic indexing, with perhaps one integer array or mask on the first axis."""
 
 import operator
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any, TypeAlias
@@ -29,25 +30,40 @@ class Selection:
     result_axes: tuple[int | None, ...]  # for each axis of the tensor, the result's axis that runs along it
 
 
-def parse_index(key: Any) -> Index:
-    """What a user wrote between brackets, with every number brought within 64 bits."""
-    return tuple(map(_parse_term, key if isinstance(key, tuple) else (key,)))
+def parse_index(key: Any, check_mask: Callable[[int], None] | None = None) -> Index:
+    """What a user wrote between brackets, with every number brought within 64 bits.
+
+    A mask on the first axis becomes the rows that it picks, once `check_mask` has passed its length.
+    """
+    terms = key if isinstance(key, tuple) else (key,)
+    check_term_count(len(terms))
+    return tuple([_parse_term(term, None if place else check_mask) for place, term in enumerate(terms)])
 
 
-def _parse_term(term: Any) -> Term:
+def _parse_term(term: Any, check_mask: Callable[[int], None] | None) -> Term:
     if term is None or term is Ellipsis:
         return term
+    if type(term) is int:
+        return _clamp(term)
+    if isinstance(term, Sequence) and term and not isinstance(term[0], bool | np.bool_):
+        check_row_count(len(term))  # before a long range is written out
     try:
         if isinstance(term, slice):
             bounds = (term.start, term.stop, term.step)
             return slice(*(None if bound is None else _clamp(operator.index(bound)) for bound in bounds))
-        if type(term) is int:
-            return _clamp(term)
         rows = np.asarray(term)
     except (TypeError, ValueError) as error:
-        raise InvalidArgumentError(f"{quote(repr(term))} is not an index: {error}") from None
+        raise InvalidArgumentError(f"{quote(reprlib.repr(term))} is not an index: {error}") from None
     if rows.dtype.kind == "b":
-        raise InvalidArgumentError("a boolean mask is not an index here: pass np.flatnonzero(mask)")
+        if rows.ndim != 1 or check_mask is None:
+            raise InvalidArgumentError(
+                f"a boolean mask must stand first in an index and have one value a row, and this one of shape "
+                f"{rows.shape} does not. Read with np.asarray(t)[index], and write with "
+                "`with t.edit() as a: a[index] = values`"
+            )
+        check_mask(len(rows))
+        check_row_count(int(np.count_nonzero(rows)))
+        return np.flatnonzero(rows).astype(INT64, copy=False)
     if rows.dtype.kind not in "iu" and rows.size:
         raise InvalidArgumentError(f"an index holds integers, slices, ... and None, not {rows.dtype} values")
     check_row_count(rows.size)
@@ -58,6 +74,11 @@ def _parse_term(term: Any) -> Term:
 
 def _clamp(number: int) -> int:
     return max(-_FAR, min(number, _FAR))
+
+
+def check_term_count(count: int) -> None:
+    if count > 2 * limits.RANK + 1:
+        raise InvalidArgumentError(f"an index of {count} terms is longer than any tensor needs")
 
 
 def check_row_count(count: int) -> None:
