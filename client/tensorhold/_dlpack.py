@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from tensorhold._gpu_frameworks import framework, translating_errors
 from tensorhold._handle import Handle
 from tensorhold._kinds import on_gpu
 from tensorhold._shared.dtypes import is_extended, is_packed
+from tensorhold._shared.errors import TensorholdError
 
 _HOST = (1, 0)
 
@@ -65,9 +67,11 @@ def _place(tensor: Handle, caller: FrameType) -> _OnGpu | None:
         uuid = next((each.gpu_uuid for each in connection.server.devices if each.name == tensor.device), b"")
         if gpu := _gpu.mappable(uuid, kind):
             return _OnGpu(kind, gpu.ordinal)
-    cupy = sys.modules.get("cupy")
-    if cupy and not by_torch and cupy.cuda.is_available():
-        return _OnGpu("cupy", _gpu.checked_ordinal("cupy", None))  # a mirror, or a copy
+    if "cupy" in sys.modules and not by_torch:  # it can have a mirror or a copy, if it has any GPU to work on
+        with suppress(TensorholdError), translating_errors():
+            cupy = framework("cupy")
+            with cupy.on(ordinal := cupy.current_ordinal()):
+                return _OnGpu("cupy", ordinal)
     return None
 
 

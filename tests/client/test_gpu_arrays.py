@@ -179,7 +179,7 @@ def test_a_process_that_cannot_use_the_gpu_is_offered_host_memory(emulator):
         assert run(code, store.address, "no bindings") == "(1, 0) True"
         assert run(code, store.address, "no GPU", CUDA_VISIBLE_DEVICES="") == "(1, 0) True"
         for status in (2, 46):  # the GPU is full, or another process has it to itself
-            emulator.inject("cuDevicePrimaryCtxRetain", status)
+            emulator.inject("cuDevicePrimaryCtxRetain", *[status] * 9)
             assert store["t"].__dlpack_device__() == (1, 0)
 
 
