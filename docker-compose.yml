@@ -38,7 +38,7 @@ x-server: &server
     - data:/var/lib/tensorhold
     - kernels:/var/cache/tensorhold
     - socket:/run/tensorhold
-  stop_grace_period: 2m # for the last save
+  stop_grace_period: 2m # for the last checkpoint
   restart: unless-stopped
 
 # All that a client needs in order to share memory is the socket.

@@ -3,7 +3,7 @@
 import importlib
 import shutil
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from types import ModuleType
@@ -65,6 +65,9 @@ class Bench:
     def for_row(self, manager: AbstractContextManager[T]) -> T:
         """Enter it until the row ends."""
         return self._row.enter_context(manager)
+
+    def after_row(self, action: Callable[[], object]) -> None:
+        self._row.callback(action)
 
     def folder(self) -> Path:
         """An empty one on disk, until the row ends."""

@@ -15,7 +15,7 @@ def frames() -> np.ndarray:
 
 
 def produce(store: th.Store) -> None:
-    tensor = store.put(NAME, frames(), layout="NHWC")
+    tensor = store.put(NAME, frames(), layout="NHWC", persist=False)  # frames need not wait for the disk
     print(f"put {NAME} on {tensor.device}: {tensor.nbytes >> 20} MiB")
 
 

@@ -90,6 +90,12 @@ class RedisMset(Redis):
 
 @contextmanager
 def started(door: Door) -> Iterator[dict[str, Client]]:
+    with _running(door) as client:
+        yield {"Redis": client}
+
+
+@contextmanager
+def _running(door: Door, *more: str | Path) -> Iterator[Client]:
     if not (program := shutil.which("redis-server")):
         raise Skip("no redis-server on PATH")
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -97,6 +103,13 @@ def started(door: Door) -> Iterator[dict[str, Client]]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "socket")
         options = ["--bind", "127.0.0.1", "--port", str(port), "--unixsocket", path, "--dir", folder, "--save", ""]
-        with daemon([program, *options], path):
-            yield {"Redis": Redis(f"redis://127.0.0.1:{port}" if port else f"unix://{path}")}
+        with daemon([program, *options, *more], path):
+            yield Redis(f"redis://127.0.0.1:{port}" if port else f"unix://{path}")
     connect.cache_clear()
+
+
+@contextmanager
+def syncing(folder: Path) -> Iterator[Client]:
+    """One that answers a write once it is synced to a log in that folder."""
+    with _running("local", "--dir", folder, "--appendonly", "yes", "--appendfsync", "always") as client:
+        yield client

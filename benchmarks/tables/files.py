@@ -1,8 +1,6 @@
-"""Files: saving, restoring and loading, from a warm page cache."""
+"""Files: restoring and loading, from a warm page cache."""
 
 import itertools
-import os
-import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -21,7 +19,6 @@ _TARGETS = [Target(("safetensors",), 0.8)]
 
 def rows(bench: Bench) -> Iterator[Row]:
     nbytes = 256 * MIB if bench.quick else 4 * GIB
-    yield Row(f"save {size(nbytes)} with fsync", lambda: _save(bench, _layers(nbytes)), _TARGETS)
     yield Row(f"restore {size(nbytes)}, with the server's start", lambda: _restore(bench, _layers(nbytes)), _TARGETS)
     yield Row("load ResNet-50", lambda: _load(bench, resnet50()), _TARGETS)
     yield Row("load 320 MiB in 20 tensors", lambda: _load(bench, _layers(320 * MIB)), _TARGETS)
@@ -47,39 +44,6 @@ def _written(bench: Bench, arrays: Batch) -> Path:
 def _holds(store: th.Store, arrays: Batch) -> bool:
     with store:
         return all_same(store.view_many(""), arrays)
-
-
-def _save(bench: Bench, arrays: Batch) -> Figures:
-    folder, path, stores = bench.folder() / "data", bench.folder() / "model.safetensors", []
-
-    def fill() -> None:
-        stores.append(bench.for_row(th.embedded(device="cpu", data_dir=folder)))
-        stores[-1].put_many(arrays)
-        _prime(arrays)
-
-    def check_ours(_: object) -> bool:
-        # Before the stop, which would save whatever the flush had not.
-        saved = sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
-        stores.pop().close()
-        restored = _holds(th.embedded(device="cpu", data_dir=folder), arrays)
-        shutil.rmtree(folder)
-        return restored and saved >= _nbytes(arrays)
-
-    def save_theirs() -> None:
-        save_file(dict(arrays), path)
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-
-    def check_theirs(_: object) -> bool:
-        restored = all_same(load_file(path), arrays)
-        path.unlink()
-        return restored
-
-    sides = {
-        OURS: Side(lambda: stores[-1].flush(), check_ours, fill),
-        "safetensors": Side(save_theirs, check_theirs, partial(_prime, arrays)),
-    }
-    return bench.race(sides, rounds=2)
 
 
 def _restore(bench: Bench, arrays: Batch) -> Figures:
