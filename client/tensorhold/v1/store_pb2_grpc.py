@@ -33,6 +33,9 @@ class TensorStoreServiceStub(object):
     the next *version* from a store-wide counter that never repeats, even after a restart, and stamps it on
     the tensors that it wrote.
 
+    A write is answered once it is on disk, unless its value is not saved (see Attributes), or the server was
+    started with --sync background or --no-persist. One that the disk cannot take gets FAILED_PRECONDITION.
+
     A *group* is the names under a prefix, or a list of names. Its version is that of the last commit that wrote,
     added, deleted or renamed a member, or 0 while it has none. For a list in which some name does not exist, the
     server goes by its last 1024 deletions, and takes it that a name which is not among them went just before.
@@ -130,6 +133,9 @@ class TensorStoreServiceServicer(object):
     Every write is one commit: it happens whole or not at all, and a read sees one moment. Each commit takes
     the next *version* from a store-wide counter that never repeats, even after a restart, and stamps it on
     the tensors that it wrote.
+
+    A write is answered once it is on disk, unless its value is not saved (see Attributes), or the server was
+    started with --sync background or --no-persist. One that the disk cannot take gets FAILED_PRECONDITION.
 
     A *group* is the names under a prefix, or a list of names. Its version is that of the last commit that wrote,
     added, deleted or renamed a member, or 0 while it has none. For a list in which some name does not exist, the
@@ -229,8 +235,8 @@ class TensorStoreServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Flush(self, request, context):
-        """Returns once every earlier commit is on disk. FAILED_PRECONDITION if the server keeps no data directory,
-        or cannot write it.
+        """Returns once every earlier write is on disk, also under --sync background and through views of live
+        tensors. FAILED_PRECONDITION if the server keeps no data directory, or cannot write it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -333,6 +339,9 @@ class TensorStoreService(object):
     Every write is one commit: it happens whole or not at all, and a read sees one moment. Each commit takes
     the next *version* from a store-wide counter that never repeats, even after a restart, and stamps it on
     the tensors that it wrote.
+
+    A write is answered once it is on disk, unless its value is not saved (see Attributes), or the server was
+    started with --sync background or --no-persist. One that the disk cannot take gets FAILED_PRECONDITION.
 
     A *group* is the names under a prefix, or a list of names. Its version is that of the last commit that wrote,
     added, deleted or renamed a member, or 0 while it has none. For a list in which some name does not exist, the
