@@ -9,7 +9,7 @@ import numpy as np
 from tensorhold._shared import dtypes, limits, wire
 from tensorhold._shared.dtypes import DType
 from tensorhold._shared.errors import InvalidArgumentError, quote
-from tensorhold._shared.index import Index, Term, check_row_count, element_index
+from tensorhold._shared.index import Index, Term, check_row_count, check_term_count, element_index
 from tensorhold._shared.spec import Spec, make_spec
 from tensorhold.v1 import tensor_pb2 as pb
 from tensorhold.v1.store_pb2 import ReduceOp
@@ -111,8 +111,7 @@ def index_message(index: Index) -> pb.Index:
 def parse_index_message(message: pb.Index, spec: Spec) -> Index:
     if message.nchw:
         return element_index(spec, message.nchw)
-    if len(message.terms) > 2 * limits.RANK + 1:
-        raise InvalidArgumentError(f"an index of {len(message.terms)} terms is longer than any tensor needs")
+    check_term_count(len(message.terms))
     return tuple(map(_parse_term, message.terms))
 
 

@@ -159,8 +159,6 @@ class LocalExchange(Exchange):
             raise InvalidArgumentError(f"a request of {len(request)} bytes is over {limits.MESSAGE_BYTES}")
         fds = _pidfds() if self._owned and not self._sent else ()
         self._whole = kind == LAST and not self._sent  # the request is this one frame
-        if kind == LAST and self._sent and not self._done and self._line.deadline != math.inf:
-            self.restart_timeout()
         self._sent = True
         try:
             self._line.send(kind, self._method.number, request, fds)
