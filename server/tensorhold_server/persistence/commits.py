@@ -4,12 +4,13 @@ The commit is visible, and its write locks are free, before it is synced. So rea
 writers of the same name share a sync too.
 """
 
+import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 from google.protobuf.message import Message
@@ -83,10 +84,10 @@ class CommitLog:
                 saved[name] = None
         if not saved:
             return claim.commit(changes), None if changes else self.latest()
-        saved_as = self._holders((*changes, *sources))
 
         def build(builder: EntryBuilder) -> None:
-            records = {name: value and builder.fields(name, value, saved_as, zeros) for name, value in saved.items()}
+            builder.share(self._holders(changes, sources))
+            records = {name: value and builder.fields(name, value, zeros) for name, value in saved.items()}
             builder.entry.deletes = not any(saved.values())
             builder.entry.urgent = builder.entry.deletes or claim.confirmed  # or bytes may have changed in place
             builder.finish(Kind.VALUES, {"tensors": records})
@@ -107,10 +108,11 @@ class CommitLog:
         The operand may be a buffer of the claimed `sources`. `seconds` is how long it has taken so far.
         """
         method, request, name, diff, operand = operation
-        saved_as, old = self._holders((name, *sources)), self._registry.peek(name)
+        old = self._registry.peek(name)
 
         def build(builder: EntryBuilder) -> None:
-            fields = operand and builder.fields(name, Value(*operand), saved_as, ())
+            builder.share(self._holders((name,), sources))
+            fields = operand and builder.fields(name, Value(*operand))
             head = {"name": name, "diff": diff, "method": method, "request": len(request), "operand": fields}
             builder.finish(Kind.REQUEST, head, request)
             builder.origins.clear()  # no name takes the operand's file
@@ -151,21 +153,14 @@ class CommitLog:
         self.checkpoints.save_live_tensors()
         return version
 
-    def _holders(self, names: Sequence[str]) -> Callable[[Buffer], tuple[str, str] | None]:
-        """Finds, among these claimed names, one from which a restart could take a buffer."""
-
-        @cache
-        def found() -> Mapping[Buffer, tuple[str, str]]:
-            return {
-                buffer: (name, part)
-                for name in names
-                if (value := self._registry.peek(name)) and value.attributes.persists
-                for part, buffer in zip(PARTS, value.buffers, strict=False)
-                # A live buffer may have been written in place just now.
-                if not value.live or live_files.is_mapped(buffer) or buffer.stamp in self._dirty.live[name]
-            }
-
-        return lambda buffer: found().get(buffer)
+    def _holders(self, *claimed: Iterable[str]) -> Iterator[tuple[Buffer, tuple[str, str]]]:
+        """The buffers that a restart could take from these names, each with its name and part."""
+        for name in itertools.chain(*claimed):
+            if (value := self._registry.peek(name)) and value.attributes.persists:
+                for part, buffer in zip(PARTS, value.buffers, strict=False):
+                    # A live buffer may have been written in place just now.
+                    if not value.live or live_files.is_mapped(buffer) or buffer.stamp in self._dirty.live[name]:
+                        yield buffer, (name, part)
 
     def _prepare(self, pins: Pins, build: Callable[[EntryBuilder], object], names: Collection[str]) -> EntryBuilder:
         """An entry whose files are written and whose room is reserved. Use it in a `with`."""

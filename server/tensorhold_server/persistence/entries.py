@@ -1,8 +1,8 @@
 """What a commit puts in the log: its names' records, and where a restart finds each buffer's bytes."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 from tensorhold._shared.spec import Spec
@@ -45,6 +45,7 @@ class EntryBuilder:
         self.mapped: dict[Buffer, Buffer] = {}  # live files, by the buffers that they are to replace
         self._directory, self._index, self._log, self._pins, self._background = directory, index, log, pins, background
         self._sources: dict[Buffer, tuple[int, list[object]]] = {}
+        self._holders: Iterable[tuple[Buffer, tuple[str, str]]] = ()
         self._new: list[_New] = []
         self._snapshots: list[Snapshot] = []
 
@@ -55,16 +56,18 @@ class EntryBuilder:
         if not self.entry.version:
             self.discard()
 
-    def fields(
-        self, name: str, value: Value, saved_as: Callable[[Buffer], Sequence[str] | None], zeros: Collection[Buffer]
-    ) -> dict[str, object]:
-        """A value's record. `saved_as` gives the name and part that hold a buffer already, if any do."""
+    def share(self, holders: Iterable[tuple[Buffer, tuple[str, str]]]) -> None:
+        """Offer buffers that are saved already, each with its name and part. Most commits never look at them."""
+        self._holders = holders
+
+    def fields(self, name: str, value: Value, zeros: Collection[Buffer] = ()) -> dict[str, object]:
+        """A value's record."""
         places = []
         for part, buffer in zip(PARTS, value.buffers, strict=False):
             if buffer not in self._sources:
                 source: list[object] = [buffer.pool.device.name, buffer.nbytes]
                 self._sources[buffer] = len(self._sources), source
-                if buffer.names and (holder := saved_as(buffer)):
+                if buffer.names and (holder := self._saved_as.get(buffer)):
                     source += "same", *holder
                 elif value.live and not buffer.names and live_files.can_be_mapped(buffer, len(self.mapped)):
                     source += "file", *self.map_live(buffer, value.spec, buffer in zeros)
@@ -113,6 +116,10 @@ class EntryBuilder:
             with suppress(OSError):  # then a checkpoint deletes it
                 self._directory.remove(new.file.name)
             self._index.unlog(new.file.name)
+
+    @cached_property
+    def _saved_as(self) -> dict[Buffer, tuple[str, str]]:
+        return dict(self._holders)
 
     def _write_files(self) -> None:
         packer, deferred = Packer(), []
