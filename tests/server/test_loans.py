@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import tensorhold as th
+from tests import needs
 from tests.servers import eventually, python
 
 MIB = 1 << 20
@@ -68,3 +70,13 @@ def test_many_views_take_few_of_the_kernels_locks_and_all_end(local_store, settl
     assert all(view[0] == view[-1] == n % count for n, view in enumerate(views))
     del views
     settled(local_store)
+
+
+@pytest.mark.gpu
+def test_a_tiny_view_of_a_gpu_keeps_no_large_slab():
+    with th.embedded(device=needs.device("cuda:0")) as store:
+        store.put_many({"weights": np.ones(MIB, "uint8"), "loss": np.arange(4.0)}, prefix="m/")
+        loss = store.view_many("m/", "cupy")["loss"]
+        store.delete_many("m/")
+        eventually(lambda: store.info().devices["cuda:0"].reserved <= 4 * MIB)
+        assert loss.tolist() == [0, 1, 2, 3]

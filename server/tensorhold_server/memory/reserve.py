@@ -105,29 +105,38 @@ class Reserve:
         with self._compacting:
             with self._lock:
                 arenas, target = self._wasteful(share)[::-1], self._slabs.reserved - goal
-            batch_bytes = self._pool.device.slab_bytes
+            most = math.inf
             while arenas and self._slabs.reserved > target:
-                batch: dict[Arena, list[Buffer]] = {}
-                occupied = 0
-                while arenas and not (batch and occupied + arenas[-1].occupied > batch_bytes):
-                    with self._lock:
-                        if leaving := self._close(arena := arenas.pop(), share, fresh):
-                            batch[arena] = leaving
-                            occupied += sum(buffer.room for buffer in leaving)
-                    if leaving and (arena.origin is None or (arenas and arenas[-1].origin is None)):
-                        break  # a buffer that has a slab to itself moves alone
-                if batch and not self._evacuate(batch, occupied, fresh) and len(batch) > 1:
+                batch = self._close_batch(arenas, most, share, fresh)
+                nbytes = sum(buffer.room for leaving in batch.values() for buffer in leaving)
+                if batch and not self._evacuate(batch, nbytes, fresh) and len(batch) > 1:
                     arenas += reversed(batch)  # the device may yet have room for less at a time
-                    batch_bytes = occupied // 2
+                    most = nbytes // 2
+
+    def _close_batch(
+        self, arenas: list[Arena], most: float, share: float, fresh: Container[Buffer]
+    ) -> dict[Arena, list[Buffer]]:
+        """Take slabs of one kind off the end of the list, for as long as the buffers that will leave fit in one."""
+        batch: dict[Arena, list[Buffer]] = {}
+        free = arenas[-1].free
+        left = min(self._slabs.shared_size(free), most) if free else 0
+        while arenas and arenas[-1].free is free and not (batch and arenas[-1].occupied > left):
+            with self._lock:
+                if leaving := self._close(arena := arenas.pop(), share, fresh):
+                    batch[arena] = leaving
+                    left -= sum(buffer.room for buffer in leaving)
+            if not batch:
+                break  # discarding may have been enough
+        return batch
 
     def _close(self, arena: Arena, share: float, fresh: Container[Buffer]) -> list[Buffer]:
         """Close it to new buffers if that gains anything, and return those that should move out."""
         if not arena.buffers:
             return []
         # Discarding is cheaper than moving, but costs the huge pages around each gap. So it suits a full slab.
-        if arena.slab.discards and (arena.origin is None or arena.occupied > arena.waste):
+        if arena.slab.discards and (arena.free is None or arena.occupied > arena.waste):
             self._discard_gaps(arena)
-            if arena.origin is None or not self._is_wasteful(arena, share):
+            if arena.free is None or not self._is_wasteful(arena, share):
                 return []
         held: set[Lock] = set()
         leaving = [buffer for buffer in arena.buffers if buffer in fresh or _can_move(buffer, held)]
@@ -142,21 +151,21 @@ class Reserve:
 
     def _evacuate(self, batch: dict[Arena, list[Buffer]], nbytes: int, fresh: Container[Buffer]) -> bool:
         """Move the buffers to one new slab. Returns whether the device had room for that."""
-        slab, offsets = None, {}
+        slab, offsets, touched = None, {}, list(batch)
         try:
             if slab := self.new_slab(nbytes, bounded=False):
                 offsets = self._copy(list(batch.values()), slab, fresh)
         finally:
             with self._lock:
                 if slab:
-                    packed = self._slabs.begin(slab, shared=next(iter(batch)).origin is not None)
+                    packed = self._slabs.begin(slab, next(iter(batch)).free)
                     for buffer, offset in offsets.items():
                         if buffer.moving:
                             self._slabs.move(buffer, packed, offset)
                     if not packed.buffers:
                         self._slabs.end(packed, -math.inf)
-                    batch[packed] = []
-                for arena in batch:
+                    touched.append(packed)
+                for arena in touched:
                     if arena.buffers and arena.slab.discards and self._is_wasteful(arena, _PRESSED):
                         self._discard_gaps(arena)
                     self._slabs.open(arena)

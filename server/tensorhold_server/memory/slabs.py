@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from tensorhold._shared.libc import PAGE
+from tensorhold._shared.libc import HUGE_PAGE, PAGE
 from tensorhold_server.devices.base import ALIGNMENT, Slab
 from tensorhold_server.memory.buffer import PAGE_ALIGNED_FROM, Buffer, room_for
 from tensorhold_server.ranges import FreeRanges
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from tensorhold_server.memory.pool import Pool
 
 _SPACING = 1 << 40  # between shared slabs in `FreeRanges`
+# A view of a GPU keeps its whole slab. So the tiniest tensors lie apart, in slabs that grow with their total, which
+# keeps those few enough to lend all at once.
+_LARGEST_TINY, _TINY_SLABS = 256 << 10, 16
 
 
 @dataclass(eq=False, slots=True)
@@ -24,9 +27,10 @@ class Arena:
     """A slab that is in use."""
 
     slab: Slab
-    origin: int | None  # its first byte's place in the free ranges, if it is shared
+    free: FreeRanges | None  # where its gaps are offered, if it is shared
+    origin: int  # its first byte's place there
     reserved: int  # less than the slab's size once its gaps have been discarded
-    open: bool  # whether its gaps are in the free ranges, for new buffers
+    open: bool = False  # whether its gaps are on offer now
     occupied: int = 0
     buffers: set[Buffer] = field(default_factory=set)
 
@@ -37,6 +41,9 @@ class Arena:
     @property
     def is_whole(self) -> bool:
         return self.reserved == self.slab.nbytes
+
+    def place(self, offset: int) -> int | None:
+        return self.origin + offset if self.free else None
 
     def gaps(self) -> list[tuple[int, int]]:
         """The start and end of each."""
@@ -62,25 +69,33 @@ class Slabs:
         self.reserved = 0
         self.padding = 0  # the bytes by which buffers are rounded up
         self.arenas: dict[Slab, Arena] = {}
-        self.largest_shared = pool.device.slab_bytes // 4
         self._pool = pool
+        self._largest_shared = pool.device.slab_bytes // 4
+        self._largest_tiny = _LARGEST_TINY if pool.device.uuid else 0
         self._shared: dict[int, Arena] = {}  # by origin
-        self._free = FreeRanges()
+        self._free, self._tiny_free = FreeRanges(), FreeRanges()
         self._idle: list[_Idle] = []
         self._numbers = itertools.count()
 
     def size_for(self, room: int) -> int:
-        return self._pool.device.slab_bytes if room <= self.largest_shared else room
+        """Of a new slab for a buffer that takes that much."""
+        free = self._free_for(room)
+        return room if free is None else self.shared_size(free)
+
+    def shared_size(self, free: FreeRanges) -> int:
+        if free is self._free:
+            return self._pool.device.slab_bytes
+        total = sum(arena.occupied for arena in list(self._shared.values()) if arena.free is free)
+        return min(max(1 << (total // _TINY_SLABS).bit_length(), HUGE_PAGE), self._pool.device.slab_bytes)
 
     def take(self, nbytes: int) -> Buffer | None:
         """A buffer in a slab that is there already, if any has room."""
         room = room_for(nbytes)
-        if room <= self.largest_shared:
-            place = self._free.take(room, PAGE if room >= PAGE_ALIGNED_FROM else ALIGNMENT)
-            if place is not None:
-                offset = place % _SPACING
-                arena = self._shared[place - offset]
-                return self._add(arena, Buffer(arena.slab, offset, nbytes, self._pool, place), room)
+        free = self._free_for(room)
+        if free and (place := free.take(room, PAGE if room >= PAGE_ALIGNED_FROM else ALIGNMENT)) is not None:
+            offset = place % _SPACING
+            arena = self._shared[place - offset]
+            return self._add(arena, Buffer(arena.slab, offset, nbytes, self._pool, place), room)
         wanted = self.size_for(room)
         fit = bisect_left(self._idle, (wanted,))
         if fit < len(self._idle) and self._idle[fit].reusable_bytes <= wanted + wanted // 8:
@@ -89,15 +104,15 @@ class Slabs:
 
     def take_from(self, slab: Slab, nbytes: int) -> Buffer:
         room = room_for(nbytes)
-        arena = self.begin(slab, shared=room <= self.largest_shared)
-        buffer = self._add(arena, Buffer(slab, 0, nbytes, self._pool, arena.origin), room)
+        arena = self.begin(slab, self._free_for(room))
+        buffer = self._add(arena, Buffer(slab, 0, nbytes, self._pool, arena.place(0)), room)
         self.open(arena)
         return buffer
 
-    def begin(self, slab: Slab, *, shared: bool) -> Arena:
+    def begin(self, slab: Slab, free: FreeRanges | None) -> Arena:
         """Start to use a slab, which counts as reserved already."""
-        arena = self.arenas[slab] = Arena(slab, next(self._numbers) * _SPACING if shared else None, slab.nbytes, False)
-        if arena.origin is not None:
+        arena = self.arenas[slab] = Arena(slab, free, next(self._numbers) * _SPACING, slab.nbytes)
+        if free:
             self._shared[arena.origin] = arena
         return arena
 
@@ -106,9 +121,8 @@ class Slabs:
         arena.buffers.remove(buffer)
         arena.occupied -= room
         self.padding -= room - buffer.nbytes
-        if arena.open:
-            assert buffer.place is not None
-            self._free.give(buffer.place, room)
+        if arena.open and arena.free:
+            arena.free.give(arena.origin + buffer.offset, room)
         if not arena.buffers:
             self.end(arena, time.monotonic())
 
@@ -119,9 +133,8 @@ class Slabs:
         arena.occupied -= base.room
         self.padding -= base.room - base.nbytes
         self._add(arena, prefix, prefix.room)
-        if arena.open and rest:
-            assert prefix.place is not None
-            self._free.give(prefix.place + prefix.room, rest)
+        if arena.open and arena.free and rest:
+            arena.free.give(arena.origin + prefix.offset + prefix.room, rest)
 
     def move(self, buffer: Buffer, to: Arena, offset: int) -> None:
         """Both arenas are closed. One that this empties is not kept for reuse."""
@@ -130,29 +143,27 @@ class Slabs:
         arena.occupied -= buffer.room
         to.buffers.add(buffer)
         to.occupied += buffer.room
-        buffer.slab, buffer.offset, buffer.place = to.slab, offset, None if to.origin is None else to.origin + offset
+        buffer.slab, buffer.offset, buffer.place = to.slab, offset, to.place(offset)
         if not arena.buffers:
             self.end(arena, -math.inf)
 
     def open(self, arena: Arena) -> None:
-        if arena.origin is not None and arena.is_whole and arena.buffers:
+        if arena.free and arena.is_whole and arena.buffers:
             arena.open = True
             for start, end in arena.gaps():
-                self._free.give(arena.origin + start, end - start)
+                arena.free.give(arena.origin + start, end - start)
 
     def close(self, arena: Arena) -> None:
-        if arena.open:
-            assert arena.origin is not None
+        if arena.open and arena.free:
             arena.open = False
             for start, _ in arena.gaps():
-                self._free.remove(arena.origin + start)
+                arena.free.remove(arena.origin + start)
 
     def end(self, arena: Arena, since: float) -> None:
         """It is empty, and idle since then."""
         self.close(arena)
         del self.arenas[arena.slab]
-        if arena.origin is not None:
-            del self._shared[arena.origin]
+        self._shared.pop(arena.origin, None)
         insort(self._idle, _Idle(arena.reserved if arena.is_whole else 0, next(self._numbers), since, arena))
 
     def withdraw_idle(self, before: float) -> tuple[list[Arena], float | None]:
@@ -160,6 +171,11 @@ class Slabs:
         arenas = [idle.arena for idle in self._idle if idle.since <= before]
         self._idle = [idle for idle in self._idle if idle.since > before]
         return arenas, min((idle.since for idle in self._idle), default=None)
+
+    def _free_for(self, room: int) -> FreeRanges | None:
+        if room > self._largest_shared:
+            return None
+        return self._tiny_free if room <= self._largest_tiny else self._free
 
     def _add(self, arena: Arena, buffer: Buffer, room: int) -> Buffer:
         arena.buffers.add(buffer)
