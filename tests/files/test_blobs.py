@@ -1,19 +1,19 @@
 """The expected bytes are put together here from protobuf's wire format."""
 
 import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tensorhold as th
 
-MEAN = Path(__file__).parents[3] / "shared/data/mean.binaryproto"
+
+def varint(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
 
 
 def field(number, payload):
-    assert len(payload) < 128
-    return bytes([number << 3 | 2, len(payload)]) + payload
+    return bytes([number << 3 | 2]) + varint(len(payload)) + payload
 
 
 def shape(*extents):
@@ -21,22 +21,22 @@ def shape(*extents):
 
 
 def legacy(*extents):
-    return b"".join(bytes([number << 3, extent]) for number, extent in enumerate(extents, 1))
+    return b"".join(bytes([number << 3]) + varint(extent) for number, extent in enumerate(extents, 1))
 
 
 def values(number, items):
     return field(number, np.array(items, "<f4" if number < 8 else "<f8").tobytes())
 
 
-@pytest.mark.skipif(not MEAN.exists(), reason="needs a real Caffe mean image, which is not in the repository")
-def test_a_real_mean_image_has_its_known_values(host_store, tmp_path):
-    host_store.load(MEAN)
+def test_a_mean_image_as_caffe_writes_it_is_loaded_and_saved(host_store, tmp_path):
+    mean = np.random.default_rng(0).uniform(0, 255, (1, 3, 256, 256)).astype("f4")
+    (tmp_path / "mean.binaryproto").write_bytes(legacy(*mean.shape) + values(5, mean))
+    host_store.load(tmp_path / "mean.binaryproto")
     host_store.save(tmp_path / "again.binaryproto")
     host_store.load(tmp_path / "again.binaryproto")
-    for mean in (host_store["mean"], host_store["again"]):
-        assert (mean.shape, mean.layout, mean.dtype) == ((1, 3, 256, 256), "NCHW", np.float32)
-        assert (mean[0, 0, 0, 0], mean[-1, -1, -1, -1]) == (124, 119)
-        assert (mean.asum(), mean.sumsq()) == pytest.approx((23311896, 2782459044), rel=1e-7)
+    for tensor in (host_store["mean"], host_store["again"]):
+        assert tensor.layout == "NCHW"
+        np.testing.assert_array_equal(tensor.copy_to_host(), mean, strict=True)
 
 
 @pytest.mark.parametrize(

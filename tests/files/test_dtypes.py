@@ -87,6 +87,16 @@ def test_torch_gets_back_what_it_put_as_a_view_by_dlpack_and_in_a_file(host_stor
         assert torch.equal(found.view(torch.uint8), bits.T)
 
 
+@pytest.mark.gpu
+def test_cupy_views_every_type_and_puts_it_back(server_on, door, every_type):
+    with th.connect(server_on("cuda:0"), transport=door) as store:
+        store.load(every_type, prefix="file/", owned=True)
+        for code, view in store.view_many("file/", "cupy").items():
+            expected = store.get(f"file/{code}")
+            assert (view.dtype, view.shape) == (expected.dtype, expected.shape)
+            assert store.put("again", view[::2], owned=True).copy_to_host().tobytes() == expected[::2].tobytes(), code
+
+
 def test_packed_elements_move_whole(store, every_type):
     store.load(every_type)
     for code in PACKED:

@@ -226,3 +226,12 @@ def test_an_open_file_or_a_folder_in_place_of_a_path_is_explained(local_store, t
         local_store.save(tmp_path)
     with (tmp_path / "x.npy").open("wb+") as file, pytest.raises(th.InvalidArgumentError, match="takes a path"):
         local_store.load(file)
+
+
+def test_the_saved_version_counts_a_deleted_member(host_store, tmp_path):
+    host_store.put_many({"a": [1], "b": [2]}, prefix="m/")
+    before = host_store.save(tmp_path / "m.npz", prefix="m/")
+    host_store.delete("m/b")
+    after = host_store.save(tmp_path / "m.npz", prefix="m/")
+    assert after > before
+    assert host_store.save(tmp_path / "m.npz", prefix="m/", if_version=after) == after

@@ -57,7 +57,7 @@ def save(
                 tensors.append(Outgoing(info.name[len(prefix) :], spec, dict(info.metadata), pieces))
             write(file, tensors)
         names = list(dict.fromkeys(info.name for info in head.tensors))
-        return Transfer(names, sum(sizes), max(info.version for info in head.tensors))
+        return Transfer(names, sum(sizes), head.version)
 
     file = as_path(path)
     with attempt("save", str(file)):
