@@ -90,3 +90,10 @@ def test_a_gpu_that_others_cannot_map_says_so_and_is_viewed_in_host_memory(emula
         np.testing.assert_array_equal(tensor.view("torch").numpy(), array)
         assert cause in server.log
         assert not emulator.contexts()
+
+
+@pytest.mark.emulated(exclusive=True, mps=True)
+def test_under_mps_an_exclusive_gpu_still_lends_its_memory(emulator):
+    with th.embedded(device="cuda:0") as store:
+        assert store.put("t", np.arange(5)).view("cupy").get().tolist() == [0, 1, 2, 3, 4]
+    assert "cuMemImportFromShareableHandle" in [call.name for call in emulator.calls()]
