@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from tensorhold._shared.channels import channel_axis
 from tensorhold._shared.dtypes import (
     BOOL,
     FLOAT16,
@@ -23,7 +24,6 @@ from tensorhold._shared.dtypes import (
     is_number,
 )
 from tensorhold._shared.errors import InvalidArgumentError
-from tensorhold._shared.spec import Spec
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pins
@@ -145,21 +145,6 @@ def for_reorder(
     else:
         factors, terms = (cast(np.array(table, FLOAT64), _float_for(given, dtype)) for table in tables)
     return Affine(factors, terms), channel
-
-
-def channel_axis(spec: Spec, *counts: int) -> int | None:
-    """The axis that tables of these lengths run along, or None for scalars. Refuses lengths that fit neither."""
-    if max(counts) <= 1:
-        return None
-    axis = spec.axis("C") if spec.layout else 1
-    if axis >= len(spec.shape):
-        raise InvalidArgumentError(f"shape {spec.shape} has no channels, so scale and bias must be scalars")
-    for count in counts:
-        if count not in (0, 1, spec.shape[axis]):
-            raise InvalidArgumentError(
-                f"it has {spec.shape[axis]} channels, and scale or bias has {count} values: give one, or one each"
-            )
-    return axis
 
 
 def _float_for(*dtypes: DType) -> DType:

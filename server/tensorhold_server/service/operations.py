@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tensorhold._shared import wire
+from tensorhold._shared.channels import channel_axis
 from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
 from tensorhold._shared.layout import Layout
 from tensorhold._shared.messages import OPS, parse_dtype, parse_scalar
@@ -110,7 +111,7 @@ def _reorder(pins: Pins, request: pb.ReorderRequest, src: Operand, pool: Pool, i
         spec = spec.with_dtype(parse_dtype(request.dtype, 1))
     elif (request.scale or request.bias) and spec.dtype.kind in "iub":
         raise InvalidArgumentError(f"it holds {spec.dtype}, so scale and bias need a dtype, such as 'float32'")
-    numbers.channel_axis(src.spec, len(request.scale), len(request.bias))  # before parsing what may be millions
+    channel_axis(src.spec, len(request.scale), len(request.bias))  # before parsing what may be millions
     scale, bias = ([] if is_diff else list(map(parse_scalar, each)) for each in (request.scale, request.bias))
     affine, channel = numbers.for_reorder(pins, src, spec.dtype, scale, bias)
     return moves.reorder(pins, src, spec, pool, order=order, affine=affine, channel=channel)
