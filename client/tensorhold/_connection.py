@@ -8,6 +8,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
@@ -35,6 +36,8 @@ class Connection:
         # Unfinished business that the next call must see the effect of. Each takes itself off when done, and
         # may return the seconds that it took, if those count towards that call's timeout.
         self.backlog: dict[Callable[[], float | None], None] = {}
+        # A check that comes before each of the user's calls, once the server has been reached.
+        self.preflight: Callable[[Transport, InfoResponse], None] | None = None
         self.on_close: list[Callable[[], None]] = []
         self.after_close: Callable[[], None] = lambda: None
         self._transport: Transport | None = None
@@ -55,7 +58,9 @@ class Connection:
         return self.attempt(lambda transport: transport.name, repeatable=True)
 
     def run(self, action: Callable[[Transport], Result], *, repeatable: bool, patience: float | None = None) -> Result:
-        """Finish the backlog, then `attempt`."""
+        """Finish the backlog, then `attempt`, with the preflight check."""
+        if self.preflight:
+            action = partial(self._after_preflight, self.preflight, action)
         spent = sum([settle() or 0 for settle in list(self.backlog)]) if self.backlog else 0
         return self.attempt(action, repeatable=repeatable, patience=patience, spent=spent)
 
@@ -127,6 +132,15 @@ class Connection:
         if transport:
             transport.close()
         self.after_close()
+
+    def _after_preflight(
+        self,
+        preflight: Callable[[Transport, InfoResponse], None],
+        action: Callable[[Transport], Result],
+        transport: Transport,
+    ) -> Result:
+        preflight(transport, self.server)
+        return action(transport)
 
     def _dial(self) -> Transport:
         with self._dialing:

@@ -97,6 +97,15 @@ def test_views_outlive_the_server_and_handles_find_its_successor(door):
         assert (tensor.sum(), store.transport, view.sum()) == (4, door, 1 << 20)
 
 
+def test_a_restart_is_noticed_with_no_idle_line_to_fail_first():
+    with Server() as server, server.connect("local") as store, store.watch():  # the watch takes the only line
+        instance = store._connection.server.instance
+        server.kill()
+        server.start()
+        store.put("t", [1])
+        assert store._connection.server.instance != instance
+
+
 def test_a_write_that_may_have_happened_is_reported_and_not_repeated(door):
     program = """
         tensor = th.connect(sys.argv[1], transport=sys.argv[2])["t"]

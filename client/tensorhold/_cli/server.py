@@ -39,7 +39,7 @@ def info(server: Server, as_json: Json = False) -> None:
 
 
 def flush(server: Server, as_json: Json = False) -> None:
-    """Wait until every commit so far is on disk."""
+    """Wait until every write so far is on disk."""
     with server.connect() as store:
         version = store.flush()
     if as_json:

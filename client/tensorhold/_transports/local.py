@@ -54,6 +54,7 @@ class LocalTransport(Transport):
         self._idle: list[Line] = []
         self._lines: WeakSet[Line] = WeakSet()  # each belongs to `_idle` or to an exchange, and closes if that drops it
         self._closed = False
+        self._socket_file: tuple[int, int] | None = None  # its inode and time, which a restarted server changes
 
     @property
     def binds_owner(self) -> bool:
@@ -122,11 +123,17 @@ class LocalTransport(Transport):
             line.socket.setblocking(False)  # a server with a full backlog is tried again, as one that is away is
             line.socket.connect(self.path)
             line.socket.setblocking(True)
+            found = os.stat(self.path)
         except OSError as error:
             line.close()
             if isinstance(error, PermissionError):
                 raise AuthError(f"this user may not open {self.path}: see the server's --socket-mode") from None
             raise NotSentError(f"no server answers at {self.path}: {error.strerror or error}") from None
+        socket_file = found.st_ino, found.st_mtime_ns
+        self._socket_file = self._socket_file or socket_file
+        if socket_file != self._socket_file:  # dial again, to learn the new server's instance and devices
+            line.close()
+            raise NotSentError(f"the server at {self.path} has restarted")
         return line
 
 
