@@ -51,7 +51,9 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, machine):
     run(script, tmp_path, machine)
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "tests/cuda_emulator/README.md"], ids=lambda path: path.stem
+)
 def test_a_pages_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", re.sub(r"(?s)```.*?```|`.*?`", "", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,4 +1,5 @@
-// What the driver's files share. Each section names the file that defines it.
+// What the driver's files share. Each section names the file that defines it. The other two are
+// copies.cpp, for copies and memsets, and kernels.cpp, for modules and launches.
 #pragma once
 
 #include <cuda.h>
@@ -83,7 +84,7 @@ void synchronize_gpu(int gpu);
 // Called by whatever the manual calls "potentially unsafe" during a capture.
 void forbid_during_strict_capture();
 
-// ---- faults.cpp
+// ---- faults.cpp: stray accesses
 
 // Runs queued work. A stray access or a call to `fault` ends it, and poisons the process.
 void run_guarded(const Body &work);
