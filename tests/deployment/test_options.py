@@ -113,7 +113,7 @@ def test_two_servers_with_default_options_save_apart_and_say_where():
             server.connect().put("port", [cards.split_address(server.address)[1]])
             assert server.stop() == 0
             folder = Path(os.environ["XDG_DATA_HOME"], "tensorhold", server.address.split(":")[1])
-            assert f"data_dir={folder} token_in={folder}/token" in server.log
+            assert {f"data_dir={folder}", f"token_in={folder}/token"} <= set(server.log.split())
             assert list(folder.rglob("*.safetensors"))
 
 
