@@ -16,7 +16,8 @@ def frames(number: int) -> np.ndarray:
 
 def camera(store: th.Store) -> None:
     for number in range(BATCHES):
-        store.put(f"frames/{number}", frames(number), layout="NHWC", ttl=60)  # unclaimed frames go by themselves
+        # Frames need not wait for the disk, and unclaimed ones go by themselves.
+        store.put(f"frames/{number}", frames(number), layout="NHWC", persist=False, ttl=60)
 
 
 def main() -> None:

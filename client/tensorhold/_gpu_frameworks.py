@@ -4,7 +4,7 @@ import importlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,10 @@ class CuPy(Framework):
         return int(self.module.cuda.runtime.getDevice())
 
     def on(self, ordinal: int) -> AbstractContextManager[object]:
+        if ordinal == self.current_ordinal():
+            # CuPy gives a thread its context only once, so one that was pushed and popped would leave it with none.
+            self.module.cuda.runtime.setDevice(ordinal)
+            return nullcontext()
         # CuPy's own way ends by selecting the thread's earlier GPU, by default 0, which makes a context there.
         with suppress(FailedPreconditionError):  # the driver's bindings are missing
             return gpus()[ordinal].current()

@@ -64,6 +64,7 @@ class GpuMapping:
         else:
             slab = _slabs.get(key) or _slabs.setdefault(key, _Slab(fd, lent))
         self._mapping, self.gpu = slab.mapping, slab.mapping.gpu
+        self.dependents: list[object] = []  # which last as long as it does
         self.close = Finalizer(step(_dropped.append, _Loan(slab, pin)), step(_end_dropped_loans))
         _end_dropped_loans()  # any that a graph capture held up
 

@@ -32,6 +32,7 @@ class HostMapping:
         except OSError as error:
             raise OutOfMemoryError(f"cannot map a loan: {error.strerror}. Too many views may be open") from None
         self._fd, self._offset, self._nbytes, self._shared = fd, offset, nbytes, shared
+        self.dependents: list[object] = []  # which last as long as it does
         self._bytes: dict[bool, weakref.ref[Any]] = {}
 
     def array(self, offset: int, dtype: DType, shape: Shape, kind: str) -> Any:

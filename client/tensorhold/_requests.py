@@ -60,16 +60,18 @@ class Life(NamedTuple):
     ttl: float | None = None
     owned: bool = False
     metadata: Mapping[str, str] | None = None
+    persist: bool = True
 
     def message(self) -> Attributes | None:
-        if self.ttl is None and not self.owned and not self.metadata:
+        if self.ttl is None and not self.owned and not self.metadata and self.persist:
             return None
         if len(self.metadata or ()) > limits.METADATA_BYTES:
             raise InvalidArgumentError(f"metadata has at most {limits.METADATA_BYTES} bytes, and this has more keys")
         for key, text in (self.metadata or {}).items():
             if not isinstance(key, str) or not isinstance(text, str):
                 raise InvalidArgumentError(f"metadata maps strings to strings, not {key!r} to {type(text).__name__}")
-        return Attributes(metadata=self.metadata, ttl_seconds=self.ttl, owner=_ownership.owner() if self.owned else "")
+        owner = _ownership.owner() if self.owned else ""
+        return Attributes(metadata=self.metadata, ttl_seconds=self.ttl, owner=owner, transient=not self.persist)
 
 
 def text(value: Any, role: str = "a name") -> str:

@@ -46,7 +46,8 @@ class Store:
     """A server's tensors, by name. It is thread-safe, and survives fork, pickling and a server's restart.
 
     `if_version` makes a write a compare-and-swap (0: the name must not exist), and guards a read. `ttl` is in
-    seconds. An `owned` value goes when this process does.
+    seconds. An `owned` value goes when this process does. One with `persist=False` costs no disk, and goes when the
+    server stops.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -84,12 +85,15 @@ class Store:
         live: bool = False,
         ttl: float | None = None,
         owned: bool = False,
+        persist: bool = True,
         metadata: Mapping[str, str] | None = None,
         exist_ok: bool = False,
     ) -> Tensor:
         """A tensor of zeros, with its memory reserved. With `exist_ok`, an existing one of this spec will do."""
         with attempt("create", _requests.text(name)):
-            request = _requests.create(name, shape, dtype, layout, device, live, Life(ttl, owned, metadata), exist_ok)
+            request = _requests.create(
+                name, shape, dtype, layout, device, live, Life(ttl, owned, metadata, persist), exist_ok
+            )
         return self._owning(owned, self._connection.call("Create", request, owned=owned).tensor)
 
     def put(
@@ -106,6 +110,7 @@ class Store:
         live: bool = False,
         ttl: float | None = None,
         owned: bool = False,
+        persist: bool = True,
         metadata: Mapping[str, str] | None = None,
     ) -> Tensor:
         """Create or replace a tensor whole, keeping nothing of the old value.
@@ -113,7 +118,7 @@ class Store:
         `layout` describes the array; `store_as` and `dtype` convert it on the way in. `shape` is the logical
         shape of an array that arrives blocked. A Tensor brings its layout and, unless new is given, its metadata.
         """
-        upload = _uploads.putting(Life(ttl, owned, metadata), device, live, store_as, dtype)
+        upload = _uploads.putting(Life(ttl, owned, metadata, persist), device, live, store_as, dtype)
         _uploads.declare_one(self._connection, upload, name, array, dtype, layout, shape, if_version)
         return Tensor(Latest(self._connection, upload.send(self._connection).tensor))
 
@@ -179,10 +184,13 @@ class Store:
         if_version: int | None = None,
         ttl: float | None = None,
         owned: bool = False,
+        persist: bool = True,
         metadata: Mapping[str, str] | None = None,
     ) -> Tensor:
         """Replace `dst`, which `if_version` applies to, in constant time: they share memory until one is written."""
-        return self._copy(src, _requests.target(_requests.text(dst), if_version, Life(ttl, owned, metadata)), False)
+        return self._copy(
+            src, _requests.target(_requests.text(dst), if_version, Life(ttl, owned, metadata, persist)), False
+        )
 
     def rename(self, src: str, dst: str, *, if_version: int | None = None) -> Tensor:
         """Move a value to `dst`, which `if_version` applies to, replacing what was there."""
@@ -223,6 +231,7 @@ class Store:
         live: bool = False,
         ttl: float | None = None,
         owned: bool = False,
+        persist: bool = True,
         metadata: Mapping[str, str] | None = None,
     ) -> int:
         """Put all of the arrays at one version, which is returned, or none. Tied arrays are stored once.
@@ -230,7 +239,7 @@ class Store:
         `replace` also deletes the prefix's other names. `if_version` is compared with the `version` that
         `get_many` gives for the prefix, or with no prefix for these names. `layout` may be given by key.
         """
-        life = Life(ttl, owned, metadata)
+        life = Life(ttl, owned, metadata, persist)
         upload = _uploads.putting(
             life, device, live, store_as, dtype, prefix=prefix, replace=replace, if_version=if_version
         )
@@ -330,7 +339,10 @@ class Store:
         return parse_server_info(self._connection.call("Info", pb.InfoRequest()))
 
     def flush(self) -> int:
-        """Return once every earlier commit is on disk, with the version saved."""
+        """Return once every earlier write is on disk, with the version saved.
+
+        It matters under `--sync background`, and for writes through live views.
+        """
         version: int = self._connection.call("Flush", pb.FlushRequest()).version
         return version
 

@@ -113,6 +113,7 @@ class Tensor(Arithmetic):
         into: str | None = None,
         ttl: float | None = None,
         owned: bool = False,
+        persist: bool = True,
         metadata: Mapping[str, str] | None = None,
         if_version: int | None = None,
     ) -> "Tensor":
@@ -120,7 +121,9 @@ class Tensor(Arithmetic):
 
         The result is stored as `into`, which `if_version` then applies to, or else lasts as long as its handle.
         """
-        request = _requests.reshape(*self._deriving(into, Life(ttl, owned, metadata), if_version), shape, layout, False)
+        request = _requests.reshape(
+            *self._deriving(into, Life(ttl, owned, metadata, persist), if_version), shape, layout, False
+        )
         return self._transform("Reshape", request)
 
     def reshape_(self, shape: ShapeLike, *, layout: str | None = None, if_version: int | None = None) -> Self:
@@ -143,6 +146,7 @@ class Tensor(Arithmetic):
         into: str | None = None,
         ttl: float | None = None,
         owned: bool = False,
+        persist: bool = True,
         metadata: Mapping[str, str] | None = None,
         if_version: int | None = None,
     ) -> "Tensor":
@@ -151,7 +155,7 @@ class Tensor(Arithmetic):
         `scale` and `bias` are numbers, or one for each channel; on integers they need `dtype`. The result is
         stored as `reshape`'s is.
         """
-        places = self._deriving(into, Life(ttl, owned, metadata), if_version)
+        places = self._deriving(into, Life(ttl, owned, metadata, persist), if_version)
         request = _requests.reorder(*places, layout, axes, dtype, *self._channel_tables(scale, bias), device)
         return self._transform("Reorder", request)
 
@@ -183,6 +187,7 @@ class Tensor(Arithmetic):
         into: str | None = None,
         ttl: float | None = None,
         owned: bool = False,
+        persist: bool = True,
         metadata: Mapping[str, str] | None = None,
         if_version: int | None = None,
     ) -> Any:
@@ -190,12 +195,12 @@ class Tensor(Arithmetic):
 
         The ops are sum, prod, mean, var, std, min, max, argmin, argmax, asum and sumsq.
         """
-        life = Life(ttl, owned, metadata)
+        life = Life(ttl, owned, metadata, persist)
         if into is not None:
             request = _requests.reduce(*self._deriving(into, life, if_version), op, axis, keepdims, ddof)
             return self._derive(request.into, lambda: _downloads.reduced(self._connection, request).tensors[0])
         if life != Life():
-            raise InvalidArgumentError("ttl, owned and metadata are for a stored result: give into= too")
+            raise InvalidArgumentError("ttl, owned, persist and metadata are for a stored result: give into= too")
         request = _requests.reduce(self._ref(if_version), None, op, axis, keepdims, ddof)
         (info,), arrays, _ = _downloads.reduced(self._connection, request)
         self._seen(info)

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, TypeAlias
 
-from tensorhold import _downloads, _gpu, _mappings, _requests
+from tensorhold import _downloads, _gpu, _live_views, _mappings, _requests
 from tensorhold._connection import Connection
-from tensorhold._downloads import COPY_TO_HOST, Download
+from tensorhold._downloads import COPY_TO_HOST, Download, Head
 from tensorhold._kinds import check_kind, copied_as_kind, on_gpu
 from tensorhold._shared.errors import FailedPreconditionError, quote
 from tensorhold._transports import Transport
@@ -39,11 +39,7 @@ def views(connection: Connection, request: pb.CopyToHostRequest, kind: str, devi
                     tensors, arrays, version = _downloads.copied(call, COPY_TO_HOST, head)
                     break
                 if _can_map(head.loan, kind):
-                    lent = zip(
-                        _mappings.places(head.loan, _mappings.map_loan(head.loan, call.fds)), head.specs, strict=True
-                    )
-                    arrays = [mapping.array(offset, spec.dtype, spec.shape, kind) for (mapping, offset), spec in lent]
-                    return Download(head.tensors, arrays, head.version)
+                    return _mapped(connection, request, head, call.fds, kind)
         if lends:
             _refuse_live(tensors)
         for array in arrays if kind == "numpy" and not copy else ():
@@ -72,6 +68,16 @@ def _can_map(loan: Loan, kind: str) -> bool:
     return kind == "numpy" or all(
         _gpu.mappable(uuid, kind) for uuid in {lent.gpu_uuid for lent in loan.mappings} - {b""}
     )
+
+
+def _mapped(connection: Connection, request: pb.CopyToHostRequest, head: Head, fds: list[int], kind: str) -> Download:
+    assert head.loan is not None
+    mappings = _mappings.map_loan(head.loan, fds)
+    if any(each.shared for each in head.loan.mappings):
+        _live_views.track(connection, request, head, fds, mappings)
+    lent = zip(_mappings.places(head.loan, mappings), head.specs, strict=True)
+    arrays = [mapping.array(offset, spec.dtype, spec.shape, kind) for (mapping, offset), spec in lent]
+    return Download(head.tensors, arrays, head.version)
 
 
 def _refuse_live(copied: Sequence[TensorInfo]) -> None:

@@ -12,7 +12,7 @@ import pytest
 import tensorhold as th
 from tests import cuda_emulator, needs, oracle
 from tests.oracle import assert_same_bits, noise, sample
-from tests.servers import eventually, nothing_is_pinned, python
+from tests.servers import Server, eventually, nothing_is_pinned, python
 
 DTYPES = [*oracle.NUMBERS, np.dtype("complex64"), np.dtype("complex128")]
 LARGE = (700, 300)  # of float32, enough to be copied into a loan
@@ -179,7 +179,8 @@ def test_a_process_that_cannot_use_the_gpu_is_offered_host_memory(emulator):
         assert run(code, store.address, "no bindings") == "(1, 0) True"
         assert run(code, store.address, "no GPU", CUDA_VISIBLE_DEVICES="") == "(1, 0) True"
         for status in (2, 46):  # the GPU is full, or another process has it to itself
-            emulator.inject("cuDevicePrimaryCtxRetain", *[status] * 9)
+            emulator.inject("cuDevicePrimaryCtxRetain", status)
+            emulator.inject("cudaSetDevice", status)
             assert store["t"].__dlpack_device__() == (1, 0)
 
 
@@ -336,3 +337,14 @@ def test_the_frameworks_errors_come_as_ours(emulator, cupy):
         for call in (lambda: store.put("u", x), lambda: tensor.view("cupy")):
             with pytest.raises(th.FailedPreconditionError, match="Illegal"):
                 call()
+
+
+@pytest.mark.emulated
+def test_a_live_view_on_a_gpu_is_reported_stale_after_a_restart(emulator, tmp_path):
+    with Server("--device", "cuda:0", "--data-dir", tmp_path) as server, server.connect("local") as store:
+        view = store.put("t", [7], live=True).view("cupy")
+        server.stop()
+        server.start()
+        with pytest.raises(th.FailedPreconditionError, match="live tensor 't' is stale"):
+            store.info()
+        assert store.view("t", "cupy").item() == view.item() == 7

@@ -8,7 +8,7 @@ import pytest
 import tensorhold as th
 from tests import needs
 from tests.oracle import assert_same_bits, sample
-from tests.servers import eventually
+from tests.servers import Server, eventually
 
 
 @pytest.mark.parametrize("count", [10, 1_000_000])
@@ -173,3 +173,31 @@ def test_a_snapshot_has_its_groups_version_and_each_tensor_its_own(host_store):
     for snapshot in (host_store.get_many("m/"), host_store.view_many("m/")):
         assert (snapshot.version, snapshot.infos["a"].version) == (host_store.info().version, written)
     assert (host_store.view_many(["m/a"]).version, host_store.view_many("none/").version) == (written, 0)
+
+
+def test_a_restart_that_leaves_a_live_view_stale_is_reported_once(tmp_path):
+    with Server("--data-dir", tmp_path) as server, server.connect("local") as store, server.connect("local") as other:
+        saved = store.create("saved", 1, "int64", live=True)
+        views = [saved.view(), saved.diff.view(), other.view("saved")]
+        other.create("dropped", 1, live=True, persist=False).view()
+        stale = store.create("passing", 1, live=True, persist=False).view()
+        server.stop()
+        server.start()
+        assert "dropped" not in other
+        other.create("passing", 1, live=True, persist=False)
+        with pytest.raises(th.FailedPreconditionError, match=r"live tensor 'passing' is stale.*View it again"):
+            saved += 1
+        saved += 1
+        assert [view[0] for view in (*views, stale)] == [1, 0, 1, 0]
+
+
+def test_a_value_that_is_not_to_persist_goes_with_the_server(tmp_path):
+    with Server("--data-dir", tmp_path) as server, server.connect() as store:
+        kept, passing = store.put("kept", [1, 2]), {"persist": False}
+        store.put("put", [1], **passing), store.put_many({"many": [1]}, **passing), store.create("new", 1, **passing)
+        store.copy("kept", "copy", **passing), kept.sum(into="sum", **passing)
+        kept.reshape(2, into="reshaped", **passing), kept.reorder(into="reordered", **passing)
+        assert len(store) == 8
+        server.stop()
+        server.start()
+        assert list(store) == ["kept"]
