@@ -7,7 +7,6 @@ behind a fence, which a thread waits for.
 import math
 import os
 import sys
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from tensorhold._shared.dtypes import Array, DType
 from tensorhold._shared.errors import FailedPreconditionError, OutOfRangeError, TensorholdError
 from tensorhold._shared.finalizers import Finalizer, step
 from tensorhold._shared.spec import Shape
+from tensorhold._shared.threads import start_daemon
 from tensorhold.v1.tensor_pb2 import Loan
 
 
@@ -124,7 +124,7 @@ def _fenced() -> SimpleQueue[_Fenced]:
                 _wait(*queue.get())
 
     queue: SimpleQueue[_Fenced] = SimpleQueue()
-    threading.Thread(target=end_loans, name="tensorhold-gpu-loans", daemon=True).start()
+    start_daemon("tensorhold GPU loans", end_loans)
     return queue
 
 

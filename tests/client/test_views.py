@@ -192,12 +192,14 @@ def test_a_restart_that_leaves_a_live_view_stale_is_reported_once(tmp_path):
 
 
 def test_a_value_that_is_not_to_persist_goes_with_the_server(tmp_path):
-    with Server("--data-dir", tmp_path) as server, server.connect() as store:
+    with Server("--data-dir", tmp_path / "data") as server, server.connect() as store:
         kept, passing = store.put("kept", [1, 2]), {"persist": False}
         store.put("put", [1], **passing), store.put_many({"many": [1]}, **passing), store.create("new", 1, **passing)
         store.copy("kept", "copy", **passing), kept.sum(into="sum", **passing)
         kept.reshape(2, into="reshaped", **passing), kept.reorder(into="reordered", **passing)
-        assert len(store) == 8
+        np.save(tmp_path / "file.npy", [1])
+        store.load(tmp_path / "file.npy", **passing)
+        assert len(store) == 9
         server.stop()
         server.start()
         assert list(store) == ["kept"]

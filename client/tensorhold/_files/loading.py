@@ -37,6 +37,7 @@ def load(
     live: bool = False,
     ttl: float | None = None,
     owned: bool = False,
+    persist: bool = True,
     metadata: Mapping[str, str] | None = None,
     progress: Progress | None = None,
 ) -> Transfer:
@@ -49,7 +50,7 @@ def load(
     with ExitStack() as stack:
         tensors = _with_metadata(_named(_paths(paths), name, variant, stack), metadata)
         shared = common(tensor.metadata for tensor in tensors.values())
-        life = Life(ttl, owned, shared)
+        life = Life(ttl, owned, shared, persist)
         upload = _uploads.putting(
             life, device, live, store_as, dtype, prefix=prefix, replace=replace, if_version=if_version
         )
