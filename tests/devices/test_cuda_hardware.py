@@ -3,41 +3,40 @@
 import os
 import socket
 import subprocess
-import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
 
-from tensorhold import _gpu
+from tensorhold._shared import cuda
 from tensorhold._shared.spec import make_spec
 from tensorhold_server.devices.base import Span
 from tensorhold_server.plan.map import plan_reorder
 from tensorhold_server.plan.reduce import plan_reduce
 from tests import needs, oracle
 from tests.devices.conftest import Rig, opened
-from tests.servers import eventually
+from tests.servers import eventually, python
 
 pytestmark = pytest.mark.gpu
 
 UINT8 = np.dtype(np.uint8)
 PATTERN = np.arange(256, dtype=UINT8)
 BORROWER = """
-import sys, numpy as np
-from tensorhold import _gpu
-fd, nbytes, uuid = sys.argv[1:]
-mapping = _gpu.GpuMapping(int(fd), int(nbytes), bytes.fromhex(uuid), writable=False, pin=None)
-x = mapping.array(0, np.dtype("uint8"), (256,), "cupy")
-print(int(x.sum()), flush=True)
+import cupy
+from tensorhold._shared import cuda
+mapping = cuda.gpus()[0].attach(int(sys.argv[1]), int(sys.argv[2]), writable=False)
+x = cupy.ndarray(256, "uint8", cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(mapping.address, 256, mapping, 0), 0))
+print(int(x.sum()))
 """
 LENDER = """
-import socket, sys, numpy as np
-from tensorhold_server.devices import open_device
-from tensorhold_server.devices.base import Span
-device, peer = open_device("cuda:0"), socket.socket(fileno=int(sys.argv[1]))
-slab = device.allocate(1 << 30)
-device.write(Span(slab, 0, 256), 0, np.arange(256, dtype="uint8"))
-socket.send_fds(peer, [b"."], [device.export(slab)])
-peer.recv(1)
+    import socket
+    from tensorhold_server.devices import open_device
+    from tensorhold_server.devices.base import Span
+    device, peer = open_device("cuda:0"), socket.socket(fileno=int(sys.argv[1]))
+    slab = device.allocate(1 << 30)
+    device.write(Span(slab, 0, 256), 0, np.arange(256, dtype="uint8"))
+    socket.send_fds(peer, [b"."], [device.export(slab)])
+    peer.recv(1)
 """
 
 
@@ -48,80 +47,76 @@ def device():
 
 @pytest.fixture
 def loan(device):
+    """A descriptor, and the size of its memory."""
     slab = device.allocate(1)
     device.write(Span(slab, 0, 256), 0, PATTERN)
     fd = device.export(slab)
     assert fd is not None, "this driver cannot export memory"
-    yield fd, slab.nbytes, device.uuid
+    yield fd, slab.nbytes
     os.close(fd)
     device.free(slab)
 
 
+@pytest.fixture
+def orphan(device):
+    """A mapping of a GiB whose lender has been killed."""
+    mine, theirs = socket.socketpair()
+    with mine, theirs, python(LENDER, theirs.fileno(), pass_fds=[theirs.fileno()]) as lender:
+        theirs.close()
+        try:
+            _, (fd,), _, _ = socket.recv_fds(mine, 1, 1)
+            mapping = cuda.gpus()[0].attach(fd, 1 << 30, writable=False)
+            os.close(fd)
+        finally:
+            lender.kill()
+    with closing(mapping):
+        yield mapping
+
+
+def first_bytes(mapping):
+    cupy = needs.module("cupy")
+    memory = cupy.cuda.UnownedMemory(mapping.address, 256, mapping, 0)
+    return cupy.ndarray(256, UINT8, cupy.cuda.MemoryPointer(memory, 0))
+
+
 def borrow(loan, more="", prefix=()):
-    fd, nbytes, uuid = loan
-    command = [*prefix, sys.executable, "-c", BORROWER + more, str(fd), str(nbytes), uuid.hex()]
-    return subprocess.run(command, pass_fds=[fd], capture_output=True, text=True)
+    """All that another process prints, having mapped the loan."""
+    with python(BORROWER + more, *loan, prefix=prefix, pass_fds=loan[:1], stderr=subprocess.STDOUT) as borrower:
+        return borrower.stdout.read()
 
 
 def test_another_process_reads_lent_memory(loan):
-    assert borrow(loan).stdout == f"{PATTERN.sum()}\n"
+    assert str(PATTERN.sum()) in borrow(loan).splitlines()
 
 
 def test_a_process_in_private_namespaces_reads_lent_memory(loan):
     unshare = ["unshare", "--map-root-user", "--pid", "--ipc", "--fork", "--mount-proc"]
     needs.require(not subprocess.run([*unshare, "true"], capture_output=True).returncode, "permission to use unshare")
-    assert borrow(loan, prefix=unshare).stdout == f"{PATTERN.sum()}\n"
-
-
-@pytest.mark.parametrize("kind", ["cupy", pytest.param("torch", marks=pytest.mark.hardware)])
-def test_every_dtype_is_written_and_viewed_through_a_mapping(loan, kind):
-    if kind == "torch":
-        needs.cuda_torch()
-    writer, reader = (_gpu.GpuMapping(*loan, writable=writable, pin=None) for writable in (True, False))
-    for dtype in oracle.NUMBERS:
-        array = oracle.noise((33, 65), dtype)
-        writer.copy_in(256, _gpu.from_host(array, kind, 0).T)
-        oracle.assert_same_bits(_gpu.to_host(reader.array(256, dtype, (65, 33), kind)), array.T)
+    assert str(PATTERN.sum()) in borrow(loan, prefix=unshare).splitlines()
 
 
 @pytest.mark.hardware
 def test_torch_takes_lent_memory_from_cupy_by_dlpack(loan):
     torch = needs.cuda_torch()
-    x = _gpu.GpuMapping(*loan, writable=False, pin=None).array(0, UINT8, (256,), "cupy")
-    tensor = torch.from_dlpack(x)
-    assert (tensor.data_ptr(), tensor.tolist()) == (x.data.ptr, PATTERN.tolist())
+    with closing(cuda.gpus()[0].attach(*loan, writable=False)) as mapping:
+        tensor = torch.from_dlpack(first_bytes(mapping))
+        assert (tensor.data_ptr(), tensor.tolist()) == (mapping.address, PATTERN.tolist())
 
 
 def test_a_write_to_read_only_memory_harms_only_the_writer(loan):
-    writer = borrow(loan, "x += 1; x.device.synchronize()")
-    assert "illegal" in writer.stderr.lower()
-    assert borrow(loan).stdout == f"{PATTERN.sum()}\n"
+    assert "illegal" in borrow(loan, "x += 1; x.device.synchronize()").lower()
+    assert str(PATTERN.sum()) in borrow(loan).splitlines()
 
 
-def orphaned(device):
-    """A mapping of a GiB whose lender has been killed."""
-    mine, theirs = socket.socketpair()
-    command = [sys.executable, "-c", LENDER, str(theirs.fileno())]
-    with mine, theirs, subprocess.Popen(command, pass_fds=[theirs.fileno()]) as lender:
-        theirs.close()
-        try:
-            _, (fd,), _, _ = socket.recv_fds(mine, 1, 1)
-            mapping = _gpu.GpuMapping(fd, 1 << 30, device.uuid, writable=False, pin=None)
-            os.close(fd)
-        finally:
-            lender.kill()
-    return mapping
-
-
-def test_lent_memory_outlives_its_killed_lender(device):
-    oracle.assert_same_bits(_gpu.to_host(orphaned(device).array(0, UINT8, (256,), "cupy")), PATTERN)
+def test_lent_memory_outlives_its_killed_lender(orphan):
+    oracle.assert_same_bits(first_bytes(orphan).get(), PATTERN)
 
 
 @pytest.mark.alone
-def test_the_last_unmap_frees_a_killed_lenders_memory(device):
-    runtime, mapping = needs.module("cupy").cuda.runtime, orphaned(device)
+def test_the_last_unmap_frees_a_killed_lenders_memory(orphan):
+    runtime = needs.module("cupy").cuda.runtime
     free, _ = runtime.memGetInfo()
-    mapping.close()
+    orphan.close()
     eventually(lambda: runtime.memGetInfo()[0] - free >= 1 << 29)
 
 

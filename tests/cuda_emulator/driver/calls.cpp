@@ -76,6 +76,7 @@ CUresult describe(CUresult status, const char **text) {
         {1, "invalid argument"},
         {2, "out of memory"},
         {46, "CUDA-capable device(s) is/are busy or unavailable"},
+        {201, "invalid device context"},
         {700, "an illegal memory access was encountered"},
         {716, "misaligned address"},
     };

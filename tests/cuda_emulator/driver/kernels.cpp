@@ -33,7 +33,8 @@ void *translated(const std::string &ptx) {
     if (access(library.c_str(), R_OK)) {
         std::ofstream(source) << ptx;
         std::string python = setting("PYTHON"), translator = setting("TRANSLATOR");
-        const char *command[] = {python.c_str(), "-E", "-S", translator.c_str(), source.c_str(), library.c_str(), nullptr};
+        const char *command[] = {python.c_str(), "-E", "-S", translator.c_str(),
+                                 source.c_str(), library.c_str(), nullptr};
         pid_t child;
         if (!posix_spawn(&child, command[0], nullptr, nullptr, const_cast<char **>(command), environ))
             while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) continue;
@@ -101,7 +102,8 @@ EXPORT CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned gr
         int gpu = function->gpu;
         require(gpu == *current_gpu() && gpu == gpu_of(stream), CUDA_ERROR_INVALID_HANDLE);
         require(grid_x && grid_y && grid_z && grid_x <= INT32_MAX && grid_y <= UINT16_MAX && grid_z <= UINT16_MAX);
-        require(block_x && block_y && block_z && uint64_t(block_x) * block_y * block_z <= MOST_THREADS && block_z <= 64);
+        uint64_t threads = uint64_t(block_x) * block_y * block_z;
+        require(threads && threads <= MOST_THREADS && block_z <= 64);
         require(dynamic_shared_bytes <= function->most_dynamic_shared_bytes);
 
         std::vector<std::string> values;

@@ -63,8 +63,8 @@ CUstream new_stream(int gpu, bool blocking) {
 
 CUstream_st &resolve(CUstream handle) {
     if (uintptr_t(handle) > uintptr_t(CU_STREAM_PER_THREAD)) {
-        bool exists = std::ranges::any_of(streams, [&](auto &stream) { return &stream == handle && !stream.destroyed; });
-        require(exists, CUDA_ERROR_INVALID_HANDLE);
+        auto is_it = [&](const CUstream_st &stream) { return &stream == handle && !stream.destroyed; };
+        require(std::ranges::any_of(streams, is_it), CUDA_ERROR_INVALID_HANDLE);
         return *handle;
     }
     require(current_gpu().has_value(), CUDA_ERROR_INVALID_CONTEXT);
@@ -294,7 +294,8 @@ EXPORT cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 EXPORT cudaError_t cudaStreamGetFlags(cudaStream_t stream, unsigned *flags) {
-    return runtime_call(__func__, Needs::context, [&] { *flags = resolve(stream).blocking ? 0 : cudaStreamNonBlocking; });
+    return runtime_call(__func__, Needs::context,
+                        [&] { *flags = resolve(stream).blocking ? 0 : cudaStreamNonBlocking; });
 }
 
 EXPORT cudaError_t cudaStreamQuery(cudaStream_t stream) {
