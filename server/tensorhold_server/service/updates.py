@@ -63,7 +63,8 @@ def write(
     if disk is None or not value.attributes.persists or (value.live and any(map(is_mapped, value.buffers))):
         if value.live:
             writes.confirm_live(store, call, claim, (value,))
-        value = apply(pins, claim, ref, value, request, operand)
+        # A buffer that is not saved now may have been a moment ago, and a checkpoint may still be reading it.
+        value = apply(pins, claim, ref, value, request, operand, disk.before_write if disk else None)
         writes.commit(store, call, claim, {ref.name: value})
         return value
     if operand and live:  # views may write it at any moment, and the log must have the bytes that were used
