@@ -27,9 +27,8 @@ main()
 """
 VIEWER = """
     with th.connect(sys.argv[1]) as store:
-        for name in sys.argv[3:]:
-            view = store.view(name, "cupy", copy=False)
-            np.savez(f"{sys.argv[2]}/{name}", values=view.get(), most=view[-1].max().get())
+        view = store.view(sys.argv[2], "cupy", copy=False)
+        np.savez(sys.argv[3], values=view.get(), most=view[-1].max().get())
 """
 
 
@@ -42,7 +41,6 @@ def test_photographs_are_normalised_by_tuned_kernels_and_viewed_with_cupy_in_ano
     scale, bias = 1 / (255 * std), -mean / std
     expected = frames * scale + bias
     channels = np.ascontiguousarray(expected.reshape(-1, 3).T, float)
-    layouts = {"NCHW": "NCHW", "NC4HW4": "NCHW4c"}
 
     monkeypatch.setattr(servers, "COMMAND", [sys.executable, "-c", WAITING_SERVER])
     with servers.Server("--device", needs.device("cuda:0")) as server, server.connect("grpc") as store:
@@ -51,19 +49,20 @@ def test_photographs_are_normalised_by_tuned_kernels_and_viewed_with_cupy_in_ano
             return len(re.findall("^specialised:", server.log, re.MULTILINE))
 
         uploaded = store.put("frames", frames, layout="NHWC")
-        for layout in layouts:
+        for layout, spelling in (("NCHW", "NCHW"), ("NC4HW4", "NCHW4c")):
             at_first = specialised_launches()
             result = uploaded.reorder(layout, dtype="float32", scale=scale, bias=bias, into=layout)
             after_reorder = specialised_launches()
+
+            # The view comes first: a later call would make up for a wait that the reorder had forgotten.
+            with servers.python(VIEWER, server.address, layout, tmp_path / "viewed.npz") as viewer:
+                assert viewer.wait() == 0
+            with np.load(tmp_path / "viewed.npz") as viewed:
+                assert_same_bits(viewed["values"], stored(expected, "NHWC", spelling))
+                assert viewed["most"] == expected[-1].max()
+
             stats = result.stats("NHW")
-            assert at_first < after_reorder < specialised_launches()
-            assert result.device == "cuda:0"
             for op in ("min", "max", "mean", "std"):
                 np.testing.assert_allclose(getattr(stats, op), getattr(channels, op)(1), rtol=1e-6)
-        with servers.python(VIEWER, server.address, tmp_path, *layouts) as viewer:
-            assert viewer.wait() == 0
-
-    for name, layout in layouts.items():
-        with np.load(tmp_path / f"{name}.npz") as viewed:
-            assert_same_bits(viewed["values"], stored(expected, "NHWC", layout))
-            assert viewed["most"] == expected[-1].max()
+            assert result.device == "cuda:0"
+            assert at_first < after_reorder < specialised_launches()

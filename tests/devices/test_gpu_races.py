@@ -94,7 +94,8 @@ def under_oclgrind(folder, *cases, removed=""):
 @pytest.mark.races
 def test_no_kernel_races_or_strays(tmp_path):
     done, reports = under_oclgrind(tmp_path, *CASES)
-    assert (reports, done.returncode) == ("", 0), done.stderr
+    assert not reports, reports
+    assert done.returncode == 0, done.stderr
     assert set(done.stdout.split()) == KERNELS
 
 
