@@ -215,6 +215,8 @@ class Registry:
                 del values[name]
             else:
                 values[name] = value
+                for buffer in value.buffers if value.attributes.persists else ():
+                    buffer.saved_as = name
         for name in _listed(added):
             self._sorted.add(name)
         for name in (deleted := _listed(deleted)):

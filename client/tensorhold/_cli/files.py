@@ -36,6 +36,7 @@ def put(
     device: Device = None,
     live: Annotated[bool, option("--live", None, "Make it writable in place by every process.")] = False,
     ttl: Annotated[float | None, option("--ttl", "SECONDS", "Delete it after this long.")] = None,
+    no_persist: Annotated[bool, option("--no-persist", None, "Keep it only until the server stops.")] = False,
     metadata: Annotated[list[str] | None, option("--metadata", "KEY=TEXT", "Repeat it for more.")] = None,
     if_version: IfVersion = None,
     as_json: Json = False,
@@ -59,6 +60,7 @@ def put(
             device=device,
             live=live,
             ttl=ttl,
+            persist=not no_persist,
             metadata=spellings.parse_metadata(metadata or ()),
             progress=progress,
         )

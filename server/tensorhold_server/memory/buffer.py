@@ -37,6 +37,7 @@ class Buffer(Span):
     pins: int = 1  # readers, for whom its contents must not change
     retains: int = 0  # those who only need it to stay where it is
     names: int = 0
+    saved_as: str = ""  # the last saved name to take it, which may hold it still
     passing: bool = False  # it may overdraw the quota, so no name may hold it until it is admitted
     moving: bool = False  # compaction is copying it; whoever pins or retains it calls the move off
     loans: list[Lock] | None = None  # some may have ended; only the kernel knows

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -84,15 +84,16 @@ class CommitLog:
                 saved[name] = None
         if not saved:
             return claim.commit(changes), None if changes else self.latest()
+        beside = self._claim_other_holders(saved, changes, sources)
 
         def build(builder: EntryBuilder) -> None:
-            builder.share(self._holders(changes, sources))
+            builder.share(self._holders(changes, sources, beside.names if beside else ()))
             records = {name: value and builder.fields(name, value, zeros) for name, value in saved.items()}
             builder.entry.deletes = not any(saved.values())
             builder.entry.urgent = builder.entry.deletes or claim.confirmed  # or bytes may have changed in place
             builder.finish(Kind.VALUES, {"tensors": records})
 
-        with self._prepare(pins, build, saved) as builder:
+        with beside or nullcontext(), self._prepare(pins, build, saved) as builder:
             for value in filter(None, saved.values()):
                 if value.live:
                     self._use_live_files(builder, value)
@@ -152,6 +153,15 @@ class CommitLog:
         self._remove_freed()
         self.checkpoints.save_live_tensors()
         return version
+
+    def _claim_other_holders(self, saved: Changes, *claimed: Collection[str]) -> Claim | None:
+        """A copy of an unsaved value may share its memory with a saved name. If the log wrote those bytes again, a
+        restart would hold them twice, and might not fit in the quota. Writers of such names are never waited for.
+        """
+        names = {each.saved_as for value in saved.values() if value for each in value.buffers if each.names > 1}
+        if names and (names := names.difference(("",), *claimed)):
+            return self._registry.claim_free(names)[0]
+        return None
 
     def _holders(self, *claimed: Iterable[str]) -> Iterator[tuple[Buffer, tuple[str, str]]]:
         """The buffers that a restart could take from these names, each with its name and part."""
