@@ -16,6 +16,8 @@ struct Work {
     uint64_t number;  // in the order of queueing
     bool polled = false, done = false;
     std::chrono::steady_clock::time_point finished;
+
+    void end() { run = nullptr, done = true, finished = std::chrono::steady_clock::now(); }
 };
 
 }  // namespace
@@ -86,9 +88,13 @@ void forbid_captures(CUresult status, const std::function<bool(const CUstream_st
     require(!found, status);
 }
 
+// Work with nothing to run marks a point in a stream. On an idle stream it is done at once.
 std::shared_ptr<Work> new_work(Body run, std::vector<std::shared_ptr<Work>> after) {
     static uint64_t count;
-    return std::make_shared<Work>(std::move(run), std::move(after), ++count);
+    std::erase_if(after, [](auto &earlier) { return !earlier || earlier->done; });
+    auto work = std::make_shared<Work>(std::move(run), std::move(after), ++count);
+    if (!work->run && work->after.empty()) work->end();
+    return work;
 }
 
 // Done when all that is now queued on the GPU is.
@@ -136,7 +142,7 @@ void finish(std::vector<std::shared_ptr<Work>> stack) {
         if (work->done) continue;
         if (work->run) run_guarded(work->run);
         require_healthy();
-        work->run = nullptr, work->done = true, work->finished = std::chrono::steady_clock::now();
+        work->end();
     }
 }
 
