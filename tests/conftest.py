@@ -21,18 +21,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    """Compiled kernels stay out of the user's caches. This comes before collection, which imports compilers."""
+    if not cuda_emulator.running():  # which has a cache of its own
+        os.environ.update(cuda_emulator.cache_environment(KERNEL_CACHE))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_environment():
-    """No test may find the user's own server, or leave files among its files and its compiled kernels."""
+    """No test may find the user's own server, or leave files among its."""
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(prefix="th") as folder:
         for name in list(os.environ):
             if name.startswith("TENSORHOLD_") and not name.startswith("TENSORHOLD_TEST_"):
                 patch.delenv(name)
         patch.setenv("TENSORHOLD_RUNTIME_DIR", folder)
         patch.setenv("XDG_DATA_HOME", folder)
-        if not cuda_emulator.running():  # which has a cache of its own
-            for name, value in cuda_emulator.cache_environment(KERNEL_CACHE).items():
-                patch.setenv(name, value)
         yield
 
 
