@@ -33,14 +33,16 @@ def persisted(
             restored = restore(directory, registry, redo, refuge)
             registry.version = max(from_the_clock, registry.version + 1, read_ceiling(directory) + 1)
             directory.take_over()  # the first change: all that could refuse has passed
+            for name in restored.log.sealed:  # a killed server may have left its last seal in memory only
+                directory.sync_file(name)
             log = Log(directory, restored.log.tail or _start_log(directory, restored))
             ceiling = Ceiling(directory, registry)
             commits = CommitLog(directory, registry, restored.files, restored.dirty, log, background)
             for name in restored.log.freed:
                 directory.remove(name)
             commits.checkpoints.tidy()
-            if _map_live_tensors(directory, log, registry, restored):
-                commits.checkpoints.make()
+            if _map_live_tensors(directory, log, registry, restored) or restored.moved:
+                commits.checkpoints.make(every_record=restored.moved)
         del restored  # with its mappings of the log
         with closing(ceiling), closing(log), closing(commits.checkpoints):
             yield commits

@@ -49,10 +49,11 @@ class CheckpointPlan:
         block = self._index.blocks.get(held.stamp)
         if block is None or held in self.snapshots:
             return self.snapshots.get(held)
-        if block.file not in self._usable:
+        if (file := block.file) not in self._usable:
+            # A file that was logged after the cut is its commit's, which deletes it if the commit is refused.
             # One that was freed after the cut may be gone already. The log says so, and a restart does without it.
-            self._usable[block.file] = block.file.freed_at > self._version and not is_lost(self._directory, block.file)
-        return block if self._usable[block.file] and not (live and is_altered(self._index, held.buffer)) else None
+            self._usable[file] = file.logged_at <= self._version < file.freed_at and not is_lost(self._directory, file)
+        return block if self._usable[file] and not (live and is_altered(self._index, held.buffer)) else None
 
     def _add(self, name: str, kept: Kept, found: tuple[Block | None, ...]) -> None:
         value, blocks = kept.value, []

@@ -57,9 +57,9 @@ class Checkpoints:
         if self._sync_live_files():
             self.make()
 
-    def make(self, *, urgent: bool = False) -> None:
+    def make(self, *, urgent: bool = False, every_record: bool = False) -> None:
         with self._running:
-            self._make(set(), urgent)
+            self._make({saved.file for saved in self._index.saved.values()} if every_record else set(), urgent)
             try:
                 if files := self._index.worth_repacking(max(self._directory.free_bytes(), RESERVE_BYTES) // 2):
                     self._make(files, urgent)
@@ -86,7 +86,8 @@ class Checkpoints:
                 self.make()
         except FailedPreconditionError as error:
             self._not_before = time.monotonic() + INTERVAL_SECONDS
-            log.error("%s", error)
+            if not self._stopped:
+                log.error("%s", error)
 
     def _sync_live_files(self, *, checksums: bool = False) -> bool:
         """Returns whether views have changed any live tensor that is not a file."""
@@ -138,7 +139,8 @@ class Checkpoints:
             except BusyError as error:
                 log.debug("starting the checkpoint again, since %s", error)
             finally:
-                self.tidy()
+                if not stopping.failure:  # or the log may end with a seal, and need the file after it
+                    self.tidy()
 
     def tidy(self) -> None:
         manifest = self._directory.manifest

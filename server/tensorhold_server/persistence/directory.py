@@ -111,6 +111,10 @@ class Directory:
     def sync(self) -> None:
         os.fsync(self._fd)
 
+    def sync_file(self, name: str) -> None:
+        with self.open(name) as file:
+            os.fdatasync(file.fileno())
+
     def tidy(self, logs: range, is_logged: Callable[[str], bool]) -> None:
         """Delete those of our own files that neither a manifest nor the log needs."""
         for name in self.names():

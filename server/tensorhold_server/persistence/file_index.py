@@ -96,7 +96,8 @@ class FileIndex:
         """Note one file's arrays, before the file is made."""
         file = blocks[0].file
         file.logged_at, file.worn, self.logged[file.name] = math.inf, True, blocks
-        self.blocks.update((block.stamp, block) for block in blocks)
+        for block in blocks:
+            self.blocks.setdefault(block.stamp, block)
 
     def unlog(self, name: str) -> None:
         for block in self.logged.pop(name, ()):

@@ -34,15 +34,20 @@ class Wanted(NamedTuple):
 class Loader:
     def __init__(self, directory: Directory, memory: Memory, freed: Mapping[str, int], refuge: str | None) -> None:
         """`refuge` is the device for tensors whose own is missing."""
-        self._directory, self._memory, self._freed, self._refuge = directory, memory, freed, refuge
+        self.moved = False  # whether any has gone there
+        self._directory, self._memory, self._freed = directory, memory, freed
+        self._refuge = memory.pool(refuge) if refuge else None
 
     def pool(self, device: str, name: str) -> Pool:
-        if device not in self._memory.pools and self._refuge is None:
+        if pool := self._memory.pools.get(device):
+            return pool
+        if self._refuge is None:
             raise FailedPreconditionError(
                 f"{quote(name)} was saved on {device}, which this server lacks. Nothing was changed. Start "
                 f"with --device {device}, or with --restore-to cpu to load such tensors there"
             )
-        return self._memory.pools.get(device) or self._memory.pool(self._refuge or "")
+        self.moved = True
+        return self._refuge
 
     def open(self, listing: Listing) -> Opened:
         name, size, checksum, header_checksum, superseded, live = listing

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from tensorhold_server.memory import Buffer
 from tensorhold_server.persistence.file_index import ALONE_BYTES, Block, DataFile
@@ -22,13 +22,14 @@ class Origins:
     def note_reads(self, buffers: Iterable[Buffer], version: int) -> None:
         self._read_at.update((buffer, version) for buffer in buffers if buffer.names and buffer.nbytes >= ALONE_BYTES)
 
-    def release(self, lost: Iterable[Buffer], gained: Iterable[Buffer]) -> tuple[list[DataFile], int]:
+    def release(self, lost: Collection[Buffer], gained: Iterable[Buffer]) -> tuple[list[DataFile], int]:
         """Call it just before a commit changes these buffers' names.
 
         Returns the files that are no longer needed, and the bytes of those that the next checkpoint will free.
         """
         freed, later = [], 0
-        if losing := Counter(filter(self.blocks.__contains__, lost)):
+        if not self.blocks.keys().isdisjoint(lost):
+            losing = Counter(filter(self.blocks.__contains__, lost))
             losing.subtract(gained)
             for buffer, count in losing.items():
                 if count == buffer.names and (block := self.blocks.pop(buffer, None)):

@@ -22,7 +22,7 @@ from tensorhold_server.persistence.file_index import Block, FileIndex
 from tensorhold_server.persistence.loading import Loader, Wanted
 from tensorhold_server.persistence.log import Tail
 from tensorhold_server.persistence.log_format import Kind, Record, log_name
-from tensorhold_server.persistence.manifest import DamageError, Listing, Manifest
+from tensorhold_server.persistence.manifest import DATA_FILE, DamageError, Listing, Manifest
 from tensorhold_server.persistence.records import Place, parse_record
 from tensorhold_server.registry import Changes, Claim, Registry
 from tensorhold_server.value import Value
@@ -36,6 +36,7 @@ class LogContents:
 
     def __init__(self, directory: Directory, manifest: Manifest) -> None:
         self.tail: Tail | None = None
+        self.sealed: list[str] = []  # the log's files before the last
         self.files: dict[str, Listing] = {}
         self.freed: dict[str, int] = {}  # files, and the versions that freed them
         self.nbytes = 0
@@ -47,9 +48,9 @@ class LogContents:
             with _understood(number, version):
                 if record.kind == Kind.FILE:
                     listing = Listing(**_head(record))
-                    self.files[listing.name] = listing
+                    self.files[_data_file(listing.name)] = listing
                 elif record.kind == Kind.FREED:
-                    self.freed.update(dict.fromkeys(_head(record), version))
+                    self.freed.update(dict.fromkeys(map(_data_file, _head(record)), version))
 
     def records(self) -> Iterator[tuple[int, int, Record]]:
         """Each with the number of its file and its version."""
@@ -67,6 +68,7 @@ class LogContents:
             self.nbytes += scan.end
             if not scan.sealed:
                 break
+            self.sealed.append(log_name(number))
             number += 1
         if log_format.has_frame(_mapped(directory, number + 1) or b"", number + 1):
             raise DamageError(log_name(number), f"is damaged at byte {scan.end}, ahead of later commits")
@@ -90,8 +92,8 @@ class Replay:
         return count
 
     def _values(self, pins: Pins, log: LogContents, version: int, head: dict[str, Any], blob: Bytes) -> None:
-        buffers, origins = self._buffers(pins, log, version, next(iter(head["tensors"])), head["buffers"], blob)
-        changes = {name: fields and _value(fields, buffers) for name, fields in head["tensors"].items()}
+        buffers, origins = self._buffers(pins, log, version, min(head["tensors"]), head["buffers"], blob)
+        changes = {name: None if each is None else _value(each, buffers) for name, each in head["tensors"].items()}
         with self._registry.claim(changes) as claim:
             self._commit(claim, version, changes, ())
         self._dirty.origins.blocks.update(origins)
@@ -100,9 +102,11 @@ class Replay:
         name = head["name"]
         old = self._registry.peek(name)
         if old and old.version >= version:  # it was under way when the checkpoint began, which then waited for it
+            self._registry.version = max(self._registry.version, version)
             return
         buffers, _ = self._buffers(pins, log, version, name, head["buffers"], blob, passing=True)
-        operand = head["operand"] and Operand(parse_record(head["operand"]).spec, buffers[0])
+        source = None if head["operand"] is None else _value(head["operand"], buffers)
+        operand = source and Operand(source.spec, source.data)
         operation = Operation(head["method"], bytes(blob[: head["request"]]), name, head["diff"], operand)
         with self._registry.claim((name,)) as claim:
             value = self._redo(pins, claim, operation, partial(self._loader.pool, name=name))
@@ -169,7 +173,16 @@ def _listing(log: LogContents, name: str) -> Listing:
 
 def _value(fields: dict[str, Any], buffers: Sequence[Buffer]) -> Value:
     record = parse_record(fields)
-    return record.value([buffers[place] for place in record.places])
+    value = record.value([buffers[place] for place in record.places])
+    if any((buffer.nbytes, buffer.pool) != (value.spec.nbytes, value.data.pool) for buffer in value.buffers):
+        raise ValueError("a buffer does not fit its tensor")  # kernels would go past its end
+    return value
+
+
+def _data_file(name: str) -> str:
+    if not DATA_FILE.fullmatch(name):
+        raise ValueError(f"{name!r} is not a data file")
+    return name
 
 
 def _head(record: Record) -> Any:

@@ -26,6 +26,7 @@ class Restored(NamedTuple):
     files: FileIndex
     dirty: DirtySet
     log: LogContents
+    moved: bool  # whether any tensor is on another device than the directory says
 
 
 @contextmanager
@@ -57,7 +58,7 @@ def restore(directory: Directory, registry: Registry, redo: Redo, refuge: str | 
     nbytes = format_size(sum(pool.held for pool in registry.memory.pools.values()))
     where = quote(str(directory.path))
     log.info("restored %d tensors (%s) from %s, replaying %d commits", len(registry), nbytes, where, commits)
-    return Restored(manifest, index, dirty, logged)
+    return Restored(manifest, index, dirty, logged, loader.moved)
 
 
 def _load_checkpoint(manifest: Manifest, loader: Loader, registry: Registry, index: FileIndex, dirty: DirtySet) -> None:
