@@ -14,7 +14,7 @@ def noise(nbytes, seed=0):
 
 
 def saved(folder):
-    """Each tensor's storage, by name."""
+    """Each tensor's storage in the checkpoint, by name."""
     files = json.loads((folder / "manifest.json").read_text())["files"]
     arrays = {file["name"]: dict(safetensors.deserialize((folder / file["name"]).read_bytes())) for file in files}
     tensors = {}
@@ -47,8 +47,12 @@ def fingerprint(folder):
     }
 
 
-def bytes_written_by_flush(store, folder):
-    before = data_files(folder)
-    store.flush()
-    new = [size for name, size in data_files(folder).items() if name not in before]
-    return sum(new) + (folder / "manifest.json").stat().st_size
+def footprint(folder):
+    """The bytes in use in each data file and each file of the log."""
+    return data_files(folder) | {path.name: len(path.read_bytes().rstrip(b"\0")) for path in folder.glob("*.log")}
+
+
+def bytes_written(folder, action):
+    before = footprint(folder)
+    action()
+    return sum(max(size - before.get(name, 0), 0) for name, size in footprint(folder).items())

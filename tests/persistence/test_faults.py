@@ -1,126 +1,132 @@
-"""Kills, failing disks and lost devices. None may lose or alter what was saved."""
+"""Failing disks and lost devices. None may lose or alter a write that has returned."""
 
-import contextlib
-import http.client
+import errno
+import itertools
 import os
-import re
-import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
-import numpy as np
 import pytest
 
 import tensorhold as th
-from tests import needs
-from tests.persistence.disk import MIB, bits, data_files, fingerprint, noise, saved
-from tests.servers import Server, free_port
+from tensorhold_server import stopping
+from tests.persistence.disk import MIB, bits, data_files, noise
+from tests.persistence.file_operations import intercept
+from tests.persistence.in_process import restored, serving
+from tests.persistence.launched import Launched
+from tests.persistence.power import Pending
+from tests.persistence.rehearsal import Rehearsal
+from tests.persistence.workload import Workload, differences, observe
+from tests.servers import eventually, free_port, scrape
 
-STEPS = [
-    *("create", "written") * 2,
-    *("sync-file",) * 2,
-    *("create", "sync-file", "sync-directory", "rename", "sync-directory"),
-    *("delete",) * 2,
-]
-RENAME = STEPS.index("rename") + 1
-
-
-def generation(number):
-    return {"large": noise(MIB, number), "small": np.array([number]), f"only in {number}": np.array([1])}
+SCRIPT = ("put_batch", "put_live", "checkpoint", "add_array", "put", "delete", "checkpoint", "add_tensor")
 
 
-def publish(store, number):
-    store.put_many(generation(number), prefix="model/", replace=True)
-
-
-def on_disk(folder):
-    return bits({name.removeprefix("model/"): array for name, array in saved(folder).items()})
-
-
-def metric(address, name):
-    with contextlib.closing(http.client.HTTPConnection(address)) as connection:
-        connection.request("GET", "/metrics")
-        return float(re.search(rf"^tensorhold_{name} (.*)", connection.getresponse().read().decode(), re.M)[1])
-
-
-def test_a_kill_at_each_step_of_a_save_leaves_one_whole_moment(folder, faults):
-    with Server("--data-dir", folder) as server:
-        with server.connect() as store:
-            publish(store, 0)
-            store.flush()
-        for step in (3, 4, *range(6, 12), 13):  # where two files take the same step, the second's
-            with server.connect() as store:
-                publish(store, step)
-            with faults("kill", step):
-                server.stop()  # the last save is the same as any other
-            assert (server.process.returncode, faults.steps) == (-9, STEPS[:step])
-            with server.start().connect() as store:
-                assert bits(store.get_many("model/")) == bits(generation(step if step > RENAME else 0))
-            assert len(data_files(folder)) == 2
-            assert not list(folder.glob("*.tmp"))
-
-
-def test_an_error_at_each_step_fails_the_flush_and_the_next_one_makes_up_for_it(folder, faults):
-    address = f"127.0.0.1:{free_port()}"
-    with Server("--data-dir", folder, "--metrics", address) as server, server.connect() as store:
-        publish(store, 0)
-        store.flush()
-        for step in range(1, len(STEPS) + 1):
-            publish(store, step)
-            with faults("fail", step), pytest.raises(th.FailedPreconditionError, match="Input/output error"):
-                store.flush()
-            assert on_disk(folder) == bits(generation(step if step > RENAME else step - 1))
-            assert metric(address, "save_failures_total") == step
-            assert (metric(address, "save_lag_seconds") > 0) == (STEPS[step - 1] != "delete")
-            store.flush()
-            assert metric(address, "save_lag_seconds") == 0
-            assert on_disk(folder) == bits(generation(step))
-            assert len(data_files(folder)) == 2
-
-
-@pytest.fixture
-def small_disk(folder):
-    folder.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", folder]
-    mounted = os.geteuid() == 0 and subprocess.run(mount, capture_output=True).returncode == 0
-    needs.require(mounted, "root, with the right to mount a tmpfs")
-    yield folder
-    subprocess.run(["umount", folder], check=True)
-
-
-def test_a_full_disk_fails_loudly_and_keeps_the_last_save(small_disk):
-    kept = {"kept": noise(2 * MIB)}
-    with Server("--data-dir", small_disk) as server:
-        with server.connect() as store:
-            store.put_many(kept)
-            store.flush()
-            store.put("too much", noise(3 * MIB))
-            with pytest.raises(th.FailedPreconditionError, match=r"No space left.*free some space"):
-                store.flush()
-            assert len(data_files(small_disk)) == 1
-            store.delete("too much")
-            kept["fits"] = store.put("fits", noise(MIB)).copy_to_host()
-            store.flush()
-            store.put("too much", noise(3 * MIB))
-        assert server.stop() != 0
-        assert "No space left" in server.log
-
-        with pytest.raises(OSError, match="No space"):
-            (small_disk / "filler").write_bytes(bytes(4 * MIB))
-        with server.start().connect() as store:
-            assert bits(store.get_many("")) == bits(kept)
+def follow_script(rehearsal):
+    for step in SCRIPT:
+        before = len(rehearsal.states)
+        try:
+            rehearsal.disk.checkpoints.make() if step == "checkpoint" else rehearsal.write(step)
+            rehearsal.flush()
+        except th.FailedPreconditionError:
+            del rehearsal.states[before:]
+            assert not differences(observe(rehearsal.store), rehearsal.states[-1])
+            rehearsal.seen["refused"] += 1
+        except th.UnavailableError:
+            pass
+        if stopping.failure:
+            rehearsal.seen["stopped"] += 1
+            with pytest.raises(th.UnavailableError, match="the server is stopping, since it cannot write to"):
+                rehearsal.store.put("any", [1])
+            raise th.UnavailableError(stopping.failure)
 
 
 @pytest.mark.parametrize(
-    ("method", "use"), [("map", lambda store: store["model/large"].fill_(1)), ("read", lambda store: store.flush())]
+    ("code", "sync"), [(errno.EIO, "always"), (errno.ENOSPC, "always"), (errno.EIO, "background")], ids=str
 )
-def test_a_lost_device_ends_the_server_with_no_further_save(folder, faults, method, use):
-    with Server("--data-dir", folder, env={"LOSE_DEVICE": method}) as server, server.connect(timeout=5) as store:
-        publish(store, 0)
-        store.flush()
-        before = {path: found for path, found in fingerprint(folder).items() if path != folder}
-        publish(store, 1)
-        store.put("live", [1], live=True)  # a save reads it through the device
+def test_an_error_at_any_file_operation_refuses_the_write_or_stops_the_server_and_loses_nothing(
+    tmp_path, monkeypatch, miniature, code, sync
+):
+    """No file is trusted after a sync of it has failed: in the rehearsal, later ones do nothing."""
+    rehearsal, failed = Rehearsal(tmp_path, monkeypatch, sync=sync), []
+
+    def fail_once(operation):
+        if next(count) == target:
+            failed.append(operation)
+            raise OSError(code, os.strerror(code))
+
+    rehearsal.before_operation = fail_once
+    monkeypatch.setattr("tensorhold._connection.RECONNECT_SECONDS", 0)
+    for target in itertools.count():
+        count, rehearsal.workload = itertools.count(), Workload(1, (9, 20))
+        rehearsal.states, rehearsal.oldest = [{}], 0
+        with suppress(th.FailedPreconditionError, th.UnavailableError):  # a start or a stop may fail too
+            rehearsal.serve(Pending({}, {}), lambda: follow_script(rehearsal))
+        rehearsal.cut_power(rehearsal.instants[-1:])
+        if len(failed) == target:
+            break
+    assert {"allocate data", "sync data", "write log", "sync log", "rename manifest", "delete data"} <= {*failed}
+    assert rehearsal.seen["refused"] > 10 < rehearsal.seen["stopped"]
+
+
+def test_a_checkpoint_does_not_rely_on_the_file_of_a_commit_that_is_then_refused(folder, manual, monkeypatch):
+    def checkpoint_and_fail(operation, file):
+        if (operation, file) == ("sync", "") and armed:
+            armed.clear()
+            disk.checkpoints.make()
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    armed = []
+    intercept(folder, checkpoint_and_fail, monkeypatch.setattr)
+    with serving(folder) as (store, disk):
+        tensor = store.create("a", (MIB,), "uint8").fill_(7)
+        # While its name has a writer, the log cannot refer to it, and so a new name for its bytes needs a file.
+        with disk._registry.claim(["a"]):
+            armed.append(True)
+            with pytest.raises(th.FailedPreconditionError, match="Input/output error"):
+                tensor.reshape((2, -1), into="b")
+        assert all(name in data_files(folder) for name in disk._index.files)
+    with restored(folder) as store:
+        assert list(store) == ["a"]
+        assert store["a"].min() == 7
+
+
+def test_failures_are_counted_and_a_failed_sync_of_the_log_stops_the_server(folder):
+    port = free_port()
+    with Launched(folder, "--metrics", port) as server, server.connect(timeout=20) as store:
+        store.put("kept", [1])
+        with server.fault("fail sync data"), pytest.raises(th.FailedPreconditionError, match=r"'kept'.*Input/output"):
+            store.put("kept", noise(MIB))
+        assert (store.get("kept").tolist(), data_files(folder)) == ([1], {})
+        assert scrape(port)["tensorhold_save_failures_total",] == 1
+
+        with ThreadPoolExecutor() as pool, server.fault("hold sync log"):
+            pool.submit(store.put, "slow", [2])
+            eventually(lambda: scrape(port)["tensorhold_save_lag_seconds",] > 0)
+        assert scrape(port)["tensorhold_save_lag_seconds",] == 0
+
+        with server.fault("fail sync log"):
+            with pytest.raises(th.UnavailableError, match="Input/output error"):
+                store.put("refused", [3])
+            assert server.process.wait(60) != 0
+        assert "Start it again to restore what is on disk" in server.log
+    with restored(folder) as store:
+        assert list(store) == ["kept", "slow"]
+
+
+@pytest.mark.parametrize(
+    ("method", "use"),
+    [("map", lambda store: store["large"].fill_(1)), ("read", lambda store: store.flush())],
+    ids=["in a write", "in a checkpoint"],
+)
+def test_a_lost_device_ends_the_server_and_loses_no_write_that_had_returned(folder, method, use):
+    arrays = {"large": noise(MIB), "small": noise(9), "live": noise(8)}
+    with Launched(folder, env={"LOSE_DEVICE": method}, _MOST_FILES=0) as server, server.connect(timeout=5) as store:
+        for name, array in arrays.items():
+            store.put(name, array, live=name == "live")  # which is no file here, so a flush makes a checkpoint
         with pytest.raises(th.TensorholdError):
             use(store)
         assert server.process.wait(60) != 0
         assert "a simulated fault" in server.log
-    assert {path: found for path, found in fingerprint(folder).items() if path != folder} == before
+    with restored(folder) as store:
+        assert bits(store.get_many("")) == bits(arrays)

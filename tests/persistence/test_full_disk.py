@@ -1,0 +1,110 @@
+"""On a file system that is really full, writes are refused and change nothing, and deletes work and free space."""
+
+import os
+import shutil
+import subprocess
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import tensorhold as th
+from tests import needs
+from tests.persistence.disk import MIB, noise
+from tests.persistence.in_process import restored, serving
+from tests.persistence.workload import KINDS, Workload, differences, observe
+
+pytestmark = [pytest.mark.usefixtures("manual"), pytest.mark.parametrize("sync", ["always", "background"])]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk]
+    mounted = os.geteuid() == 0 and subprocess.run(mount, capture_output=True).returncode == 0
+    needs.require(mounted, "root, with the right to mount a tmpfs")
+    yield disk / "data"
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def fill(folder):
+    """As some other program would."""
+    with (folder.parent / "filler").open("ab", 0) as file, suppress(OSError):
+        while True:
+            file.write(bytes(MIB))
+    assert free(folder) == 0
+
+
+def free(folder):
+    return shutil.disk_usage(folder).free
+
+
+def use_up_the_log(store):
+    """It has room in hand, which small writes take first."""
+    tensor = store["sink"]
+    for count in (200_000, 10_000, 500, 1):
+        with suppress(th.FailedPreconditionError):
+            while True:
+                tensor[:count] = noise(count)
+    with suppress(th.FailedPreconditionError):
+        while True:
+            store["live"].add_(1)  # which asks for the least
+
+
+def crashed(folder, tmp_path):
+    """The state that a restart would find now."""
+    with restored(copy := shutil.copytree(folder, tmp_path / "crashed")) as store:
+        state = observe(store)
+    shutil.rmtree(copy)
+    return state
+
+
+def test_writes_of_every_kind_are_refused_and_change_nothing(folder, tmp_path, sync):
+    workload, state = Workload(3, (9, 520), "work/"), {}
+    with serving(folder, sync) as (store, _):
+        for kind in ("put_batch", *["put"] * 4, "put_live", "put_live"):
+            state = workload.next(state, [kind]).run(store, state)
+        # It is too large to be saved again in the space that is kept in reserve, so no checkpoint can make room.
+        store.create("live", (1,), live=True)
+        store.create("sink", (12 * MIB,), "uint8")
+        store.flush()
+        fill(folder)
+        use_up_the_log(store)
+        before = observe(store)
+        for kind in sorted(set(KINDS) - {"delete", "delete_batch", "put_unsaved", "copy_unsaved"}) * 2:
+            with pytest.raises(th.FailedPreconditionError, match=r"No space left on device.*persist=False"):
+                workload.next(state, [kind]).call(store)
+        assert not differences(observe(store), before)
+        store.put("unsaved", noise(2 * MIB), persist=False).add_(1)
+        store.flush()
+        assert not differences(crashed(folder, tmp_path), before)
+        store.delete("sink")
+        store.put("again", [1])
+
+
+def test_deletes_work_and_free_space_also_after_a_restart(folder, tmp_path, sync):
+    row = noise(256)
+    with serving(folder, sync) as (store, disk):
+        store.put_many({f"large/{number}": noise(2 * MIB, number) for number in range(3)})
+        store.put_many({f"small/{number}": noise(60_000, number) for number in range(100)})
+        store.put_many({f"many/{noise(20, number).tobytes().hex()}": row.copy() for number in range(12_000)})
+        store.put("live", noise(2 * MIB), live=True)
+        disk.checkpoints.make()
+        store["large/1"].reorder(dtype="int8", into="derived")  # until a checkpoint, that needs the file of its source
+
+        def frees(delete):
+            fill(folder)
+            delete()
+            store.flush()
+            return free(folder)
+
+        assert frees(lambda: store.delete_many(["large/1", "derived"])) >= MIB
+        assert frees(lambda: store.delete("large/0")) >= MIB
+        assert frees(lambda: store.delete_many("many/")) >= 3 * MIB
+        fill(folder)
+    with serving(folder, sync) as (store, _):
+        assert frees(lambda: [store.delete(f"small/{number}") for number in range(1, 100)]) >= 4 * MIB
+        assert frees(lambda: store.delete("large/2")) >= MIB
+        store.put("again", np.ones(1000))
+        store.flush()
+        assert list(crashed(folder, tmp_path)) == ["again", "live", "small/0"]
