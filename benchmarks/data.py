@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  # teaches NumPy the names of bfloat16 and float8
 import numpy as np
 
-from tensorhold._shared.sizes import format_size
+from tensorhold._common.sizes import format_size
 
 Array = np.ndarray[Any, Any]
 Shape = tuple[int, ...]

@@ -19,19 +19,19 @@ from google.protobuf.message import DecodeError
 
 with atheris.instrument_imports(include=["tensorhold", "tensorhold_server"], enable_loader_override=False):
     import tensorhold as th
-    from tensorhold._shared import framing, limits, wire
-    from tensorhold._shared.index import select
-    from tensorhold._shared.layout import parse_layout
-    from tensorhold._shared.messages import parse_index_message
-    from tensorhold._shared.spec import make_spec
+    from tensorhold._common.protocol import framing, limits, wire
+    from tensorhold._common.protocol.messages import parse_index_message
+    from tensorhold._common.tensor.index import select
+    from tensorhold._common.tensor.layout import parse_layout
+    from tensorhold._common.tensor.spec import make_spec
     from tensorhold.v1 import store_pb2, tensor_pb2
     from tensorhold_server.devices import open_devices
-    from tensorhold_server.lifetimes import Lifetimes
     from tensorhold_server.memory import Memory
-    from tensorhold_server.registry import Registry
     from tensorhold_server.service import Call, Store, serve
     from tensorhold_server.settings import Settings
-    from tensorhold_server.watches import Watches
+    from tensorhold_server.store.lifetimes import Lifetimes
+    from tensorhold_server.store.registry import Registry
+    from tensorhold_server.store.watches import Watches
 
 Choices = atheris.FuzzedDataProvider
 
@@ -56,7 +56,7 @@ def fuzz_framing(data: bytes) -> None:
     ours, theirs = socket.socketpair()
     with theirs:
         theirs.sendall(data)
-    line, found = framing.Line(ours, max_descriptors=4), []
+    line, found = framing.FramedConnection(ours, max_descriptors=4), []
     try:
         while True:
             kind, method, message, fds = line.receive()

@@ -5,10 +5,12 @@ with tensorhold.embedded() as store:
     frames.reorder("NCHW", dtype="float32", scale=1 / 255).mean(axis="NHW")
 """
 
-from tensorhold._embedded import embedded
-from tensorhold._kernels import Event, In, InOut, Kernel, Local, Out
-from tensorhold._records import Commit, DeviceInfo, ServerInfo, Snapshot, Stats, TensorInfo
-from tensorhold._shared.errors import (
+from tensorhold._api.embedded import embedded
+from tensorhold._api.store import Store, connect
+from tensorhold._api.tensor import Tensor
+from tensorhold._api.watch import Watch
+from tensorhold._calls.results import Commit, DeviceInfo, ServerInfo, Snapshot, Stats, TensorInfo
+from tensorhold._common.errors import (
     AlreadyExistsError,
     AuthError,
     DeadlineError,
@@ -22,9 +24,7 @@ from tensorhold._shared.errors import (
     UnavailableError,
     VersionConflictError,
 )
-from tensorhold._store import Store, connect
-from tensorhold._tensor import Tensor
-from tensorhold._watch import Watch
+from tensorhold._user_kernels import Event, In, InOut, Kernel, Local, Out
 
 __all__ = [
     "AlreadyExistsError",

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorhold._shared import dtypes
-from tensorhold._shared.errors import InvalidArgumentError, TensorholdError
-from tensorhold_server import logs
+from tensorhold._common.errors import InvalidArgumentError, TensorholdError
+from tensorhold._common.tensor import dtypes
+from tensorhold_server.process import logs
 from tensorhold_server.settings import CONTRADICTIONS, TOKEN_VARIABLE, Settings, parse_settings
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,9 @@ def serve(
         raise typer.Exit(_MISUSED) from None
     logs.configure(settings.log_level, settings.log_format)
 
-    from tensorhold_server import stopping  # not at the top: the client's commands also run where it cannot be imported
+    from tensorhold_server.process import (
+        stopping,  # not at the top: the client's commands also run where it cannot be imported
+    )
 
     stopping.on_signals()
 

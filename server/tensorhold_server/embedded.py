@@ -9,8 +9,8 @@ import os
 import sys
 import threading
 
-from tensorhold._shared.errors import TensorholdError, status_of
-from tensorhold_server import logs, stopping
+from tensorhold._common.errors import TensorholdError, status_of
+from tensorhold_server.process import logs, stopping
 from tensorhold_server.settings import parse_settings
 
 _DEFAULTS = {"listen": "127.0.0.1:0", "log_level": "warning"}

@@ -8,10 +8,10 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tensorhold._shared import wire
-from tensorhold._shared.errors import FailedPreconditionError, TensorholdError, status_of
-from tensorhold_server.doors.access import Port
+from tensorhold._common.errors import FailedPreconditionError, TensorholdError, status_of
+from tensorhold._common.protocol import wire
 from tensorhold_server.service import Call, Store, serve
+from tensorhold_server.transports.access import Port
 
 _SECONDS = (2.5e-5, 1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60)
 _MEMORY = {

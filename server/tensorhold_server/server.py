@@ -9,24 +9,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from tensorhold._shared import cards
-from tensorhold._shared.errors import FailedPreconditionError, UnavailableError
-from tensorhold._shared.sizes import format_size
-from tensorhold_server import heap, stopping
+from tensorhold._common.errors import FailedPreconditionError, UnavailableError
+from tensorhold._common.protocol import discovery
+from tensorhold._common.sizes import format_size
 from tensorhold_server.devices import open_devices
 from tensorhold_server.devices.base import DeviceLostError
-from tensorhold_server.doors.access import Port, permitted_port, tls_credentials
-from tensorhold_server.doors.card import kept_token, published
-from tensorhold_server.doors.grpc import GrpcDoor
-from tensorhold_server.doors.local import LocalDoor
-from tensorhold_server.kernels.workers import Workers
-from tensorhold_server.lifetimes import Lifetimes
 from tensorhold_server.memory import Memory
 from tensorhold_server.persistence import persisted
-from tensorhold_server.registry import Registry
+from tensorhold_server.process import heap, stopping
 from tensorhold_server.service import Serve, Store, redo, serve
 from tensorhold_server.settings import TOKEN_VARIABLE, Settings
-from tensorhold_server.watches import Watches
+from tensorhold_server.store.lifetimes import Lifetimes
+from tensorhold_server.store.registry import Registry
+from tensorhold_server.store.watches import Watches
+from tensorhold_server.transports.access import Port, permitted_port, tls_credentials
+from tensorhold_server.transports.discovery import kept_token, published
+from tensorhold_server.transports.grpc import GrpcDoor
+from tensorhold_server.transports.unix import LocalDoor
+from tensorhold_server.user_kernels.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     asked = permitted_port(settings.listen, settings)
     metrics_port = permitted_port(settings.metrics, settings) if settings.metrics else None
     credentials = tls_credentials(settings)
-    folder = cards.runtime_dir(create=True)
+    folder = discovery.runtime_dir(create=True)
 
     memory = Memory(open_devices(settings.devices), settings.memory)
     registry = Registry(memory)
@@ -79,7 +79,7 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     remote = GrpcDoor(store, asked, credentials)
     stack.callback(remote.stop, _GRACE_SECONDS)
     own = remote.port.from_this_host()
-    stem = cards.stem(*own)
+    stem = discovery.stem(*own)
     socket = settings.socket or folder / f"{stem}.sock"
     store.socket = str(socket)
     local = LocalDoor(store, socket, settings.socket_mode)
@@ -92,7 +92,7 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     if made_token and not lasting:
         token_file.unlink()
     card = folder / f"{stem}.card"
-    stack.enter_context(published(card, cards.Card(str(own), store.socket, made_token)))
+    stack.enter_context(published(card, discovery.DiscoveryFile(str(own), store.socket, made_token)))
 
     gc.freeze()  # a full collection would hold up every call while it walked the modules
     local.start(serve_call)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tensorhold._shared import cards
-from tensorhold._shared.devices import canonical_name
-from tensorhold._shared.errors import InvalidArgumentError, quote
-from tensorhold._shared.sizes import parse_size
+from tensorhold._common.errors import InvalidArgumentError, quote
+from tensorhold._common.protocol import addresses
+from tensorhold._common.sizes import parse_size
+from tensorhold._common.tensor.devices import canonical_name
 
 TOKEN_VARIABLE = "TENSORHOLD_TOKEN"
 
@@ -27,7 +27,7 @@ _NEEDS = (("tls_cert", "tls_key"), ("tls_key", "tls_cert"), ("tls_client_ca", "t
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    listen: str = f"127.0.0.1:{cards.DEFAULT_PORT}"
+    listen: str = f"127.0.0.1:{addresses.DEFAULT_PORT}"
     socket: Path | None = None  # None is a path in the runtime folder
     socket_mode: int = 0o600
     devices: Sequence[str] = ("auto",)
@@ -82,12 +82,12 @@ def _default_data_dir(listen: str) -> Path:
     """One for each port, so that several servers can run with default options."""
     chosen = os.environ.get("XDG_DATA_HOME", "")
     home = Path(chosen) if os.path.isabs(chosen) else _path("~/.local/share")
-    return home / "tensorhold" / str(cards.split_address(listen)[1])
+    return home / "tensorhold" / str(addresses.split_address(listen)[1])
 
 
 def _address(value: Any) -> str:
     text = str(value).strip()
-    return cards.join_address(*cards.split_address(f":{text}" if text.isdecimal() else text))
+    return addresses.join_address(*addresses.split_address(f":{text}" if text.isdecimal() else text))
 
 
 def _path(value: Any) -> Path:

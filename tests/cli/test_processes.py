@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 
 import tensorhold as th
 from tensorhold._cli import demo
-from tensorhold._shared.cards import find_card
+from tensorhold._common.protocol.discovery import find_server
 from tests import needs
 from tests.servers import COMMAND, Server
 
@@ -132,7 +132,10 @@ def test_the_clients_commands_work_without_what_only_unix_has(local_store, tmp_p
         from tensorhold_server.__main__ import main
         main()
     """
-    environment = {"TENSORHOLD_ADDRESS": local_store.address, "TENSORHOLD_TOKEN": find_card(local_store.address).token}
+    environment = {
+        "TENSORHOLD_ADDRESS": local_store.address,
+        "TENSORHOLD_TOKEN": find_server(local_store.address).token,
+    }
 
     def run(*arguments):
         command = [sys.executable, "-c", textwrap.dedent(program), *arguments]

@@ -16,8 +16,8 @@ import numpy as np
 import psutil
 
 import tensorhold as th
-from tensorhold._shared import framing
-from tensorhold._shared.finalizers import step
+from tensorhold._common.protocol import framing
+from tensorhold._common.system.finalizers import step
 from tests.servers import eventually, nothing_is_pinned
 
 ARRAY = np.arange(280_000)  # over one message, and over one huge page

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._shared import cards
+from tensorhold._common.protocol import addresses, discovery
 from tests import needs
 from tests.servers import Server, eventually, free_port, python
 
@@ -37,7 +37,7 @@ def tunnel(address):
     def accept():
         with contextlib.suppress(OSError):
             while True:
-                near, far = listener.accept()[0], socket.create_connection(cards.split_address(address))
+                near, far = listener.accept()[0], socket.create_connection(addresses.split_address(address))
                 for ends in ((near, far), (far, near)):
                     threading.Thread(target=pump, args=ends, daemon=True).start()
 
@@ -50,7 +50,7 @@ def tunnel(address):
 def test_a_tunnel_leads_to_the_socket_only_of_the_very_same_server(tmp_path):
     path = tmp_path / "s"
     with th.embedded(device="cpu", socket=path) as far, tunnel(far.address) as address:
-        token = cards.find_card(far.address).token
+        token = discovery.find_server(far.address).token
         far.put("far", [1])
         with pytest.raises(th.AuthError, match="needs a token"):
             th.connect(address)
@@ -66,9 +66,9 @@ def test_a_tunnel_leads_to_the_socket_only_of_the_very_same_server(tmp_path):
 
 def test_a_dead_servers_token_is_not_offered_to_whoever_takes_its_port():
     with Server() as server:
-        assert cards.find_card(server.address).token
+        assert discovery.find_server(server.address).token
         server.kill()
-        assert cards.find_card(server.address) is None
+        assert discovery.find_server(server.address) is None
 
 
 def test_a_socket_that_may_not_be_opened_gives_one_warning_and_grpc():
@@ -82,7 +82,7 @@ def test_a_socket_that_may_not_be_opened_gives_one_warning_and_grpc():
     """
     path = f"/tmp/tensorhold-test-{free_port()}.sock"
     with th.embedded(device="cpu", socket=path) as store:
-        token = cards.find_card(store.address).token
+        token = discovery.find_server(store.address).token
         with python(program, store.address, token) as stranger:
             assert stranger.stdout.read() == "['grpc', 'grpc'] 1\n"
 
@@ -142,7 +142,7 @@ def test_an_embedded_server_ends_with_its_parent_even_if_that_has_a_child():
         address = parent.stdout.readline().strip()
         th.connect(address).close()
         parent.kill()
-        eventually(lambda: cards.find_card(address) is None)
+        eventually(lambda: discovery.find_server(address) is None)
         parent.stdin.write("\n")
 
 

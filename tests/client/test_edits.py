@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold import _requests, _uploads
-from tensorhold._shared import wire
-from tensorhold._shared.changes import Changes
-from tensorhold._shared.dtypes import as_dtype
-from tensorhold._shared.framing import LAST
+from tensorhold._calls import requests as _requests
+from tensorhold._calls import uploads as _uploads
+from tensorhold._common.protocol import wire
+from tensorhold._common.protocol.framing import LAST
+from tensorhold._common.tensor.changes import Changes
+from tensorhold._common.tensor.dtypes import as_dtype
 from tensorhold.v1 import store_pb2 as pb
 from tests import needs
 from tests.oracle import assert_same_bits, noise, sample, stored

@@ -16,7 +16,8 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._shared import framing, parallel, wire
+from tensorhold._common.protocol import framing, wire
+from tensorhold._common.system import parallel
 from tests.client.interrupter import CALLS
 from tests.servers import Server, eventually, free_port, scrape
 
@@ -145,7 +146,7 @@ def stand_in(path, answer):
     def accept():
         with contextlib.suppress(OSError):
             while True:
-                line = framing.Line(listener.accept()[0], max_descriptors=4)
+                line = framing.FramedConnection(listener.accept()[0], max_descriptors=4)
                 threading.Thread(target=converse, args=(line,), daemon=True).start()
 
     with socket.create_server(str(path), family=socket.AF_UNIX) as listener:

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._shared import messages
+from tensorhold._common.protocol import messages
 from tensorhold.v1.tensor_pb2 import TensorSpec
 from tests.deployment.peers import PatchedServer
 
 NEWER = """
     import json
-    from tensorhold._shared import cards, messages
+    from tensorhold._common.protocol import discovery, messages
     from tensorhold.v1.tensor_pb2 import TensorSpec
 
     def spec_message(spec, known=messages.spec_message):
@@ -20,7 +20,7 @@ NEWER = """
         return message
 
     messages.spec_message = spec_message
-    cards.Card._asdict = lambda card: {**dict(zip(card._fields, card)), "more": 1}
+    discovery.DiscoveryFile._asdict = lambda card: {**dict(zip(card._fields, card)), "more": 1}
 """
 
 

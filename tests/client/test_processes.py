@@ -159,7 +159,7 @@ if __name__ == "__main__":
 
 
 def test_only_a_pickle_for_a_worker_holds_the_token(server_on):
-    token = th._shared.cards.find_card(server_on("cpu")).token
+    token = th._common.protocol.discovery.find_server(server_on("cpu")).token
     with th.connect(server_on("cpu"), token=token, transport="grpc") as store:
         tensor = store.put("pickled", [3], owned=True)
         assert token.encode() in bytes(multiprocessing.reduction.ForkingPickler.dumps(tensor))
@@ -207,7 +207,7 @@ def can_unshare():
 def test_a_stranger_in_its_own_namespaces_with_a_tiny_dev_shm_shares_tensors(settled):
     needs.require(can_unshare(), "root, to make namespaces")
     program = """
-        import subprocess, tensorhold._transports.grpc
+        import subprocess, tensorhold._transport.grpc
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", "/dev/shm"], check=True)
         th.connect(sys.argv[1]).put("warm", np.ones(1 << 20)).view()  # a stranger may not read the library
         os.setgid(4242), os.setuid(4242)

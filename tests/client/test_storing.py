@@ -203,7 +203,7 @@ def test_the_client_works_over_grpc_without_linux(server_on):
         print(store.transport, store.put("portable", np.ones(1 << 20), owned=True).view().sum())
     """
     address = server_on("cpu")
-    with python(pretend, address, th._shared.cards.find_card(address).token) as program:
+    with python(pretend, address, th._common.protocol.discovery.find_server(address).token) as program:
         assert program.stdout.read() == "grpc 1048576.0\n"
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._shared import parallel
+from tensorhold._common.system import parallel
 from tests import needs
 from tests.oracle import assert_same_bits, noise, sample
 from tests.servers import Server, eventually, python
@@ -48,7 +48,7 @@ def test_a_batch_of_any_strides_and_devices_shares_one_window(store):
 def test_a_transfer_takes_little_host_memory_and_a_killed_one_changes_nothing(store, settled):
     store.put("t", [1])
     code = """
-        from tensorhold._shared import parallel
+        from tensorhold._common.system import parallel
         parallel.copy = lambda *_: (print("copying"), sys.stdin.read())
         th.connect(sys.argv[1]).put("t", np.zeros(400 << 20, "uint8"))
     """

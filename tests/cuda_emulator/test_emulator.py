@@ -5,13 +5,13 @@ import os
 import numpy as np
 import pytest
 
-from tensorhold._shared import cuda
+from tensorhold._common.system import cuda
 from tests import needs
 from tests.servers import python
 
 FILL = 'extern "C" __global__ void fill(int *out, int value) { out[threadIdx.x] = value; }'
 SHOW_GPUS = """
-    from tensorhold._shared import cuda
+    from tensorhold._common.system import cuda
     try:
         print(*(gpu.uuid.hex() for gpu in cuda.gpus()))
     except th.FailedPreconditionError as error:

@@ -9,7 +9,7 @@ import textwrap
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tensorhold._shared import cards
+from tensorhold._common.protocol import discovery
 from tensorhold.v1 import store_pb2 as pb
 from tests.servers import Server
 
@@ -35,7 +35,7 @@ def channel(server, *options):
 
 
 def bearer(server):
-    return (("authorization", f"Bearer {cards.find_card(server.address).token}"),)
+    return (("authorization", f"Bearer {discovery.find_server(server.address).token}"),)
 
 
 def health(channel, service=""):
@@ -46,7 +46,7 @@ def health(channel, service=""):
 def line(server):
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(20)
-    connection.connect(cards.find_card(server.address).socket)
+    connection.connect(discovery.find_server(server.address).socket)
     return connection
 
 

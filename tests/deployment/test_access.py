@@ -11,11 +11,11 @@ import pytest
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import tensorhold as th
-from tensorhold._shared import cards
-from tensorhold_server.doors.access import permitted_port, tls_credentials
-from tensorhold_server.doors.card import kept_token
-from tensorhold_server.doors.local import LocalDoor
+from tensorhold._common.protocol import discovery
 from tensorhold_server.settings import Settings
+from tensorhold_server.transports.access import permitted_port, tls_credentials
+from tensorhold_server.transports.discovery import kept_token
+from tensorhold_server.transports.unix import LocalDoor
 from tests import needs
 from tests.deployment import peers
 from tests.servers import Server, eventually
@@ -91,13 +91,13 @@ def test_health_checks_that_never_finish_are_cut_off_and_hold_up_no_other(server
 
 
 def test_only_the_owner_can_read_the_token_or_open_the_socket(server):
-    runtime = cards.runtime_dir()
+    runtime = discovery.runtime_dir()
     for path in (server.folder / "data/token", server.folder / "s", *runtime.glob("*.card")):
         assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_the_token_is_in_no_log_or_error(server):
-    token = cards.find_card(server.address).token
+    token = discovery.find_server(server.address).token
     with pytest.raises(th.AuthError) as refused:
         server.connect("grpc", token=token + "x")
     server.connect("grpc").close()
@@ -117,7 +117,7 @@ def test_a_given_token_is_required_and_reaches_no_file_or_child_process(tmp_path
     with Server("--data-dir", tmp_path / "data", env=variables) as server:
         process = psutil.Process(server.process.pid)
         child = eventually(lambda: [each for each in process.children() if each.cmdline() != process.cmdline()])[0]
-        seen = [child.environ(), child.cmdline(), process.cmdline(), cards.find_card(server.address), server.log]
+        seen = [child.environ(), child.cmdline(), process.cmdline(), discovery.find_server(server.address), server.log]
         child.kill()
         assert "XDG_CACHE_HOME" in seen[0]
         assert token not in str(seen)

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from tensorhold._shared import cgroups
+from tensorhold._common.system import cgroups
 from tests.deployment.peers import PatchedServer
 
 GIB = 1 << 30

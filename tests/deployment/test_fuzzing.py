@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._shared import wire
-from tensorhold._shared.layout import parse_layout
+from tensorhold._common.protocol import wire
+from tensorhold._common.tensor.layout import parse_layout
 from tensorhold.v1 import store_pb2 as pb
 from tests import needs
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorhold._shared import wire
+from tensorhold._common.protocol import wire
 from tests import needs
 from tests.servers import Server
 

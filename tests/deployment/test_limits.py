@@ -10,7 +10,7 @@ import pytest
 import tensorhold as th
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.store_pb2_grpc import TensorStoreServiceStub
-from tensorhold_server.doors.workers import Workers
+from tensorhold_server.transports.workers import Workers
 from tests.deployment import peers
 from tests.deployment.peers import LAST, MORE
 from tests.servers import Server, eventually
@@ -34,7 +34,7 @@ def store(server):
 
 @pytest.fixture(scope="module")
 def cramped():
-    patch = "from tensorhold._shared import limits; limits.GRPC_CALLS = limits.LOCAL_CONNECTIONS = 4"
+    patch = "from tensorhold._common import limits; limits.GRPC_CALLS = limits.LOCAL_CONNECTIONS = 4"
     with peers.PatchedServer(patch) as server:
         yield server
 

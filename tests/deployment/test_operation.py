@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import tensorhold as th
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.store_pb2_grpc import TensorStoreServiceStub
-from tensorhold_server import logs
+from tensorhold_server.process import logs
 from tests.deployment import peers
 from tests.servers import Server, eventually, free_port, scrape
 

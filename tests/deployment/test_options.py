@@ -9,7 +9,7 @@ import typer
 from typer.testing import CliRunner
 
 import tensorhold as th
-from tensorhold._shared import cards
+from tensorhold._common.protocol import addresses
 from tensorhold_server.command import serve
 from tensorhold_server.settings import parse_settings
 from tests.servers import Server
@@ -110,7 +110,7 @@ def test_two_servers_with_default_options_save_apart_and_say_where():
         server.options = []
     with servers[0], servers[1]:
         for server in servers:
-            server.connect().put("port", [cards.split_address(server.address)[1]])
+            server.connect().put("port", [addresses.split_address(server.address)[1]])
             assert server.stop() == 0
             folder = Path(os.environ["XDG_DATA_HOME"], "tensorhold", server.address.split(":")[1])
             assert {f"data_dir={folder}", f"token_in={folder}/token"} <= set(server.log.split())

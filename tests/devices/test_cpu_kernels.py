@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorhold._shared.index import parse_index, select
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.tensor.index import parse_index, select
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.devices import cpu
 from tensorhold_server.devices.base import Span
 from tensorhold_server.devices.cpu import CpuDevice, general

@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 import tensorhold_server
-from tensorhold_server.devices.cpu.kernels import stored
+from tensorhold_server.devices.cpu.jit import stored
 
 PRELUDE = """
 import os, sys, numpy as np, psutil
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.devices.cpu import CpuDevice
 from tensorhold_server.plan.map import plan_reorder
 from tests.devices.conftest import Rig
@@ -60,11 +60,11 @@ def test_a_second_start_compiles_nothing(start):
 
 def test_a_damaged_or_stale_kernel_is_never_loaded(start, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    load = "from tensorhold_server.devices.cpu.kernels import stored; print(stored.load('recipe'))"
+    load = "from tensorhold_server.devices.cpu.jit import stored; print(stored.load('recipe'))"
     stored.save("recipe", b"code")
     copy = shutil.copytree(Path(tensorhold_server.__file__).parent, tmp_path / "tensorhold_server")
     assert start(load, PYTHONPATH=str(tmp_path)) == ["b'code'"]
-    with (copy / "devices/cpu/kernels/casts.py").open("a") as file:
+    with (copy / "devices/cpu/jit/casts.py").open("a") as file:
         file.write("# edited\n")
     assert start(load, PYTHONPATH=str(tmp_path)) == ["None"]
 
@@ -100,7 +100,7 @@ def test_a_compiler_that_does_not_work_is_logged_once_and_changes_no_answer(
 ):
     (tmp_path / f"{package}.py").write_text(fault)
     script = f"""
-from tensorhold_server.devices.cpu.kernels import library
+from tensorhold_server.devices.cpu.jit import library
 library.COMPILE_SECONDS = {0.1 if "sleep" in fault else 100}
 for _ in range(2):
     check(rig, sample(1 << 18), 'var'), convert(sample(1 << 18), 'f2')

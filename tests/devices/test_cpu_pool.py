@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from tensorhold._shared import parallel
+from tensorhold._common.system import parallel
 
 pytestmark = pytest.mark.skipif(parallel.CORES < 2, reason="needs two cores")
 

@@ -7,9 +7,9 @@ import re
 import numpy as np
 import pytest
 
-from tensorhold._shared.errors import KernelError
-from tensorhold._shared.index import select
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.errors import KernelError
+from tensorhold._common.tensor.index import select
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.devices.gpu.device import Address
 from tensorhold_server.devices.gpu.maps import map_launches
 from tensorhold_server.devices.gpu.program import THREADS, Program

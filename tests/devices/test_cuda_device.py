@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tensorhold._shared import libc
-from tensorhold._shared.errors import FailedPreconditionError
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.errors import FailedPreconditionError
+from tensorhold._common.system import libc
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.devices import open_device, open_devices
 from tensorhold_server.devices.base import DeviceLostError, Span
 from tensorhold_server.plan.map import Affine, plan_reorder

@@ -8,8 +8,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from tensorhold._shared import cuda
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.system import cuda
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.devices.base import Span
 from tensorhold_server.plan.map import plan_reorder
 from tensorhold_server.plan.reduce import plan_reduce
@@ -23,7 +23,7 @@ UINT8 = np.dtype(np.uint8)
 PATTERN = np.arange(256, dtype=UINT8)
 BORROWER = """
 import cupy
-from tensorhold._shared import cuda
+from tensorhold._common.system import cuda
 mapping = cuda.gpus()[0].attach(int(sys.argv[1]), int(sys.argv[2]), writable=False)
 x = cupy.ndarray(256, "uint8", cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(mapping.address, 256, mapping, 0), 0))
 print(int(x.sum()))

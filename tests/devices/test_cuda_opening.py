@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._shared import cuda
+from tensorhold._common.system import cuda
 from tensorhold_server.devices import open_device
 from tensorhold_server.devices.base import DeviceLostError
 from tests import needs

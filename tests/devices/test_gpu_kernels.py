@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorhold._shared.errors import FailedPreconditionError
-from tensorhold._shared.index import parse_index, select
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.errors import FailedPreconditionError
+from tensorhold._common.tensor.index import parse_index, select
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.devices import open_device
 from tensorhold_server.devices.base import DeviceLostError, Span
 from tensorhold_server.devices.gpu import maps, program, reductions, sweeps

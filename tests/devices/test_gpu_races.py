@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tensorhold._shared.index import parse_index, select
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.tensor.index import parse_index, select
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.devices import open_device
 from tensorhold_server.devices.gpu import program
 from tensorhold_server.plan.map import plan_gather, plan_scatter
@@ -23,7 +23,7 @@ from tests.devices.test_gpu_kernels import check_reorder
 from tests.devices.test_reductions import check
 from tests.oracle import assert_same_bits, sample
 
-KERNELS = {path.stem for path in Path(program.__file__).parent.glob("kernels/*.h") if "KERNEL void" in path.read_text()}
+KERNELS = {path.stem for path in Path(program.__file__).parent.glob("src/*.h") if "KERNEL void" in path.read_text()}
 
 
 def transposes(rig):

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
-from tensorhold._shared.index import parse_index, select
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.tensor.index import parse_index, select
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.plan.map import Affine, plan_clear_padding, plan_gather, plan_reorder, plan_scatter
 from tests import oracle
 from tests.oracle import assert_same_bits, assert_same_values, noise, sample, stored

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tensorhold._shared.errors import InvalidArgumentError
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.engine import moves, patches
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Memory, Pins

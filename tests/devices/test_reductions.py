@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.plan.reduce import plan_reduce
 from tests import oracle
 from tests.oracle import OPS, assert_close, assert_same_bits, sample, stored

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold import _uploads
-from tensorhold._requests import Life
-from tensorhold._sources import as_source
+from tensorhold._arrays.sources import as_source
+from tensorhold._calls import uploads as _uploads
+from tensorhold._calls.requests import Life
 from tests.files.bits import assert_same
 from tests.servers import python
 

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import tensorhold as th
-from tensorhold_server.kernels import workers
-from tensorhold_server.kernels.job import Definition, Job
+from tensorhold_server.user_kernels import workers
+from tensorhold_server.user_kernels.job import Definition, Job
 from tests import needs
 from tests.kernels.twins import IN, IN_OUT, LENT, OPENCL, twin
 from tests.servers import Server, eventually, python
@@ -108,7 +108,7 @@ def test_a_worker_inherits_no_secret_and_ends_with_a_killed_server(tmp_path):
         y = store.create("y", 8)
         twin(store, "saxpy")(y, y, 1, 8, global_size=8).wait()
         children = psutil.Process(server.process.pid).children()
-        (worker,) = [child for child in children if "tensorhold_server.kernels.worker" in child.cmdline()]
+        (worker,) = [child for child in children if "tensorhold_server.user_kernels.worker" in child.cmdline()]
         assert "hush-hush" not in str(worker.environ())
         held = [os.readlink(path) for path in Path(f"/proc/{worker.pid}/fd").iterdir() if int(path.name) > 2]
         assert [link.partition(":")[0] for link in held] == ["socket"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._kernels.kernel import _definition as define
+from tensorhold._user_kernels.kernel import _definition as define
 from tensorhold_server.service.launches import _definition
 from tests import needs
 from tests.kernels.twins import CUDA, IN, IN_OUT, OUT, SIGNATURES
@@ -18,13 +18,13 @@ def definition(source, name, signature):
 
 def build(*arguments):
     needs.module("cuda.bindings")
-    return importlib.import_module("tensorhold_server.kernels.cuda_compiler").build(definition(*arguments), "90")
+    return importlib.import_module("tensorhold_server.user_kernels.cuda_compiler").build(definition(*arguments), "90")
 
 
 @pytest.fixture
 def runners():
     needs.module("cupy")
-    return importlib.import_module("tensorhold_server.kernels.cuda")
+    return importlib.import_module("tensorhold_server.user_kernels.cuda")
 
 
 @pytest.mark.parametrize("name", SIGNATURES)

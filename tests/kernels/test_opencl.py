@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._shared import libc
-from tensorhold_server.kernels.job import Definition, Job, Region
+from tensorhold._common.system import libc
+from tensorhold_server.user_kernels.job import Definition, Job, Region
 from tests import needs
 from tests.kernels.twins import IN_OUT
 
@@ -19,7 +19,7 @@ SOURCE = "kernel void f(global float *global *a, global float *b) { a[0][0] += a
 def run():
     """Runs `f` on three regions that start with 1, 2 and 3, and gives the first two elements of each."""
     needs.device("opencl:0")
-    runner = importlib.import_module("tensorhold_server.kernels.opencl").OpenClRunner(0, None)
+    runner = importlib.import_module("tensorhold_server.user_kernels.opencl").OpenClRunner(0, None)
     runner.on_host = False
     definition = Definition(SOURCE, "f", ((IN_OUT.kind, "float32"),) * 2)
     regions = [Region(0, n * libc.PAGE, libc.PAGE, True, 0) for n in range(3)]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._shared import limits
+from tensorhold._common.protocol import limits
 from tensorhold.v1 import kernel_pb2 as pb
 from tests.kernels.twins import CUDA, IN, IN_OUT, OPENCL, OUT, SIGNATURES, twin
 

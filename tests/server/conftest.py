@@ -1,7 +1,7 @@
 import grpc
 import pytest
 
-from tensorhold._shared.cards import find_card
+from tensorhold._common.protocol.discovery import find_server
 from tensorhold.v1.store_pb2_grpc import TensorStoreServiceStub
 
 
@@ -21,4 +21,4 @@ class Client:
 @pytest.fixture
 def raw(local_store):
     with grpc.insecure_channel(local_store.address, [("grpc.enable_http_proxy", 0)]) as channel:
-        yield Client(channel, find_card(local_store.address).token)
+        yield Client(channel, find_server(local_store.address).token)

@@ -6,9 +6,9 @@ import threading
 import numpy as np
 import pytest
 
-from tensorhold._shared import framing
-from tensorhold._shared.errors import OutOfMemoryError
-from tensorhold._shared.libc import PAGE
+from tensorhold._common.errors import OutOfMemoryError
+from tensorhold._common.protocol import framing
+from tensorhold._common.system.libc import PAGE
 from tensorhold_server.devices.base import Slab
 from tensorhold_server.devices.cpu import CpuDevice
 from tensorhold_server.memory import Memory, Pins, loans

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._shared.libc import PAGE
+from tensorhold._common.system.libc import PAGE
 from tests.oracle import noise
 from tests.servers import Server, eventually
 

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tensorhold._shared.framing import LAST, Line
-from tensorhold_server.doors.crowd import Crowd
+from tensorhold._common.protocol.framing import LAST, FramedConnection
+from tensorhold_server.transports.crowd import Crowd
 
 
 class Desk:
@@ -27,7 +27,7 @@ class Desk:
         return 1.0 if request else 0.0
 
     def connect(self):
-        near, far = (Line(end, max_descriptors=0) for end in socket.socketpair())
+        near, far = (FramedConnection(end, max_descriptors=0) for end in socket.socketpair())
         near.thread = threading.Thread(target=self.crowd.serve, args=(far,), name="own", daemon=True)
         near.thread.start()
         return near
@@ -53,7 +53,9 @@ def desk():
 def lines(desk):
     lines = [desk.connect() for _ in range(3)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tensorhold_server.doors.crowd._PATIENCE_SECONDS", 60)  # or a busy machine would send one away
+        patch.setattr(
+            "tensorhold_server.transports.crowd._PATIENCE_SECONDS", 60
+        )  # or a busy machine would send one away
         gather(lines)
     yield lines
     desk.proceed.set()  # after a failure too, or the joins would never end

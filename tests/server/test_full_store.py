@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import tensorhold as th
-from tensorhold._shared import parallel
+from tensorhold._common.system import parallel
 from tests import needs, oracle
 from tests.oracle import assert_close, assert_same_bits, sample
 from tests.servers import eventually, nothing_is_pinned

@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorhold as th
-from tensorhold._shared.dtypes import UINT8
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.tensor.dtypes import UINT8
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.devices import open_devices
 from tensorhold_server.memory import Memory, Pins
-from tensorhold_server.registry import Registry
-from tensorhold_server.value import Value
+from tensorhold_server.store.registry import Registry
+from tensorhold_server.store.value import Value
 from tests.servers import eventually
 
 NAMES = ["a", "a/", "a/a", "a/a/a", "a/a/b", "a/ab", "a/b", "ab", "b/a", "b/b", "é"]

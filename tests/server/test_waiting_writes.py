@@ -11,7 +11,7 @@ import pytest
 
 import tensorhold as th
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold_server.write_locks import OwnWork, Scope, WriteLocks
+from tensorhold_server.store.write_locks import OwnWork, Scope, WriteLocks
 from tests.deployment import peers
 from tests.servers import Server, eventually, python
 

@@ -6,14 +6,14 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from tensorhold import _words as words
+from tensorhold._api import words
+from tensorhold._api.embedded import embedded
+from tensorhold._api.store import connect
 from tensorhold._cli import output
-from tensorhold._embedded import embedded
+from tensorhold._common.errors import TensorholdError
+from tensorhold._common.sizes import format_size
+from tensorhold._common.tensor.dtypes import Array
 from tensorhold._files.paths import as_path
-from tensorhold._shared.dtypes import Array
-from tensorhold._shared.errors import TensorholdError
-from tensorhold._shared.sizes import format_size
-from tensorhold._store import connect
 
 _SIDE = 224
 _MEAN, _STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])  # of ImageNet's channels

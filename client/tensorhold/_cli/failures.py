@@ -9,8 +9,8 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from tensorhold._shared import errors
-from tensorhold._words import visible
+from tensorhold._api.words import visible
+from tensorhold._common import errors
 
 FAILED, BAD_INPUT, NOT_FOUND, UNAVAILABLE, DENIED, CONFLICT, NO_ROOM = range(1, 8)
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorhold import _words as words
+from tensorhold._api import words
+from tensorhold._api.store import Store
 from tensorhold._cli import output, spellings
 from tensorhold._cli.options import Device, Dtype, IfVersion, Json, Server, name_argument, option
-from tensorhold._shared.errors import InvalidArgumentError, quote
-from tensorhold._shared.index import parse_index, select
-from tensorhold._shared.sizes import format_size
-from tensorhold._store import Store
+from tensorhold._common.errors import InvalidArgumentError, quote
+from tensorhold._common.sizes import format_size
+from tensorhold._common.tensor.index import parse_index, select
 
 if TYPE_CHECKING:
     from tensorhold._files.entries import Transfer

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tensorhold import _words as words
+from tensorhold._api import words
+from tensorhold._api.tensor import Tensor
+from tensorhold._common.errors import InvalidArgumentError, attempt
+from tensorhold._common.tensor.dtypes import Array, is_number
 from tensorhold._files.drafts import drafting
-from tensorhold._shared.dtypes import Array, is_number
-from tensorhold._shared.errors import InvalidArgumentError, attempt
-from tensorhold._tensor import Tensor
 
 _MOST_TILES, _MOST_COLUMNS = 64, 8
 _SMALLEST, _LARGEST = 96, 2048  # pixels: along a tile, and along the grid

@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorhold import _words as words
+from tensorhold._api import words
+from tensorhold._api.tensor import Tensor
+from tensorhold._calls.results import Stats, parse_info
 from tensorhold._cli import output, spellings
 from tensorhold._cli.options import Device, Dtype, IfVersion, Json, Name, Server, option
-from tensorhold._records import Stats, parse_info
-from tensorhold._shared.errors import InvalidArgumentError
-from tensorhold._tensor import Tensor
+from tensorhold._common.errors import InvalidArgumentError
 
 Into = Annotated[str | None, option("--into", "NAME", "Store the result under this name, and leave the tensor be.")]
 

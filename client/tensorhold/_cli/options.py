@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
+from tensorhold._api.store import Store, connect
+from tensorhold._common.errors import InvalidArgumentError, TensorholdError, UnavailableError
 from tensorhold._files.paths import as_path
-from tensorhold._shared.errors import InvalidArgumentError, TensorholdError, UnavailableError
-from tensorhold._store import Store, connect
 
 _SHELL_SAFE = re.compile(r"[\w./+=@-]+")
 

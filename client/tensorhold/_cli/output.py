@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from tensorhold._shared.dtypes import dtype_name, is_extended, is_packed
-from tensorhold._words import visible
+from tensorhold._api.words import visible
+from tensorhold._common.tensor.dtypes import dtype_name, is_extended, is_packed
 
 if TYPE_CHECKING:
     from rich.console import Console

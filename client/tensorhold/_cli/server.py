@@ -4,10 +4,10 @@ from typing import Any
 
 from tensorhold._cli import output
 from tensorhold._cli.options import Address, Json, Server
-from tensorhold._dial import Endpoint, make_endpoint
-from tensorhold._shared import cards
-from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
-from tensorhold._shared.sizes import format_size
+from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
+from tensorhold._common.protocol import discovery
+from tensorhold._common.sizes import format_size
+from tensorhold._transport.dial import Endpoint, make_endpoint
 
 _HEALTH_SECONDS = 5.0
 _AMOUNTS = ("used", "limit", "held", "mirrored", "pinned")
@@ -66,7 +66,7 @@ def _grpc_health(endpoint: Endpoint, *, patient: bool) -> str:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    from tensorhold._transports.grpc import credentials_of, open_channel
+    from tensorhold._transport.grpc import credentials_of, open_channel
 
     with open_channel(endpoint.address, credentials_of(endpoint.tls)) as channel:
         stub: Any = health_pb2_grpc.HealthStub(channel)
@@ -83,7 +83,7 @@ def token(address: Address = None) -> None:
     endpoint = make_endpoint(address, None, None, None, "auto")
     if endpoint.is_path:
         raise InvalidArgumentError("a local socket needs no token: give the server's HOST:PORT")
-    if (card := cards.find_card(endpoint.address)) is None:
+    if (card := discovery.find_server(endpoint.address)) is None:
         raise UnavailableError(f"no server of this user, on this machine, is running at {endpoint.address}")
     if card.token is None:
         raise FailedPreconditionError("that server made no token: it has $TENSORHOLD_TOKEN, or asks for none")

@@ -6,13 +6,13 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from tensorhold import _words as words
+from tensorhold._api import words
+from tensorhold._api.tensor import Tensor
+from tensorhold._calls.results import Stats, parse_info
 from tensorhold._cli import output
 from tensorhold._cli.options import Json, Name, Server, option
+from tensorhold._common.tensor.dtypes import Array, is_float, is_number
 from tensorhold._files.paths import as_path
-from tensorhold._records import Stats, parse_info
-from tensorhold._shared.dtypes import Array, is_float, is_number
-from tensorhold._tensor import Tensor
 
 _SAMPLE = 1 << 16  # values
 _BINS = 16

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tensorhold._shared.errors import InvalidArgumentError, quote
+from tensorhold._common.errors import InvalidArgumentError, quote
 
 Item = TypeVar("Item")
 

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from tensorhold import _words as words
+from tensorhold._api import words
+from tensorhold._calls.results import Commit
 from tensorhold._cli import output
 from tensorhold._cli.options import Json, Prefix, Server, name_argument, option
-from tensorhold._records import Commit
-from tensorhold._shared.errors import InvalidArgumentError, NotFoundError, quote
-from tensorhold._shared.sizes import format_size
+from tensorhold._common.errors import InvalidArgumentError, NotFoundError, quote
+from tensorhold._common.sizes import format_size
 
 
 def ls(server: Server, prefix: Prefix = "", as_json: Json = False) -> None:

@@ -9,13 +9,13 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
+from tensorhold._common.errors import InvalidArgumentError, quote
+from tensorhold._common.sizes import format_size
+from tensorhold._common.tensor.dtypes import FLOAT32, FLOAT64, dtype_name
+from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold._files.drafts import drafting
 from tensorhold._files.entries import Incoming, Outgoing
 from tensorhold._files.sources import Decoded, open_input
-from tensorhold._shared.dtypes import FLOAT32, FLOAT64, dtype_name
-from tensorhold._shared.errors import InvalidArgumentError, quote
-from tensorhold._shared.sizes import format_size
-from tensorhold._shared.spec import Spec, make_spec
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
 _FIELDS = {FLOAT32: ("data", "diff"), FLOAT64: ("double_data", "double_diff")}

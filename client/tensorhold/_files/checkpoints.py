@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tensorhold._common.errors import InvalidArgumentError, attempt, quote
 from tensorhold._files import formats, shards
-from tensorhold._shared.errors import InvalidArgumentError, attempt, quote
 
 _USUAL_NAMES = ("model", "diffusion_pytorch_model")
 _CONFIG_KEYS = {"model_type", "architectures", "_class_name"}  # which tell a model's config.json from any other

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from tensorhold._shared.errors import InvalidArgumentError
+from tensorhold._common.errors import InvalidArgumentError
 
 
 @contextmanager

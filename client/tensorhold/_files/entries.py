@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.tensor.spec import Spec
 from tensorhold._files.sources import FileSource
-from tensorhold._shared.errors import InvalidArgumentError
-from tensorhold._shared.spec import Spec
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Told the bytes done and the bytes in all, from any thread."""

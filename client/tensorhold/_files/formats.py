@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-from tensorhold._shared.errors import InvalidArgumentError, quote
+from tensorhold._common.errors import InvalidArgumentError, quote
 
 INDEX_SUFFIX = ".safetensors.index.json"
 IMAGE_SUFFIXES = (

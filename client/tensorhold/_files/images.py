@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from tensorhold._arrays.sources import HostSource
+from tensorhold._common.errors import InvalidArgumentError, quote
+from tensorhold._common.system import parallel
+from tensorhold._common.tensor.dtypes import Array
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold._files.entries import Incoming
 from tensorhold._files.pictures import Picture, channels_for, decode, describe, with_channels
 from tensorhold._files.sources import FileSource
-from tensorhold._shared import parallel
-from tensorhold._shared.dtypes import Array
-from tensorhold._shared.errors import InvalidArgumentError, quote
-from tensorhold._shared.spec import make_spec
-from tensorhold._sources import HostSource
 
 
 class _Frames(FileSource):

@@ -9,16 +9,17 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tensorhold import _requests, _uploads
-from tensorhold._connection import Connection
+from tensorhold._calls import requests as _requests
+from tensorhold._calls import uploads as _uploads
+from tensorhold._calls.requests import Life, builder
+from tensorhold._common.errors import InvalidArgumentError, attempt, quote
+from tensorhold._common.protocol import limits
+from tensorhold._common.tensor.dtypes import as_dtype, dtype_name, is_number
 from tensorhold._files import checkpoints, formats
 from tensorhold._files.entries import Incoming, Progress, Transfer, common
 from tensorhold._files.paths import as_path
 from tensorhold._files.sources import FileSource
-from tensorhold._requests import Life, builder
-from tensorhold._shared import limits
-from tensorhold._shared.dtypes import as_dtype, dtype_name, is_number
-from tensorhold._shared.errors import InvalidArgumentError, attempt, quote
+from tensorhold._transport.connection import Connection
 
 
 def load(

@@ -12,13 +12,13 @@ from typing import IO
 
 import numpy as np
 
+from tensorhold._arrays.sources import HostSource
+from tensorhold._common.errors import InvalidArgumentError, quote
+from tensorhold._common.protocol.wire import CHUNK_BYTES
 from tensorhold._files import npy
 from tensorhold._files.drafts import drafting
 from tensorhold._files.entries import Incoming, Outgoing, note, parse_json, parse_note
 from tensorhold._files.sources import FileSource, open_input, truncated
-from tensorhold._shared.errors import InvalidArgumentError, quote
-from tensorhold._shared.wire import CHUNK_BYTES
-from tensorhold._sources import HostSource
 
 _NOTE = b"tensorhold:"
 _COMMENT_BYTES = 0xFFFF

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from tensorhold._requests import builder
-from tensorhold._shared.errors import InvalidArgumentError, quote
+from tensorhold._calls.requests import builder
+from tensorhold._common.errors import InvalidArgumentError, quote
 
 
 @builder

@@ -10,19 +10,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorhold import _mappings, _requests
-from tensorhold._connection import Connection
-from tensorhold._downloads import chunks, read_head
+from tensorhold._arrays import mappings as _mappings
+from tensorhold._calls import requests as _requests
+from tensorhold._calls.downloads import chunks, read_head
+from tensorhold._common.errors import InvalidArgumentError, NotFoundError, UnavailableError, attempt, quote
+from tensorhold._common.protocol import wire
+from tensorhold._common.protocol.messages import parse_spec
+from tensorhold._common.sizes import parse_size
+from tensorhold._common.tensor.dtypes import UINT8
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold._files import formats
 from tensorhold._files.entries import Outgoing, Progress, Transfer
 from tensorhold._files.paths import as_path
-from tensorhold._shared import wire
-from tensorhold._shared.dtypes import UINT8
-from tensorhold._shared.errors import InvalidArgumentError, NotFoundError, UnavailableError, attempt, quote
-from tensorhold._shared.messages import parse_spec
-from tensorhold._shared.sizes import parse_size
-from tensorhold._shared.spec import make_spec
-from tensorhold._transports import Transport
+from tensorhold._transport import Transport
+from tensorhold._transport.connection import Connection
 from tensorhold.v1 import store_pb2 as pb
 
 _METHOD = wire.METHODS["CopyToHost"]

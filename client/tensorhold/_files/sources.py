@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tensorhold._shared import parallel
-from tensorhold._shared.dtypes import Array, raw_bytes
-from tensorhold._shared.errors import InvalidArgumentError, attempt
-from tensorhold._shared.spec import Spec
-from tensorhold._shared.wire import CHUNK_BYTES
-from tensorhold._sources import HostSource, Source
+from tensorhold._arrays.sources import HostSource, Source
+from tensorhold._common.errors import InvalidArgumentError, attempt
+from tensorhold._common.protocol.wire import CHUNK_BYTES
+from tensorhold._common.system import parallel
+from tensorhold._common.tensor.dtypes import Array, raw_bytes
+from tensorhold._common.tensor.spec import Spec
 
 _SHARE_BYTES = 16 << 20  # of one array, for one thread at a time
 

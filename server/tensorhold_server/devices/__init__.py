@@ -4,8 +4,8 @@ import importlib
 import logging
 from collections.abc import Sequence
 
-from tensorhold._shared.devices import canonical_name
-from tensorhold._shared.errors import FailedPreconditionError
+from tensorhold._common.errors import FailedPreconditionError
+from tensorhold._common.tensor.devices import canonical_name
 from tensorhold_server.devices.base import Device
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def open_devices(names: Sequence[str]) -> list[Device]:
 
 def _usable_gpus() -> list[Device]:
     try:
-        from tensorhold._shared.cuda import device_count
+        from tensorhold._common.system.cuda import device_count
 
         count = device_count()
     except FailedPreconditionError as error:

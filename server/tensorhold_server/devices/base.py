@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from tensorhold._shared.dtypes import Array
+from tensorhold._common.tensor.dtypes import Array
 from tensorhold_server.plan.map import MapPlan
 from tensorhold_server.plan.reduce import ReducePlan
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from tensorhold._shared import cuda, libc, parallel
-from tensorhold._shared.dtypes import UINT8, Array
-from tensorhold._shared.errors import FailedPreconditionError, KernelError
-from tensorhold._shared.sizes import round_up
+from tensorhold._common.errors import FailedPreconditionError, KernelError
+from tensorhold._common.sizes import round_up
+from tensorhold._common.system import cuda, libc, parallel
+from tensorhold._common.tensor.dtypes import UINT8, Array
 from tensorhold_server.devices.base import ALIGNMENT, Device, DeviceLostError, Slab, Span
 from tensorhold_server.devices.gpu import nvrtc
 from tensorhold_server.devices.gpu.device import Address, GpuDevice, GpuSlab, Queue

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from tensorhold._shared.dtypes import Array
-from tensorhold._shared.errors import FailedPreconditionError
-from tensorhold._shared.sizes import format_size, round_up
+from tensorhold._common.errors import FailedPreconditionError
+from tensorhold._common.sizes import format_size, round_up
+from tensorhold._common.tensor.dtypes import Array
 from tensorhold_server.devices.base import ALIGNMENT, Device, DeviceLostError, Slab
 from tensorhold_server.devices.cpu.capacity import usable_memory
 from tensorhold_server.devices.gpu.device import Address, GpuDevice, GpuSlab, Queue

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorhold._shared.dtypes import Array, raw_bytes
-from tensorhold._shared.index import select
-from tensorhold._shared.spec import Shape, Spec, make_spec
+from tensorhold._common.tensor.dtypes import Array, raw_bytes
+from tensorhold._common.tensor.index import select
+from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold_server.devices.base import Span
 from tensorhold_server.memory import Buffer, Pins, Pool
 from tensorhold_server.plan.map import Affine, plan_bytes, plan_clear_padding, plan_gather, plan_reorder

@@ -6,8 +6,9 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from tensorhold._shared.channels import channel_axis
-from tensorhold._shared.dtypes import (
+from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.tensor.channels import channel_axis
+from tensorhold._common.tensor.dtypes import (
     BOOL,
     FLOAT16,
     FLOAT32,
@@ -23,7 +24,6 @@ from tensorhold._shared.dtypes import (
     is_float,
     is_number,
 )
-from tensorhold._shared.errors import InvalidArgumentError
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pins

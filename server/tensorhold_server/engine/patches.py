@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from tensorhold._shared.dtypes import DType, is_float, is_number, to_stored_only
-from tensorhold._shared.errors import InvalidArgumentError
-from tensorhold._shared.index import Index, select
-from tensorhold._shared.spec import Spec
+from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.tensor.dtypes import DType, is_float, is_number, to_stored_only
+from tensorhold._common.tensor.index import Index, select
+from tensorhold._common.tensor.spec import Spec
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.engine.numbers import Number, Operator

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensorhold._shared.dtypes import DType
-from tensorhold._shared.index import Selection
-from tensorhold._shared.sizes import round_up
-from tensorhold._shared.spec import Shape, Spec, make_spec
-from tensorhold._shared.tiles import tiles
-from tensorhold._shared.wire import total_bytes
+from tensorhold._common.protocol.wire import total_bytes
+from tensorhold._common.sizes import round_up
+from tensorhold._common.tensor.dtypes import DType
+from tensorhold._common.tensor.index import Selection
+from tensorhold._common.tensor.spec import Shape, Spec, make_spec
+from tensorhold._common.tensor.tiles import tiles
 from tensorhold_server.devices.base import ALIGNMENT, Device, Span
 from tensorhold_server.engine.moves import Operand, host_bytes
 from tensorhold_server.memory import Buffer, Pool

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from tensorhold._shared.libc import PAGE
+from tensorhold._common.system.libc import PAGE
 from tensorhold_server.devices.base import ALIGNMENT, Device, Span
 from tensorhold_server.memory.loan_locks import Lock
 

@@ -6,11 +6,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from tensorhold_server.alarm import Alarm
 from tensorhold_server.memory import loan_locks
 from tensorhold_server.memory.buffer import Buffer, Holders, stamps
 from tensorhold_server.memory.loan_locks import Lock
 from tensorhold_server.memory.pool import Pool
+from tensorhold_server.process.alarm import Alarm
 
 _SWEEP_SECONDS = 0.2
 

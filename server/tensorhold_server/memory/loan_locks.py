@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from tensorhold._shared import locks
+from tensorhold._common.system import locks
 
 NEIGHBOUR_BYTES = 2 << 20  # that one view may keep in use besides its own
 _SMALL_VIEW = NEIGHBOUR_BYTES // 8

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorhold._shared.errors import OutOfMemoryError
-from tensorhold._shared.libc import HUGE_PAGE, PAGE
-from tensorhold._shared.sizes import round_up
+from tensorhold._common.errors import OutOfMemoryError
+from tensorhold._common.sizes import round_up
+from tensorhold._common.system.libc import HUGE_PAGE, PAGE
 from tensorhold.v1.tensor_pb2 import Loan
 from tensorhold_server.memory import loan_locks
 from tensorhold_server.memory.buffer import Buffer

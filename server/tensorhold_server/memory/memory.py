@@ -4,17 +4,17 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from tensorhold._shared.devices import canonical_name
-from tensorhold._shared.errors import InvalidArgumentError, OutOfMemoryError
-from tensorhold._shared.wire import total_bytes
-from tensorhold_server import heap
-from tensorhold_server.alarm import Alarm
+from tensorhold._common.errors import InvalidArgumentError, OutOfMemoryError
+from tensorhold._common.protocol.wire import total_bytes
+from tensorhold._common.tensor.devices import canonical_name
 from tensorhold_server.devices.base import Device, Slab
 from tensorhold_server.memory import loan_locks
 from tensorhold_server.memory.buffer import Buffer, room_for
 from tensorhold_server.memory.holds import Holds
 from tensorhold_server.memory.pool import OVERDRAFT, Pool
 from tensorhold_server.memory.reserve import Reserve
+from tensorhold_server.process import heap
+from tensorhold_server.process.alarm import Alarm
 
 IDLE_SECONDS = 5.0  # that freed memory waits for reuse
 _WORTH_A_HEAP_TRIM = 16 << 20  # bytes

@@ -3,8 +3,8 @@
 from collections.abc import Container
 from functools import cached_property
 
-from tensorhold._shared.sizes import format_size
-from tensorhold._shared.wire import total_bytes
+from tensorhold._common.protocol.wire import total_bytes
+from tensorhold._common.sizes import format_size
 from tensorhold_server.devices.base import ALIGNMENT, Device
 from tensorhold_server.memory.buffer import Buffer
 from tensorhold_server.memory.slabs import Slabs

@@ -11,11 +11,11 @@ from operator import attrgetter
 
 import numpy as np
 
-from tensorhold._shared.dtypes import UINT64
-from tensorhold._shared.index import select
-from tensorhold._shared.libc import PAGE
-from tensorhold._shared.sizes import round_up
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.sizes import round_up
+from tensorhold._common.system.libc import PAGE
+from tensorhold._common.tensor.dtypes import UINT64
+from tensorhold._common.tensor.index import select
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.devices.base import ALIGNMENT, Slab, Span
 from tensorhold_server.memory.buffer import PAGE_ALIGNED_FROM, Buffer
 from tensorhold_server.memory.loan_locks import Lock

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from tensorhold._shared.libc import HUGE_PAGE, PAGE
+from tensorhold._common.system.libc import HUGE_PAGE, PAGE
 from tensorhold_server.devices.base import ALIGNMENT, Slab
 from tensorhold_server.memory.buffer import PAGE_ALIGNED_FROM, Buffer, room_for
 from tensorhold_server.ranges import FreeRanges

@@ -15,7 +15,7 @@ from tensorhold_server.persistence.live_files import is_mapped
 from tensorhold_server.persistence.log import Entry, Log, Tail, create_log
 from tensorhold_server.persistence.replay import Redo
 from tensorhold_server.persistence.restore import Restored, refusing, restore
-from tensorhold_server.registry import Registry
+from tensorhold_server.store.registry import Registry
 
 __all__ = ["CommitLog", "Entry", "Operation", "is_mapped", "persisted"]
 

@@ -4,10 +4,10 @@ import os
 import threading
 from collections.abc import Mapping
 
-from tensorhold_server.alarm import Alarm
 from tensorhold_server.persistence.directory import CEILING, Directory
-from tensorhold_server.registry import Changes, Registry
-from tensorhold_server.value import Value
+from tensorhold_server.process.alarm import Alarm
+from tensorhold_server.store.registry import Changes, Registry
+from tensorhold_server.store.value import Value
 
 # Versions count microseconds, so a restart takes about this long, and they do not run ahead of the clock.
 _HEADROOM = 500_000

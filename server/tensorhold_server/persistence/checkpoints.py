@@ -7,9 +7,7 @@ import time
 from collections.abc import Set
 from contextlib import suppress
 
-from tensorhold._shared.errors import FailedPreconditionError, quote
-from tensorhold_server import stopping
-from tensorhold_server.alarm import Alarm
+from tensorhold._common.errors import FailedPreconditionError, quote
 from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.memory import Pins
 from tensorhold_server.persistence import live_files
@@ -20,7 +18,9 @@ from tensorhold_server.persistence.file_index import DataFile, FileIndex
 from tensorhold_server.persistence.log import Log
 from tensorhold_server.persistence.manifest import MANIFEST, Manifest
 from tensorhold_server.persistence.writing import create_file, header_of, write_file
-from tensorhold_server.registry import Registry
+from tensorhold_server.process import stopping
+from tensorhold_server.process.alarm import Alarm
+from tensorhold_server.store.registry import Registry
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 from google.protobuf.message import Message
 
-from tensorhold._shared.errors import FailedPreconditionError, TensorholdError, UnavailableError, quote
-from tensorhold_server.alarm import Alarm
+from tensorhold._common.errors import FailedPreconditionError, TensorholdError, UnavailableError, quote
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, Pins
 from tensorhold_server.persistence import live_files
@@ -28,8 +27,9 @@ from tensorhold_server.persistence.file_index import ALONE_BYTES, FileIndex
 from tensorhold_server.persistence.log import Entry, Log
 from tensorhold_server.persistence.log_format import Kind, make_record
 from tensorhold_server.persistence.records import PARTS, to_json
-from tensorhold_server.registry import Changes, Claim, Registry
-from tensorhold_server.value import Value
+from tensorhold_server.process.alarm import Alarm
+from tensorhold_server.store.registry import Changes, Claim, Registry
+from tensorhold_server.store.value import Value
 
 _BACKGROUND_SECONDS = 0.05  # that commits gather for a sync, when nobody waits for it
 _MOST_BACKLOG = 32 << 20  # bytes of records; past that, writers wait after all

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from xxhash import xxh3_64
 
-from tensorhold._shared.dtypes import Array
-from tensorhold._shared.libc import PAGE
+from tensorhold._common.system.libc import PAGE
+from tensorhold._common.tensor.dtypes import Array
 from tensorhold_server.engine.moves import host_bytes
 from tensorhold_server.memory import Buffer
 

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from tensorhold_server.deletions import Saved
 from tensorhold_server.memory import Buffer
 from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.file_index import Block
 from tensorhold_server.persistence.origins import Origins
 from tensorhold_server.persistence.snapshots import Snapshot, Snapshots
-from tensorhold_server.value import Value
+from tensorhold_server.store.deletions import Saved
+from tensorhold_server.store.value import Value
 
 
 class Kept(NamedTuple):

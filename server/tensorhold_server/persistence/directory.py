@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from io import BufferedReader, FileIO
 from pathlib import Path
 
-from tensorhold._shared.errors import FailedPreconditionError
-from tensorhold._shared.wire import Bytes
+from tensorhold._common.errors import FailedPreconditionError
+from tensorhold._common.protocol.wire import Bytes
 from tensorhold_server.persistence.log_format import LOG_FILE
 from tensorhold_server.persistence.manifest import DATA_FILE, MANIFEST, DamageError, Manifest, decode, encode
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from tensorhold._shared.errors import FailedPreconditionError
+from tensorhold._common.errors import FailedPreconditionError
 from tensorhold_server.memory import Buffer
 from tensorhold_server.persistence.cut import Cut
 from tensorhold_server.persistence.file_index import ALONE_BYTES, DataFile, FileIndex
@@ -13,8 +13,8 @@ from tensorhold_server.persistence.origins import Origins
 from tensorhold_server.persistence.pacing import batches
 from tensorhold_server.persistence.records import record_weight
 from tensorhold_server.persistence.snapshots import Snapshots
-from tensorhold_server.registry import Changes, Registry
-from tensorhold_server.value import Value
+from tensorhold_server.store.registry import Changes, Registry
+from tensorhold_server.store.value import Value
 
 _BATCH = 256  # names for each turn at the lock
 _FIRST_TIMEOUT_SECONDS = 2.0

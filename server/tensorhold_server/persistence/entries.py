@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import NamedTuple, Self
 
-from tensorhold._shared.spec import Spec
+from tensorhold._common.tensor.spec import Spec
 from tensorhold_server.memory import Buffer, Pins
 from tensorhold_server.persistence import contents, live_files
 from tensorhold_server.persistence.directory import Directory
@@ -16,7 +16,7 @@ from tensorhold_server.persistence.packing import NewArray, NewFile, Packer
 from tensorhold_server.persistence.records import PARTS, record_fields, to_json
 from tensorhold_server.persistence.snapshots import Snapshot, Snapshots
 from tensorhold_server.persistence.writing import create_file, header_of, write_file
-from tensorhold_server.value import Value
+from tensorhold_server.store.value import Value
 
 _FILE_RECORD_BYTES = 256  # at most
 

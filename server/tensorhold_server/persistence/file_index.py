@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tensorhold_server.persistence.manifest import Listing, new_file_name
 from tensorhold_server.persistence.records import Place, record_weight
-from tensorhold_server.value import Value
+from tensorhold_server.store.value import Value
 
 PACK_BYTES = 8 << 20  # of a file that small arrays and records share
 ALONE_BYTES = 1 << 20  # an array this large has a file to itself

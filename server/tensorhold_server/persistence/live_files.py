@@ -10,8 +10,8 @@ from functools import partial
 
 from xxhash import xxh3_64
 
-from tensorhold._shared import libc
-from tensorhold._shared.sizes import round_up
+from tensorhold._common.sizes import round_up
+from tensorhold._common.system import libc
 from tensorhold_server.devices.base import Slab
 from tensorhold_server.memory import Buffer, Pins
 from tensorhold_server.persistence import contents

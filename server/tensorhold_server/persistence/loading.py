@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
-from tensorhold._shared import parallel
-from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, OutOfMemoryError, quote
-from tensorhold._shared.safetensors_format import Header, read_header
-from tensorhold._shared.sizes import format_size
+from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, OutOfMemoryError, quote
+from tensorhold._common.sizes import format_size
+from tensorhold._common.system import parallel
+from tensorhold._common.tensor.safetensors_format import Header, read_header
 from tensorhold_server.memory import Buffer, Memory, Pins, Pool
 from tensorhold_server.persistence import contents, live_files
 from tensorhold_server.persistence.directory import Directory

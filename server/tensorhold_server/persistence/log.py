@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensorhold._shared.errors import UnavailableError, quote
-from tensorhold_server import stopping
+from tensorhold._common.errors import UnavailableError, quote
 from tensorhold_server.persistence.directory import Directory, write_all
 from tensorhold_server.persistence.log_format import FRAME, Record, encode_frame, log_name
+from tensorhold_server.process import stopping
 
 _DELETE_BYTES = 256 << 10  # of room that only deletes may take, so that they work on a full disk
 _GROWTH_BYTES = 1 << 20

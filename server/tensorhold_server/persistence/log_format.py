@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from tensorhold._shared.wire import Bytes
+from tensorhold._common.protocol.wire import Bytes
 from tensorhold_server.persistence.manifest import DamageError
 
 LOG_FILE = re.compile(r"tensorhold-([0-9a-f]{16})\.log")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from tensorhold._shared.errors import FailedPreconditionError
-from tensorhold_server.deletions import Saved
+from tensorhold._common.errors import FailedPreconditionError
+from tensorhold_server.store.deletions import Saved
 
 FORMAT = 2
 MANIFEST = "manifest.json"

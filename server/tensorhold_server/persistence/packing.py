@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tensorhold._shared.spec import Spec
+from tensorhold._common.tensor.spec import Spec
 from tensorhold_server.persistence.file_index import ALONE_BYTES, LEAST_LOAD, PACK_BYTES, Block, DataFile
 
 

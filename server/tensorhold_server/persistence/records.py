@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tensorhold._shared.dtypes import as_dtype, dtype_name
-from tensorhold._shared.spec import Shape, Spec, make_spec
+from tensorhold._common.tensor.dtypes import as_dtype, dtype_name
+from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold_server.memory import Buffer
-from tensorhold_server.value import Attributes, Value
+from tensorhold_server.store.value import Attributes, Value
 
 PARTS = ("data", "diff")
 _PLAIN = Attributes()

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorhold._shared.errors import FailedPreconditionError, OutOfMemoryError, TensorholdError
-from tensorhold._shared.wire import Bytes
+from tensorhold._common.errors import FailedPreconditionError, OutOfMemoryError, TensorholdError
+from tensorhold._common.protocol.wire import Bytes
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, Pins, Pool
@@ -24,8 +24,8 @@ from tensorhold_server.persistence.log import Tail
 from tensorhold_server.persistence.log_format import Kind, Record, log_name
 from tensorhold_server.persistence.manifest import DATA_FILE, DamageError, Listing, Manifest
 from tensorhold_server.persistence.records import Place, parse_record
-from tensorhold_server.registry import Changes, Claim, Registry
-from tensorhold_server.value import Value
+from tensorhold_server.store.registry import Changes, Claim, Registry
+from tensorhold_server.store.value import Value
 
 Redo: TypeAlias = Callable[[Pins, Claim, Operation, Callable[[str], Pool]], Value]
 """Runs a logged operation, and gives the value to commit. Its last argument finds a device by its name."""

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from tensorhold._shared.errors import FailedPreconditionError, OutOfMemoryError, quote
-from tensorhold._shared.sizes import format_size
+from tensorhold._common.errors import FailedPreconditionError, OutOfMemoryError, quote
+from tensorhold._common.sizes import format_size
 from tensorhold_server.memory import Pins
 from tensorhold_server.persistence import contents
 from tensorhold_server.persistence.directory import Directory
@@ -16,7 +16,7 @@ from tensorhold_server.persistence.file_index import FileIndex
 from tensorhold_server.persistence.loading import Loader, Wanted
 from tensorhold_server.persistence.manifest import DamageError, Manifest
 from tensorhold_server.persistence.replay import LogContents, Redo, Replay
-from tensorhold_server.registry import Registry
+from tensorhold_server.store.registry import Registry
 
 log = logging.getLogger(__name__)
 

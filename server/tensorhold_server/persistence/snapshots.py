@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorhold._shared.dtypes import UINT8, Array
-from tensorhold._shared.errors import OutOfMemoryError
-from tensorhold._shared.index import select
-from tensorhold._shared.sizes import ceil_div, round_up
-from tensorhold._shared.spec import make_spec
+from tensorhold._common.errors import OutOfMemoryError
+from tensorhold._common.sizes import ceil_div, round_up
+from tensorhold._common.tensor.dtypes import UINT8, Array
+from tensorhold._common.tensor.index import select
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.devices.base import ALIGNMENT, Span
 from tensorhold_server.engine import moves
 from tensorhold_server.memory import Buffer, Memory, Pins

@@ -9,12 +9,12 @@ from operator import call
 import numpy as np
 from xxhash import xxh3_64
 
-from tensorhold._shared import parallel
-from tensorhold._shared.dtypes import UINT8
-from tensorhold._shared.libc import PAGE
-from tensorhold._shared.safetensors_format import alignment, code_of, encode_header
-from tensorhold._shared.spec import Spec, make_spec
-from tensorhold._shared.wire import Bytes
+from tensorhold._common.protocol.wire import Bytes
+from tensorhold._common.system import parallel
+from tensorhold._common.system.libc import PAGE
+from tensorhold._common.tensor.dtypes import UINT8
+from tensorhold._common.tensor.safetensors_format import alignment, code_of, encode_header
+from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold_server.persistence.directory import Directory, write_all
 from tensorhold_server.persistence.pacing import paced
 from tensorhold_server.persistence.packing import NewFile

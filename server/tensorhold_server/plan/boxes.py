@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensorhold._shared.dtypes import Array
-from tensorhold._shared.spec import Shape, Spec
+from tensorhold._common.tensor.dtypes import Array
+from tensorhold._common.tensor.spec import Shape, Spec
 
 Position = TypeVar("Position", int, Array)
 

@@ -8,10 +8,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorhold._shared.dtypes import Array, DType
-from tensorhold._shared.errors import InvalidArgumentError
-from tensorhold._shared.index import Selection, select
-from tensorhold._shared.spec import Shape, Spec, dense_steps
+from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.tensor.dtypes import Array, DType
+from tensorhold._common.tensor.index import Selection, select
+from tensorhold._common.tensor.spec import Shape, Spec, dense_steps
 from tensorhold_server.plan.boxes import STILL, Axis, Box, Track, Walk, cover, tracks
 
 Combine: TypeAlias = Literal["add", "multiply", "divide"]

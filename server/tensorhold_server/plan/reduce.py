@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorhold._shared.dtypes import FLOAT32, FLOAT64, INT64, UINT64, Array, DType, is_float, is_number
-from tensorhold._shared.errors import InvalidArgumentError
-from tensorhold._shared.spec import Shape, Spec, dense_steps, make_spec
-from tensorhold._shared.tiles import tiles
+from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.tensor.dtypes import FLOAT32, FLOAT64, INT64, UINT64, Array, DType, is_float, is_number
+from tensorhold._common.tensor.spec import Shape, Spec, dense_steps, make_spec
+from tensorhold._common.tensor.tiles import tiles
 from tensorhold_server.plan.boxes import STILL, Axis, Box, Track, Walk, cover, tracks
 
 Kind: TypeAlias = Literal["sum", "prod", "asum", "sumsq", "min", "max", "argmin", "argmax", "moments", "stats"]

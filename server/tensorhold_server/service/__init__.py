@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from tensorhold._shared import wire
-from tensorhold._shared.errors import InvalidArgumentError, OutOfMemoryError, TensorholdError, UnavailableError
-from tensorhold_server import stopping
+from tensorhold._common.errors import InvalidArgumentError, OutOfMemoryError, TensorholdError, UnavailableError
+from tensorhold._common.protocol import wire
 from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.memory import Pins
+from tensorhold_server.process import stopping
 from tensorhold_server.service import downloads, launches, names, operations, updates, upkeep, uploads
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.replay import redo

@@ -6,14 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tensorhold._shared.wire import Bytes
-from tensorhold_server.kernels.workers import Workers
-from tensorhold_server.lifetimes import Lifetimes
+from tensorhold._common.protocol.wire import Bytes
 from tensorhold_server.memory import Memory, Pins
 from tensorhold_server.persistence import CommitLog, Entry
-from tensorhold_server.registry import Registry
 from tensorhold_server.settings import Settings
-from tensorhold_server.watches import Watches
+from tensorhold_server.store.lifetimes import Lifetimes
+from tensorhold_server.store.registry import Registry
+from tensorhold_server.store.watches import Watches
+from tensorhold_server.user_kernels.workers import Workers
 
 
 @dataclass

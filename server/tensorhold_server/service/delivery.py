@@ -6,8 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorhold._shared import wire
-from tensorhold._shared.dtypes import Array
+from tensorhold._common.protocol import wire
+from tensorhold._common.tensor.dtypes import Array
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Loan
 from tensorhold_server.devices.base import Device, Span

@@ -4,21 +4,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias, cast
 
-from tensorhold._shared import wire
-from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
-from tensorhold._shared.index import Selection, select
-from tensorhold._shared.messages import parse_dtype, parse_index_message
-from tensorhold._shared.spec import Spec, make_spec
+from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, attempt
+from tensorhold._common.protocol import wire
+from tensorhold._common.protocol.messages import parse_dtype, parse_index_message
+from tensorhold._common.tensor.index import Selection, select
+from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers, results
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, Memory, Pins, Pool
 from tensorhold_server.plan.reduce import ReducePlan
-from tensorhold_server.registry import Group, check_version, require
 from tensorhold_server.service import delivery, reads, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import Ref, check_batch, parse_ref
-from tensorhold_server.value import Value
+from tensorhold_server.store.registry import Group, check_version, require
+from tensorhold_server.store.value import Value
 
 _Found: TypeAlias = list[tuple[str, bool, Value]]  # each name, whether its diff is meant, and its value
 

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tensorhold._shared import limits, wire
-from tensorhold._shared.errors import InvalidArgumentError, quote
-from tensorhold._shared.messages import UNNAMED, check_name, if_version, spec_message
-from tensorhold._shared.spec import Shape, Spec
+from tensorhold._common.errors import InvalidArgumentError, quote
+from tensorhold._common.protocol import limits, wire
+from tensorhold._common.protocol.messages import UNNAMED, check_name, if_version, spec_message
+from tensorhold._common.tensor.spec import Shape, Spec
 from tensorhold.v1 import store_pb2
 from tensorhold.v1 import tensor_pb2 as pb
 from tensorhold_server.service.call import Call
-from tensorhold_server.value import Attributes, Value
+from tensorhold_server.store.value import Attributes, Value
 
 _OWNER_BYTES = 64
 _PLAIN = Attributes()

@@ -4,23 +4,23 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from tensorhold._shared import launches
-from tensorhold._shared.dtypes import BOOL, UINT8
-from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
-from tensorhold._shared.launches import IN, LOCAL, OUT, SCALAR
-from tensorhold._shared.messages import parse_dtype
+from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, attempt
+from tensorhold._common.protocol import launches
+from tensorhold._common.protocol.launches import IN, LOCAL, OUT, SCALAR
+from tensorhold._common.protocol.messages import parse_dtype
+from tensorhold._common.tensor.dtypes import BOOL, UINT8
 from tensorhold.v1 import kernel_pb2 as pb
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.kernels.job import Argument, Definition, Job, Outcome
-from tensorhold_server.kernels.staging import Slot, staged
 from tensorhold_server.memory import Buffer, Memory, Pins, Pool
 from tensorhold_server.plan.map import plan_reorder
-from tensorhold_server.registry import require
 from tensorhold_server.service import reads, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import Ref, first_page, parse_ref
-from tensorhold_server.value import Value
+from tensorhold_server.store.registry import require
+from tensorhold_server.store.value import Value
+from tensorhold_server.user_kernels.job import Argument, Definition, Job, Outcome
+from tensorhold_server.user_kernels.staging import Slot, staged
 
 
 class _Part(NamedTuple):

@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from tensorhold._shared import changes
-from tensorhold._shared.changes import Changes
-from tensorhold._shared.dtypes import Array, raw_bytes
-from tensorhold._shared.errors import InvalidArgumentError, VersionConflictError
-from tensorhold._shared.index import select
-from tensorhold._shared.sizes import ceil_div
-from tensorhold._shared.spec import Spec, make_spec
+from tensorhold._common.errors import InvalidArgumentError, VersionConflictError
+from tensorhold._common.sizes import ceil_div
+from tensorhold._common.tensor import changes
+from tensorhold._common.tensor.changes import Changes
+from tensorhold._common.tensor.dtypes import Array, raw_bytes
+from tensorhold._common.tensor.index import select
+from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from tensorhold._shared import wire
-from tensorhold._shared.errors import AlreadyExistsError, InvalidArgumentError, attempt, quote
-from tensorhold._shared.messages import check_name, if_version, parse_spec
+from tensorhold._common.errors import AlreadyExistsError, InvalidArgumentError, attempt, quote
+from tensorhold._common.protocol import wire
+from tensorhold._common.protocol.messages import check_name, if_version, parse_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves
-from tensorhold_server.registry import ONE_NAME, Claim, check_version, require
 from tensorhold_server.service import fields, reads, writes
 from tensorhold_server.service.call import Call, Store
-from tensorhold_server.value import Value
-from tensorhold_server.watches import Event
+from tensorhold_server.store.registry import ONE_NAME, Claim, check_version, require
+from tensorhold_server.store.value import Value
+from tensorhold_server.store.watches import Event
 
 _PAGE_TENSORS = 2000
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from tensorhold._shared.errors import InvalidArgumentError
-from tensorhold._shared.index import Index
-from tensorhold._shared.spec import Spec, make_spec
+from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.tensor.index import Index
+from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pins

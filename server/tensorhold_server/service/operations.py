@@ -6,23 +6,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
-from tensorhold._shared import wire
-from tensorhold._shared.channels import channel_axis
-from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, attempt
-from tensorhold._shared.layout import Layout
-from tensorhold._shared.messages import OPS, parse_dtype, parse_scalar
-from tensorhold._shared.spec import Shape, Spec, make_spec
+from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, attempt
+from tensorhold._common.protocol import wire
+from tensorhold._common.protocol.messages import OPS, parse_dtype, parse_scalar
+from tensorhold._common.tensor.channels import channel_axis
+from tensorhold._common.tensor.layout import Layout
+from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pins, Pool
 from tensorhold_server.plan.reduce import ReducePlan, plan_reduce
-from tensorhold_server.registry import Claim
 from tensorhold_server.service import downloads, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import describe, parse_axes, parse_ref
-from tensorhold_server.value import Value
+from tensorhold_server.store.registry import Claim
+from tensorhold_server.store.value import Value
 
 Transform: TypeAlias = pb.ReshapeRequest | pb.ReorderRequest
 FindPool: TypeAlias = Callable[[str], Pool]

@@ -4,18 +4,18 @@ import operator
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from tensorhold._shared.errors import InvalidArgumentError, attempt, quote
-from tensorhold._shared.messages import check_name, if_version, parse_dtype
-from tensorhold._shared.spec import Spec
+from tensorhold._common.errors import InvalidArgumentError, attempt, quote
+from tensorhold._common.protocol.messages import check_name, if_version, parse_dtype
+from tensorhold._common.tensor.spec import Spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pins
-from tensorhold_server.registry import Claim, check_version
 from tensorhold_server.service import fields, operands, reads, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.upload_stream import HostArray, Upload
-from tensorhold_server.value import Attributes, Value
+from tensorhold_server.store.registry import Claim, check_version
+from tensorhold_server.store.value import Attributes, Value
 
 Put: TypeAlias = pb.CopyFromHostRequest.Put
 _Array: TypeAlias = tuple[Operand, Mapping[str, str] | None]  # with the metadata of its source, if it has one

@@ -5,23 +5,18 @@ from collections.abc import Callable, Collection
 from functools import lru_cache
 from typing import TypeVar
 
-from tensorhold._shared import wire
-from tensorhold._shared.errors import (
-    DeadlineError,
-    FailedPreconditionError,
-    InvalidArgumentError,
-    UnavailableError,
-)
-from tensorhold._shared.messages import spec_message
-from tensorhold._shared.spec import Spec, make_spec
+from tensorhold._common.errors import DeadlineError, FailedPreconditionError, InvalidArgumentError, UnavailableError
+from tensorhold._common.protocol import wire
+from tensorhold._common.protocol.messages import spec_message
+from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Memory, Pins, Pool
-from tensorhold_server.registry import require
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import Ref, described
-from tensorhold_server.value import Value
+from tensorhold_server.store.registry import require
+from tensorhold_server.store.value import Value
 
 Found = TypeVar("Found")
 

@@ -1,13 +1,13 @@
 """Running again, at a restart, the requests that the commit log holds in place of their results."""
 
-from tensorhold._shared import wire
+from tensorhold._common.protocol import wire
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.memory import Pins
 from tensorhold_server.persistence import Operation
-from tensorhold_server.registry import Claim
 from tensorhold_server.service import operations, updates, writes
 from tensorhold_server.service.fields import Ref, parse_metadata
-from tensorhold_server.value import Attributes, Value
+from tensorhold_server.store.registry import Claim
+from tensorhold_server.store.value import Attributes, Value
 
 _REQUESTS: dict[str, type[updates.Request | operations.Transform]] = {
     "UpdateRequest": pb.UpdateRequest,

@@ -2,11 +2,11 @@
 
 from typing import TypeAlias
 
-from tensorhold._shared.dtypes import is_float
-from tensorhold._shared.errors import InvalidArgumentError, attempt
-from tensorhold._shared.index import Index
-from tensorhold._shared.messages import parse_index_message, parse_scalar
-from tensorhold._shared.spec import Spec
+from tensorhold._common.errors import InvalidArgumentError, attempt
+from tensorhold._common.protocol.messages import parse_index_message, parse_scalar
+from tensorhold._common.tensor.dtypes import is_float
+from tensorhold._common.tensor.index import Index
+from tensorhold._common.tensor.spec import Spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers, patches
 from tensorhold_server.engine.moves import Operand
@@ -14,11 +14,11 @@ from tensorhold_server.engine.patches import Patch
 from tensorhold_server.memory import Pins
 from tensorhold_server.persistence import Operation, is_mapped
 from tensorhold_server.plan.map import plan_bytes
-from tensorhold_server.registry import Claim
 from tensorhold_server.service import operands, reads, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import Ref, describe, parse_ref
-from tensorhold_server.value import Value
+from tensorhold_server.store.registry import Claim
+from tensorhold_server.store.value import Value
 
 Assign: TypeAlias = pb.CopyFromHostRequest.Assign
 Request: TypeAlias = pb.UpdateRequest | Assign

@@ -1,11 +1,11 @@
 """Renew, Info and Flush."""
 
-from tensorhold._shared import limits
-from tensorhold._shared.errors import FailedPreconditionError
+from tensorhold._common.errors import FailedPreconditionError
+from tensorhold._common.protocol import limits
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold_server.registry import MAX_TENSORS
 from tensorhold_server.service.call import Call, Store
-from tensorhold_server.watches import LOG_COMMITS
+from tensorhold_server.store.registry import MAX_TENSORS
+from tensorhold_server.store.watches import LOG_COMMITS
 
 _SWEPT_FOR_INFO = 256  # loans
 

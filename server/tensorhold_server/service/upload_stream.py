@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorhold._shared import parallel, wire
-from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, OutOfMemoryError
-from tensorhold._shared.layout import parse_layout
-from tensorhold._shared.messages import if_version, parse_spec
-from tensorhold._shared.spec import Shape, Spec, make_spec
+from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, OutOfMemoryError
+from tensorhold._common.protocol import wire
+from tensorhold._common.protocol.messages import if_version, parse_spec
+from tensorhold._common.system import parallel
+from tensorhold._common.tensor.layout import parse_layout
+from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Loan, TensorInfo
 from tensorhold_server.memory import Buffer, Pool, loans

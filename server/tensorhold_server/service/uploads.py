@@ -1,18 +1,18 @@
 """CopyFromHost, and its writes into an existing tensor."""
 
-from tensorhold._shared.errors import InvalidArgumentError, attempt
-from tensorhold._shared.spec import Spec
+from tensorhold._common.errors import InvalidArgumentError, attempt
+from tensorhold._common.tensor.spec import Spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves, patches
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pins, Pool
-from tensorhold_server.registry import Claim, require
 from tensorhold_server.service import fields, merges, operands, puts, reads, updates, writes
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.updates import Assign
 from tensorhold_server.service.upload_stream import Upload
-from tensorhold_server.value import Value
+from tensorhold_server.store.registry import Claim, require
+from tensorhold_server.store.value import Value
 
 
 def copy_from_host(store: Store, call: Call, request: pb.CopyFromHostRequest) -> bytes:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tensorhold._shared import window, wire
-from tensorhold._shared.dtypes import Array
+from tensorhold._common.protocol import staging_ring, wire
+from tensorhold._common.tensor.dtypes import Array
 from tensorhold.v1.tensor_pb2 import Loan
 from tensorhold_server.devices.base import Device
 from tensorhold_server.engine.moves import host_bytes
@@ -35,7 +35,7 @@ class Window(NamedTuple):
         call.reply_early(offer(loan))
         whole = host_bytes(memory)
         assert whole is not None
-        return window.turns(
+        return staging_ring.turns(
             whole, self.slot_bytes, self.data_bytes, lambda: call.reply_early(b""), call.await_signal, filling=filling
         )
 

@@ -7,8 +7,8 @@ from typing import TypeAlias
 
 from google.protobuf.message import Message
 
-from tensorhold._shared.errors import OutOfMemoryError
-from tensorhold._shared.messages import if_version
+from tensorhold._common.errors import OutOfMemoryError
+from tensorhold._common.protocol.messages import if_version
 from tensorhold.v1.tensor_pb2 import Target, TensorInfo
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
@@ -16,11 +16,11 @@ from tensorhold_server.engine.patches import Patch
 from tensorhold_server.memory import Buffer, Pins
 from tensorhold_server.persistence import Operation
 from tensorhold_server.plan.map import MapPlan
-from tensorhold_server.registry import Changes, Claim, require
 from tensorhold_server.service.call import Call, Store
 from tensorhold_server.service.fields import Ref, describe, parse_attributes, result_name
 from tensorhold_server.service.reads import read
-from tensorhold_server.value import Value
+from tensorhold_server.store.registry import Changes, Claim, require
+from tensorhold_server.store.value import Value
 
 _COPY_BYTES_A_SECOND = 5e9
 _MOST_SECONDS_TO_SPARE_A_COPY = 0.1

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+from tensorhold._common.errors import InvalidArgumentError, attempt
+from tensorhold._common.tensor.dtypes import Array
 from tensorhold._files.pictures import deep, pillow, tiff, tiff_tags
 from tensorhold._files.pictures.pixels import Picture, channels_for, decoding, with_channels
 from tensorhold._files.sources import open_input
-from tensorhold._shared.dtypes import Array
-from tensorhold._shared.errors import InvalidArgumentError, attempt
 
 __all__ = ["Picture", "channels_for", "decode", "describe", "with_channels"]
 

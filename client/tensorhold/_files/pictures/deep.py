@@ -10,10 +10,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, ImageFile
 
+from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.tensor.dtypes import UINT8, Array
 from tensorhold._files.pictures import pillow
 from tensorhold._files.pictures.pixels import UINT16, Picture, decoding, extra, upright
-from tensorhold._shared.dtypes import UINT8, Array
-from tensorhold._shared.errors import InvalidArgumentError
 
 # Pillow does not tell the depth of these formats, so it is read from their headers.
 _HEADERS = {

@@ -8,10 +8,10 @@ from typing import BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageSequence, UnidentifiedImageError
 
+from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.tensor.dtypes import UINT8, Array, DType
 from tensorhold._files.formats import IMAGE_SUFFIXES
 from tensorhold._files.pictures.pixels import QUARTER_TURNS, UINT16, Picture, channels_for, decoding, upright
-from tensorhold._shared.dtypes import UINT8, Array, DType
-from tensorhold._shared.errors import InvalidArgumentError
 
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 

@@ -10,8 +10,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image
 
-from tensorhold._shared.dtypes import Array, DType, is_float
-from tensorhold._shared.errors import FailedPreconditionError, InvalidArgumentError, TensorholdError
+from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, TensorholdError
+from tensorhold._common.tensor.dtypes import Array, DType, is_float
 
 UINT16 = np.dtype(np.uint16)
 QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap height and width

@@ -10,6 +10,8 @@ import numpy as np
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
+from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.tensor.dtypes import UINT8, Array, as_dtype
 from tensorhold._files.pictures import tiff_tags as tags
 from tensorhold._files.pictures.pixels import (
     QUARTER_TURNS,
@@ -22,8 +24,6 @@ from tensorhold._files.pictures.pixels import (
     with_channels,
 )
 from tensorhold._files.sources import size_of, truncated
-from tensorhold._shared.dtypes import UINT8, Array, as_dtype
-from tensorhold._shared.errors import InvalidArgumentError
 
 _WHY = "it is not an ordinary TIFF, which Pillow could read, or else it is truncated"
 _SLIDE_EXTRAS = ("Thumbnail", "Label", "Macro", "Overview")  # tifffile's names for a scanned slide's other images

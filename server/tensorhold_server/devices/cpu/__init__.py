@@ -7,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from tensorhold._shared.dtypes import Array, DType
-from tensorhold._shared.parallel import CORES, copy
+from tensorhold._common.system.parallel import CORES, copy
+from tensorhold._common.tensor.dtypes import Array, DType
 from tensorhold_server.devices.base import Device, Slab, Span
 from tensorhold_server.devices.cpu import general, lanes
 from tensorhold_server.devices.cpu.capacity import usable_memory
-from tensorhold_server.devices.cpu.kernels.calls import run_together
-from tensorhold_server.devices.cpu.kernels.library import Library
+from tensorhold_server.devices.cpu.jit.calls import run_together
+from tensorhold_server.devices.cpu.jit.library import Library
 from tensorhold_server.devices.cpu.merging import reduce_in_parts
 from tensorhold_server.devices.cpu.shared_memory import SharedMemory, region
 from tensorhold_server.devices.cpu.states import State

@@ -2,8 +2,8 @@
 
 import os
 
-from tensorhold._shared import cgroups
-from tensorhold._shared.libc import PAGE
+from tensorhold._common.system import cgroups
+from tensorhold._common.system.libc import PAGE
 
 
 def usable_memory() -> int:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorhold._shared import parallel
-from tensorhold._shared.dtypes import FLOAT64, Array, cast, is_float
-from tensorhold._shared.spec import Shape
-from tensorhold._shared.tiles import tiles
+from tensorhold._common.system import parallel
+from tensorhold._common.tensor.dtypes import FLOAT64, Array, cast, is_float
+from tensorhold._common.tensor.spec import Shape
+from tensorhold._common.tensor.tiles import tiles
 from tensorhold_server.devices.cpu.states import State, merge, stack
 from tensorhold_server.plan.boxes import Box, Walk
 from tensorhold_server.plan.map import Affine, Combine, MapPlan, Rows

@@ -1,6 +1,6 @@
 """A reduction kernel's arithmetic in NumPy, step for step, so that the bits do not depend on what is compiled.
 
-`kernels/folds.py` deals the elements of a chunk to `depth` lanes in turn. Each lane takes its own in order, and the
+`jit/folds.py` deals the elements of a chunk to `depth` lanes in turn. Each lane takes its own in order, and the
 lanes then combine in a tree. A change to the order there needs the same change here.
 """
 
@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorhold._shared import parallel
-from tensorhold._shared.dtypes import FLOAT64, Array, is_float
-from tensorhold._shared.sizes import ceil_div
-from tensorhold._shared.tiles import tiles
+from tensorhold._common.sizes import ceil_div
+from tensorhold._common.system import parallel
+from tensorhold._common.tensor.dtypes import FLOAT64, Array, is_float
+from tensorhold._common.tensor.tiles import tiles
 from tensorhold_server.devices.cpu import general
 from tensorhold_server.devices.cpu.states import State, empty_state
 from tensorhold_server.plan.reduce import Sweep

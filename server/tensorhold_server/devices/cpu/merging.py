@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tensorhold._shared import parallel
-from tensorhold._shared.dtypes import Array
-from tensorhold._shared.spec import dense_steps
+from tensorhold._common.system import parallel
+from tensorhold._common.tensor.dtypes import Array
+from tensorhold._common.tensor.spec import dense_steps
 from tensorhold_server.devices.cpu import states
 from tensorhold_server.devices.cpu.states import State
 from tensorhold_server.plan.boxes import Walk

@@ -6,9 +6,9 @@ import os
 import threading
 from dataclasses import dataclass
 
-from tensorhold._shared import libc, parallel
-from tensorhold._shared.libc import HUGE_PAGE, PAGE
-from tensorhold._shared.sizes import round_up
+from tensorhold._common.sizes import round_up
+from tensorhold._common.system import libc, parallel
+from tensorhold._common.system.libc import HUGE_PAGE, PAGE
 from tensorhold_server.devices.base import Slab, Span
 from tensorhold_server.ranges import FreeRanges
 

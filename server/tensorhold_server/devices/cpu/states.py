@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorhold._shared.dtypes import FLOAT64, INT64, Array
-from tensorhold._shared.spec import Shape
+from tensorhold._common.tensor.dtypes import FLOAT64, INT64, Array
+from tensorhold._common.tensor.spec import Shape
 from tensorhold_server.plan.reduce import Kind, ReducePlan, Sweep, state_types
 
 State: TypeAlias = tuple[Array, ...]

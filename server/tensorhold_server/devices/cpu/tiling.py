@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorhold._shared.sizes import ceil_div, floor_power
-from tensorhold_server.devices.cpu.kernels.recipes import NEAR, VECTOR_BYTES, Loop, Move
+from tensorhold._common.sizes import ceil_div, floor_power
+from tensorhold_server.devices.cpu.jit.recipes import NEAR, VECTOR_BYTES, Loop, Move
 from tensorhold_server.plan.boxes import Box, Walk
 
 _MAX_TILE_BYTES = 4096

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorhold._shared.dtypes import FLOAT16, FLOAT32, Array, DType, is_extended, is_float, is_number
-from tensorhold_server.devices.cpu.kernels.calls import Call, Kernel, Reach, Region, reach_of
-from tensorhold_server.devices.cpu.kernels.recipes import NEAR, VECTOR_BYTES, Loop, Move
+from tensorhold._common.tensor.dtypes import FLOAT16, FLOAT32, Array, DType, is_extended, is_float, is_number
+from tensorhold_server.devices.cpu.jit.calls import Call, Kernel, Reach, Region, reach_of
+from tensorhold_server.devices.cpu.jit.recipes import NEAR, VECTOR_BYTES, Loop, Move
 from tensorhold_server.devices.cpu.tiling import Prefetch, can_stream, choose_tile, nest_loops, plan_prefetch
 from tensorhold_server.plan.boxes import Box
 from tensorhold_server.plan.map import Combine, MapPlan

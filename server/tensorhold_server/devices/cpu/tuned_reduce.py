@@ -4,17 +4,10 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from tensorhold._shared.dtypes import Array
-from tensorhold._shared.sizes import ceil_div, floor_power, round_up
-from tensorhold_server.devices.cpu.kernels.calls import Call, Kernel, Reach, Region, reach_of, run_together
-from tensorhold_server.devices.cpu.kernels.recipes import (
-    MAX_CHUNK,
-    MAX_STRIP,
-    NEAR,
-    VECTOR_BYTES,
-    Fold,
-    Loop,
-)
+from tensorhold._common.sizes import ceil_div, floor_power, round_up
+from tensorhold._common.tensor.dtypes import Array
+from tensorhold_server.devices.cpu.jit.calls import Call, Kernel, Reach, Region, reach_of, run_together
+from tensorhold_server.devices.cpu.jit.recipes import MAX_CHUNK, MAX_STRIP, NEAR, VECTOR_BYTES, Fold, Loop
 from tensorhold_server.devices.cpu.states import State, empty_state
 from tensorhold_server.plan.boxes import Walk
 from tensorhold_server.plan.reduce import ReducePlan, Sweep, single_sweep

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorhold._shared.dtypes import FLOAT16, FLOAT32, UINT8
-from tensorhold._shared.index import select
-from tensorhold._shared.spec import make_spec
-from tensorhold_server.devices.cpu.kernels.recipes import Recipe
+from tensorhold._common.tensor.dtypes import FLOAT16, FLOAT32, UINT8
+from tensorhold._common.tensor.index import select
+from tensorhold._common.tensor.spec import make_spec
+from tensorhold_server.devices.cpu.jit.recipes import Recipe
 from tensorhold_server.devices.cpu.merging import MOST_STATES
 from tensorhold_server.devices.cpu.tuned_map import fit_map
 from tensorhold_server.devices.cpu.tuned_reduce import fit_reduce

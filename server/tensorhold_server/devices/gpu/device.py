@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorhold._shared.dtypes import Array
+from tensorhold._common.tensor.dtypes import Array
 from tensorhold_server.devices.base import Device, Slab, Span
 from tensorhold_server.devices.compiling import CompileQueue
 from tensorhold_server.devices.gpu.maps import STRIDED_MAP, TILED_TRANSPOSE, map_launches

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorhold._shared.dtypes import UINT8, Array, DType, raw_bytes
-from tensorhold._shared.sizes import ceil_div, round_up
-from tensorhold._shared.tiles import tiles
+from tensorhold._common.sizes import ceil_div, round_up
+from tensorhold._common.tensor.dtypes import UINT8, Array, DType, raw_bytes
+from tensorhold._common.tensor.tiles import tiles
 from tensorhold_server.devices.gpu.program import (
     CODES,
     MAX_ITEMS,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import nvrtc
 
-from tensorhold._shared.errors import FailedPreconditionError, KernelError
+from tensorhold._common.errors import FailedPreconditionError, KernelError
 
 EXACT = ("--ftz=false", "--fmad=false")
 _OLDEST_OF_CUDA_12 = 50

@@ -11,7 +11,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
-from tensorhold._shared.dtypes import DType, cast_only, numbers
+from tensorhold._common.tensor.dtypes import DType, cast_only, numbers
 from tensorhold_server.plan.map import Combine
 from tensorhold_server.plan.reduce import Kind
 
@@ -131,4 +131,4 @@ def _packed(loop: Loop) -> bytes:
 
 @cache
 def _text(name: str) -> str:
-    return (files(__package__) / "kernels" / f"{name}.h").read_text()
+    return (files(__package__) / "src" / f"{name}.h").read_text()

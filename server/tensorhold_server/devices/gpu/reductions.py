@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from tensorhold._shared.sizes import ceil_div
-from tensorhold._shared.spec import dense_steps
+from tensorhold._common.sizes import ceil_div
+from tensorhold._common.tensor.spec import dense_steps
 from tensorhold_server.devices.gpu.program import CODES, THREADS, TYPE_CODES, Kernel, Launch, Loop, Result
 from tensorhold_server.devices.gpu.sweeps import STATE_SETTINGS, STATE_SIZES, reader_of
 from tensorhold_server.plan.reduce import ReducePlan, Step, single_sweep, state_types

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from tensorhold._shared.sizes import ceil_div, floor_power, round_up
+from tensorhold._common.sizes import ceil_div, floor_power, round_up
 from tensorhold_server.devices.gpu.program import (
     MAX_ITEMS,
     THREADS,

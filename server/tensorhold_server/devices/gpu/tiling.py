@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from tensorhold._shared.sizes import ceil_div, floor_power
+from tensorhold._common.sizes import ceil_div, floor_power
 from tensorhold_server.devices.gpu.program import SHARED_BYTES, TILE_BYTES, VECTOR_BYTES, Loop
 
 _SHORT_ROW = 128  # elements; a tile takes rows up to this long whole

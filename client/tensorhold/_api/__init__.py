@@ -1,0 +1,1 @@
+"""What users hold: Store, Tensor, watches, the embedded server, and their display."""

@@ -1,0 +1,46 @@
+"""Tensors in words, for terminals and notebooks. Whatever a name holds, it stays text."""
+
+from collections.abc import Sequence
+
+from tensorhold._api.handle import Handle
+from tensorhold._calls.results import TensorInfo
+from tensorhold._common.sizes import format_size
+from tensorhold._common.tensor.dtypes import dtype_name
+
+COLUMNS = ("name", "shape", "dtype", "layout", "size", "device", "version")
+
+
+def visible(text: str) -> str:
+    """With escapes in place of control codes, bidi marks and all else that does not print."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def summary(info: TensorInfo) -> tuple[str, ...]:
+    """A text for each of `COLUMNS`."""
+    spec = shape_text(info.shape), dtype_name(info.dtype), info.layout or "-"
+    return info.name, *spec, format_size(info.nbytes), info.device, str(info.version)
+
+
+def tensor_facts(info: TensorInfo) -> list[tuple[str, str]]:
+    """Labelled, and with what is unusual about it. The name is left for a title."""
+    facts = list(zip(COLUMNS, summary(info), strict=True))[1:]
+    unusual = {
+        ("stored as", shape_text(info.storage_shape)): info.storage_shape != info.shape,
+        ("live", "yes"): info.live,
+        ("diff", "yes"): info.has_diff,
+    }
+    return facts + [fact for fact, holds in unusual.items() if holds]
+
+
+def spec_text(tensor: TensorInfo | Handle) -> str:
+    return f"{dtype_name(tensor.dtype)} {shape_text(tensor.shape)} {tensor.layout or ''}".rstrip()

@@ -1,0 +1,1 @@
+"""Arrays in and out: frameworks, mappings and GPUs."""

@@ -1,0 +1,60 @@
+"""Host arrays on their way out, as the kind of array that the caller asked for."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Literal, TypeAlias
+
+from tensorhold._arrays import gpu as _gpu
+from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError
+from tensorhold._common.tensor.dtypes import Array, dtype_name, is_extended, is_packed, is_text
+
+Kind: TypeAlias = Literal["numpy", "torch", "cupy"]
+
+_DEVICES = {"numpy": ("cpu",), "torch": ("cpu", "cuda"), "cupy": ("cuda",)}
+
+
+def check_kind(kind: str, device: str | None = None) -> str:
+    name = str(kind).lower()
+    if name not in _DEVICES:
+        raise InvalidArgumentError(f"kind is 'numpy', 'torch' or 'cupy', not {kind!r}")
+    if device is not None and device.partition(":")[0] not in _DEVICES[name]:
+        raise InvalidArgumentError(f"a {name} array cannot lie on {device}")
+    return name
+
+
+def on_gpu(device: str) -> bool:
+    return device.startswith("cuda")
+
+
+def _torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise FailedPreconditionError("a torch view needs PyTorch: pip install torch") from None
+    return torch
+
+
+def as_kind(array: Array, kind: str) -> Any:
+    """The same memory."""
+    if kind == "numpy":
+        return array
+    torch, dtype = _torch(), array.dtype
+    if not (is_extended(dtype) or is_packed(dtype) or is_text(dtype)):
+        return torch.from_numpy(array)
+    if (own := getattr(torch, dtype_name(dtype), None)) is None:
+        raise InvalidArgumentError(f"{kind} has no type for {dtype_name(dtype)}: view it as numpy")
+    return torch.from_numpy(array.view("int16" if array.itemsize == 2 else "uint8")).view(own)
+
+
+def copied_as_kind(arrays: Sequence[Array], kind: str, ordinal: int | None, homes: Sequence[str]) -> list[Any]:
+    """The caller's own arrays, on GPU `ordinal` if there is one.
+
+    Otherwise a torch array goes to the current GPU if its home is a GPU, and this process can use one.
+    """
+    if ordinal is not None or kind == "cupy":
+        return _gpu.from_host(arrays, kind, ordinal)
+    moved: dict[int, Any] = {}
+    if kind == "torch" and (places := [place for place, home in enumerate(homes) if on_gpu(home)]):
+        with suppress(FailedPreconditionError):
+            moved = dict(zip(places, _gpu.from_host([arrays[place] for place in places], kind), strict=True))
+    return [moved[place] if place in moved else as_kind(array, kind) for place, array in enumerate(arrays)]

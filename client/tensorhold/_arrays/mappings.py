@@ -1,0 +1,120 @@
+"""Lent memory, mapped into this process. The mapping is the pin: the loan ends when it goes."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tensorhold._arrays.gpu_mappings import GpuMapping
+from tensorhold._arrays.kinds import as_kind
+from tensorhold._common.errors import OutOfMemoryError
+from tensorhold._common.protocol import staging_ring
+from tensorhold._common.protocol.framing import close_all
+from tensorhold._common.system import libc
+from tensorhold._common.system.finalizers import WeakSet
+from tensorhold._common.tensor.dtypes import UINT8, Array, DType
+from tensorhold._common.tensor.spec import Shape
+from tensorhold._transport import Exchange
+from tensorhold.v1.tensor_pb2 import Loan
+
+# Private, so that a stray write (torch cannot be told that memory is read-only) gets a page of its own.
+_PRIVATE = libc.MAP_PRIVATE | libc.MAP_NORESERVE
+
+
+class HostMapping:
+    def __init__(self, fd: int, offset: int, nbytes: int, *, shared: bool) -> None:
+        self._span = [0, 0]
+        self.close = libc.unmapping(self._span)  # first, so that no interrupt leaves the mapping without an owner
+        try:
+            self._address = libc.map_file(fd, offset, nbytes, libc.MAP_SHARED if shared else _PRIVATE, self._span)
+        except OSError as error:
+            raise OutOfMemoryError(f"cannot map a loan: {error.strerror}. Too many views may be open") from None
+        self._fd, self._offset, self._nbytes, self._shared = fd, offset, nbytes, shared
+        self.dependents: list[object] = []  # which last as long as it does
+        self._bytes: dict[bool, weakref.ref[Any]] = {}
+
+    def array(self, offset: int, dtype: DType, shape: Shape, kind: str) -> Any:
+        """An array that keeps this mapping alive."""
+        writable = self._shared or kind == "torch"
+        if (memory := self._bytes[writable]() if writable in self._bytes else None) is None:
+            memory = libc.bytes_at(self._address, self._nbytes, writable=writable, owner=self)
+            self._bytes[writable] = weakref.ref(memory)
+        return as_kind(np.ndarray(shape, dtype, memory, offset), kind)
+
+    def hide_from_children(self) -> None:
+        """For a passing copy, which a child forked by another thread must not keep pinned."""
+        _hidden.add(self)
+        libc.advise(self._address, self._nbytes, libc.MADV_DONTFORK)
+
+    def disarm(self) -> None:
+        """End the loan, but leave harmless memory in its place."""
+        libc.remap_file(self._address, -1, 0, self._nbytes, _PRIVATE | libc.MAP_ANONYMOUS)
+
+    def freeze(self) -> None:
+        """Keep later writes from the store. The descriptor must still be open."""
+        libc.remap_file(self._address, self._fd, self._offset, self._nbytes, _PRIVATE)
+
+
+_hidden: WeakSet[HostMapping] = WeakSet()
+
+
+def _forget_hidden() -> None:
+    """A child lacks these mappings, and must not unmap whatever comes to lie in their place."""
+    for mapping in _hidden:
+        mapping._span[1] = 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_hidden)
+
+
+Mapping = HostMapping | GpuMapping
+
+
+def map_loan(loan: Loan, fds: list[int], *, to_freeze: bool = False) -> list[Mapping]:
+    mappings: list[Mapping] = []
+    descriptors = iter(fds)
+    for lent in loan.mappings:
+        lock, shared = next(descriptors), lent.shared
+        if lent.gpu_uuid:
+            pin = HostMapping(lock, 0, libc.PAGE, shared=False)  # never touched: it only holds the lock
+            pin.hide_from_children()  # they cannot use the GPU
+            mappings.append(GpuMapping(next(descriptors), lent, pin, private=to_freeze))
+        else:
+            mappings.append(HostMapping(lock, lent.offset, lent.nbytes, shared=shared))
+    return mappings
+
+
+@contextmanager
+def borrowed(loan: Loan, fds: list[int]) -> Iterator[list[tuple[Mapping, int]]]:
+    """Each array's mapping and offset, for a copy that ends with the block."""
+    mappings = map_loan(loan, fds)
+    close_all(fds)  # a child would inherit them, and the pin with them
+    on_host = [mapping for mapping in mappings if isinstance(mapping, HostMapping)]
+    for mapping in on_host:
+        mapping.hide_from_children()
+    try:
+        yield places(loan, mappings)
+    except BaseException:
+        for mapping in on_host:  # the traceback, or a thread that is still copying, may yet touch its arrays
+            mapping.disarm()
+        raise
+    for each in mappings:
+        each.close()
+
+
+def places(loan: Loan, mappings: list[Mapping]) -> list[tuple[Mapping, int]]:
+    return [(mappings[index], offset) for index, offset in zip(loan.mapping_indices, loan.offsets, strict=True)]
+
+
+def window_turns(
+    loan: Loan, places: list[tuple[Mapping, int]], exchange: Exchange, nbytes: int, *, filling: bool
+) -> Iterator[Array]:
+    ((mapping, offset),) = places
+    memory = mapping.array(offset, UINT8, (loan.window.nbytes,), "numpy")
+    return staging_ring.turns(
+        memory, loan.window.slot_bytes, nbytes, exchange.signal, exchange.receive, filling=filling
+    )

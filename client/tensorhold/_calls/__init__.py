@@ -1,0 +1,1 @@
+"""Each operation, from users' arguments to its result."""

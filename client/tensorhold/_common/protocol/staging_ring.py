@@ -1,0 +1,28 @@
+"""A window: a few slots of lent host memory, through which any number of bytes pass to or from a GPU.
+
+One side copies into a slot while the other copies out of the one before, so a transfer takes as long as the slower.
+"""
+
+from collections.abc import Callable, Iterator
+
+from tensorhold._common.tensor.dtypes import Array
+
+
+def turns(
+    memory: Array,
+    slot_bytes: int,
+    nbytes: int,
+    signal: Callable[[], object],
+    wait: Callable[[], object],
+    *,
+    filling: bool,
+) -> Iterator[Array]:
+    """Each slot in turn, when it is this side's to fill or to empty. Asking for the next one hands it over."""
+    slots = [memory[start : start + slot_bytes] for start in range(0, len(memory), slot_bytes)]
+    starts = range(0, nbytes, slot_bytes)
+    for turn, start in enumerate(starts):
+        if not filling or turn >= len(slots):
+            wait()
+        yield slots[turn % len(slots)][: nbytes - start]
+        if filling or turn + len(slots) < len(starts):
+            signal()

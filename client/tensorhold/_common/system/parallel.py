@@ -1,0 +1,139 @@
+"""One pool of threads for work that releases the GIL: copies, and the server's CPU kernels."""
+
+import ctypes
+import math
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+import numpy as np
+
+from tensorhold._common.sizes import ceil_div
+from tensorhold._common.system import cgroups
+from tensorhold._common.system.threads import NoThreadError, start_daemon
+from tensorhold._common.tensor.dtypes import Array
+from tensorhold._common.tensor.tiles import tiles
+
+Item = TypeVar("Item")
+
+_VISIBLE_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# More threads than a container's quota would spend it early in each period, and then all stand still.
+CORES = math.ceil(min(_VISIBLE_CORES, cgroups.cpu_quota()))
+_SHARE_BYTES = 2 << 20  # less than this is copied before another thread wakes
+_SMALL_BYTES = 128 << 10
+_LONG_JOB = 4  # items for each core
+
+
+@cache
+def _libc() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._threads: list[int] = []
+        self._placed: tuple[set[int], int] | None = None  # on which cores, and how many threads
+
+    def submit(self, jobs: Sequence[Callable[[], None]]) -> None:
+        with suppress(NoThreadError):
+            while len(self._threads) < len(jobs):
+                started: SimpleQueue[None] = SimpleQueue()
+                start_daemon("tensorhold-compute", partial(self._serve, started))
+                started.get()
+        if sys.platform == "linux" and threading.get_native_id() not in self._threads:
+            self._keep_off_this_core()
+        for job in jobs[: len(self._threads)]:
+            self._jobs.put(job)
+
+    def _keep_off_this_core(self) -> None:
+        """In a virtual machine an idle core looks busy, so Linux would often wake a thread on its waker's."""
+        with suppress(OSError):  # there is no other core
+            others = os.sched_getaffinity(os.getpid()) - {_libc().sched_getcpu()}
+            if self._placed != (placed := (others, len(self._threads))):
+                self._placed = placed
+                for thread in self._threads:
+                    os.sched_setaffinity(thread, others)
+
+    def _serve(self, started: SimpleQueue[None]) -> None:
+        self._threads.append(threading.get_native_id())
+        started.put(None)
+        while True:
+            self._jobs.get()()
+
+
+_pool = cache(_Pool)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def run(work: Callable[[Item], object], items: Iterable[Item]) -> None:
+    """Call `work` on every item. The caller works too, so a busy pool delays nobody."""
+    items = list(items)
+    if len(items) < 2:
+        for item in items:
+            work(item)
+        return
+    pending = iter(items)
+    errors: list[BaseException] = []
+    gives_way = len(items) > _LONG_JOB * CORES and sys.platform == "linux"
+
+    def take_items() -> None:
+        for item in pending:
+            work(item)
+            if gives_way:  # or each thread that a small call wakes would wait for the scheduler's next tick
+                os.sched_yield()
+
+    def assist(turn: threading.Lock) -> None:
+        with turn:
+            try:
+                take_items()
+            except BaseException as error:
+                errors.append(error)
+
+    def await_helpers() -> None:
+        for turn in turns:
+            with turn:  # a helper that begins later finds no items
+                pass
+
+    turns = [threading.Lock() for _ in range(min(CORES, len(items)) - 1)]
+    try:
+        _pool().submit([partial(assist, turn) for turn in turns])
+        take_items()
+        await_helpers()
+    except BaseException:
+        items.clear()  # so that each helper stops after the item that it has
+        await_helpers()  # since they write to memory that the caller will free
+        raise
+    if errors:
+        raise errors.pop()
+
+
+def run_by_size(work: Callable[[int], object], sizes: Sequence[int]) -> None:
+    """Call `work` on each position, largest first. Small jobs share a thread, or they would fight for the GIL."""
+    small = [position for position, nbytes in enumerate(sizes) if nbytes < _SMALL_BYTES]
+    large = sorted((p for p, nbytes in enumerate(sizes) if nbytes >= _SMALL_BYTES), key=lambda p: -sizes[p])
+    jobs = [[position] for position in large]
+    run(lambda positions: list(map(work, positions)), [small, *jobs] if small else jobs)
+
+
+def copy(dst: Array, src: Array) -> None:
+    """Copy between arrays of one shape, in any strides or byte order, on as many cores as pay."""
+    if dst.nbytes < 2 * _SHARE_BYTES:
+        dst[...] = src
+    else:
+        share = max(ceil_div(dst.size, CORES), _SHARE_BYTES // dst.itemsize)
+        run(lambda tile: np.copyto(dst[tile], src[tile]), tiles(dst.shape, share))
+
+
+def copy_bytes(dst: Array, src: memoryview) -> None:
+    """As `copy`, to flat uint8."""
+    if len(src) < _SMALL_BYTES:
+        dst.data[:] = src
+    else:
+        copy(dst, np.frombuffer(src, np.uint8))

@@ -1,0 +1,1 @@
+"""What a tensor is: dtypes, layouts, specs and indices."""

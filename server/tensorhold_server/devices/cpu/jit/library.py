@@ -1,0 +1,106 @@
+"""Kernels by recipe: from memory, from the disk cache, or from a compiler in a child process."""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from tensorhold_server.devices.compiling import CompileQueue
+from tensorhold_server.devices.cpu.jit.calls import Kernel, kernel_at
+from tensorhold_server.devices.cpu.jit.recipes import Recipe
+
+COMPILE_SECONDS = 300.0  # after which a compiler is taken to hang. It yields to all other work, so it may be slow
+_IDLE_SECONDS = 5  # after which a compiler gives its memory back
+_MOST_FAILURES = 3  # in a row, after which the compiler is at fault and not the recipe
+
+
+class _Compiler:
+    """A child process that starts when it is needed, and ends when it is not."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._idle = threading.Timer(_IDLE_SECONDS, self._stop)
+        self._failures = 0
+
+    def build(self, recipe: Recipe) -> bytes:
+        with self._lock:
+            self._idle.cancel()
+            if self._failures >= _MOST_FAILURES:
+                raise RuntimeError("the compiler keeps failing, and is not started again")
+            try:
+                code = self._ask(recipe)
+            except Exception:
+                self._failures += 1
+                self._stop()
+                raise
+            self._failures = 0
+            self._idle = _after(_IDLE_SECONDS, self._stop)
+            return code
+
+    def _ask(self, recipe: Recipe) -> bytes:
+        self._child = child = self._child or subprocess.Popen(
+            [sys.executable, "-P", "-m", f"{__package__}.compiler"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,  # out of reach of the terminal's Ctrl-C
+        )
+        assert child.stdin
+        assert child.stdout
+        watchdog = _after(COMPILE_SECONDS, child.kill)
+        try:
+            child.stdin.write(pickle.dumps(recipe))
+            child.stdin.flush()
+            reply: bytes | str = pickle.load(child.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            reply = f"the compiler crashed or hung, and ended with status {child.wait()}"
+        finally:
+            watchdog.cancel()
+        if isinstance(reply, str):
+            raise RuntimeError(reply)
+        return reply
+
+    def _stop(self) -> None:
+        with self._lock, suppress(OSError):
+            child, self._child = self._child, None
+            if child:
+                child.kill()
+                child.communicate()
+
+
+def _after(seconds: float, action: Callable[[], None]) -> threading.Timer:
+    timer = threading.Timer(seconds, action)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+class Library(CompileQueue[Recipe, Kernel]):
+    def __init__(self) -> None:
+        compiler = _Compiler()
+        super().__init__("cpu", lambda recipe: _saved(recipe) or _linked(recipe, compiler.build(recipe)))
+
+    def get_if_ready(self, key: Recipe) -> Kernel | None:
+        """A kernel in the disk cache counts as ready, since loading it takes less time than NumPy would lose."""
+        if key not in self.ready and key not in self.ordered:
+            with suppress(Exception):  # such as a broken LLVM, which the background meets again and reports
+                if kernel := _saved(key):
+                    self.ready[key] = kernel
+        return super().get_if_ready(key)
+
+
+def _saved(recipe: Recipe) -> Kernel | None:
+    from tensorhold_server.devices.cpu.jit import stored  # loads LLVM, which small work never needs
+
+    code = stored.load(recipe)
+    return _linked(recipe, code) if code else None
+
+
+def _linked(recipe: Recipe, code: bytes) -> Kernel:
+    from tensorhold_server.devices.cpu.jit import stored
+
+    return kernel_at(stored.link(recipe, code))

@@ -1,0 +1,1 @@
+"""The server as a process: its logs, timers, heap and shutdown."""

@@ -1,0 +1,1 @@
+"""Names and their values, and what follows their commits."""

@@ -1,0 +1,131 @@
+"""Values that go by themselves: at a time, or with their owner."""
+
+import math
+import os
+import select
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from sortedcontainers import SortedList
+
+from tensorhold_server.process.alarm import Alarm, LeaseClock
+from tensorhold_server.store.registry import Changes, Claim, Registry
+from tensorhold_server.store.value import Attributes, Value
+
+_Doomed: TypeAlias = Callable[[Attributes], bool]
+
+
+@dataclass(slots=True)
+class _Owner:
+    deadline: float  # by the lease clock; infinite while its process is watched instead
+    names: set[str] = field(default_factory=set)
+
+
+class Lifetimes:
+    def __init__(self, registry: Registry, lease_seconds: float) -> None:
+        self.lease_seconds = lease_seconds
+        self._registry, self._clock = registry, LeaseClock(lease_seconds)
+        self._lock = threading.Lock()
+        self._expiring: SortedList[tuple[float, str]] = SortedList()
+        self._owners: dict[str, _Owner] = {}
+        self._alarm = Alarm("expiry", self._expire)
+        self._processes = select.epoll()
+        self._owner_of_pidfd: dict[int, str] = {}
+        threading.Thread(target=self._watch_processes, name="owner watch", daemon=True).start()
+        registry.observers.append(self._committed)
+
+    def renew(self, owner: str) -> bool:
+        """Whether the owner has any values."""
+        with self._lock:
+            return owner in self._owners and bool(self._renewed(owner).names)
+
+    def release(self, owner: str) -> None:
+        with self._lock:
+            names = list(self._owners[owner].names) if owner in self._owners else []
+        self._delete(names, lambda attributes: attributes.owner == owner)
+
+    def bind(self, owner: str, pidfd: int) -> None:
+        """Let the owner last exactly as long as a process, with no need to renew."""
+        with self._lock:
+            if self._renewed(owner).deadline < math.inf:
+                self._owners[owner].deadline = math.inf
+                pidfd = os.dup(pidfd)
+                self._owner_of_pidfd[pidfd] = owner
+                self._processes.register(pidfd, select.EPOLLIN)
+
+    def _renewed(self, name: str) -> _Owner:
+        owner = self._owners.get(name) or self._owners.setdefault(name, _Owner(0))
+        owner.deadline = max(owner.deadline, self._clock.now() + self.lease_seconds)
+        self._alarm.by(self._clock.next_reading(owner.deadline))
+        return owner
+
+    def _committed(self, version: int, changes: Changes, replaced: Mapping[str, Value]) -> None:
+        for name, value in changes.items():
+            _, was_due, had_owner, _ = replaced[name].attributes if name in replaced else _NONE
+            _, due, owner, _ = value.attributes if value else _NONE
+            if (was_due, had_owner) != (due, owner):
+                with self._lock:
+                    if was_due is not None:
+                        self._expiring.discard((was_due, name))
+                    if due is not None:
+                        self._expiring.add((due, name))
+                        self._alarm.by(due)
+                    if had_owner:
+                        self._owners[had_owner].names.remove(name)
+                    if owner:
+                        self._renewed(owner).names.add(name)
+
+    def _expire(self) -> None:
+        now, lease_now = time.monotonic(), self._clock.now()
+        with self._lock:
+            count = self._expiring.bisect_left((now, ""))
+            due = [name for _, name in self._expiring[:count]]
+            del self._expiring[:count]
+            lapsed = [name for name, owner in self._owners.items() if owner.deadline <= lease_now]
+        self._delete(due, lambda attributes: attributes.expires is not None and attributes.expires <= now)
+        for name in lapsed:
+            self.release(name)
+        with self._lock:
+            for name in lapsed:
+                if self._owners[name].names:  # a write has some, and their deletion waits for it
+                    self._renewed(name)
+                elif self._owners[name].deadline <= lease_now:
+                    del self._owners[name]
+            deadline = min((owner.deadline for owner in self._owners.values()), default=math.inf)
+            self._alarm.by(min([self._clock.next_reading(deadline), *(due for due, _ in self._expiring[:1])]))
+
+    def _delete(self, names: Collection[str], doomed: _Doomed) -> None:
+        """Names that a write holds are left to a thread that waits for that write, so that they delay no others."""
+        claim, busy = self._registry.claim_free(names)
+        with claim:
+            _delete_claimed(claim, doomed)
+        for held in busy:
+            waiter = threading.Thread(target=self._delete_in_turn, args=(held, doomed), name="late expiry", daemon=True)
+            try:
+                waiter.start()
+            except RuntimeError:  # the system has no more threads, and nothing else would delete them
+                self._delete_in_turn(held, doomed)
+
+    def _delete_in_turn(self, names: Collection[str], doomed: _Doomed) -> None:
+        with self._registry.claim(names) as claim:
+            _delete_claimed(claim, doomed)
+
+    def _watch_processes(self) -> None:
+        while True:
+            for pidfd, _ in self._processes.poll():
+                with self._lock:
+                    self._processes.unregister(pidfd)
+                    self._owners[self._owner_of_pidfd.pop(pidfd)].deadline = 0
+                    os.close(pidfd)
+                self._alarm.by(0)
+
+
+def _delete_claimed(claim: Claim, doomed: _Doomed) -> None:
+    """Ask again under the claim: by now a name may hold a successor."""
+    claim.commit({name: None for name, value in claim.group().items() if doomed(value.attributes)})
+
+
+_NONE = Attributes()

@@ -1,0 +1,315 @@
+"""Names, their values and the version counter.
+
+Readers take a snapshot, which pins what it holds. Writers first claim the names that they touch, so the
+lock itself is held only for moments, and a long write delays only other writers of the same names.
+"""
+
+import dataclasses
+import itertools
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple, Self, TypeAlias
+
+from sortedcontainers import SortedList
+
+from tensorhold._common.errors import NotFoundError, OutOfMemoryError, VersionConflictError, quote
+from tensorhold._common.protocol.messages import UNNAMED
+from tensorhold_server.memory import Buffer, Memory, Pins
+from tensorhold_server.store import deletions
+from tensorhold_server.store.value import Value, heap_bytes
+from tensorhold_server.store.write_locks import Caller, OwnWork, Scope, WriteLocks
+
+MAX_TENSORS = 2_000_000
+ONE_NAME = "This call takes one name, and not a prefix"
+_POLL_SECONDS = 1e-4  # nothing announces the end of a read
+
+Changes: TypeAlias = Mapping[str, Value | None]  # None deletes
+Observer: TypeAlias = Callable[[int, Changes, Mapping[str, Value]], None]
+"""Told each commit's version, its changes and the values that they replaced, in order and under the lock."""
+Recorder: TypeAlias = Callable[[int, Changes], None]
+"""Told one commit's version and changes under the lock, when nothing can refuse it and nothing has changed yet."""
+
+
+class Page(NamedTuple):
+    values: dict[str, Value]
+    store_version: int
+
+
+class Group(NamedTuple):
+    values: dict[str, Value]
+    version: int
+
+    def showing_version(self) -> dict[str, Value]:
+        """The values, for a client that takes the highest of their versions for the group's.
+
+        If a deletion came last, the first is described at that version, since it was the same then as it is now.
+        """
+        if self.version == max((value.version for value in self.values.values()), default=0):
+            return self.values
+        name, first = next(iter(self.values.items()))
+        first.described_at = self.version
+        return {**self.values, name: dataclasses.replace(first, version=self.version)}
+
+
+def check_version(version: int, required: int | None, name: str | None = None) -> None:
+    """0 stands for nothing being there. With no name, it is a group's version."""
+    if required is not None and version != required:
+        subject = "the group" if name is None else quote(name)
+        found = f"is at version {version}" if version else "does not exist"
+        wanted = f"version {required} was required" if required else "it was required not to exist"
+        raise VersionConflictError(f"{subject} {found}, and {wanted}")
+
+
+def require(value: Value | None, name: str, if_version: int | None = None) -> Value:
+    if value is None:
+        if name.startswith(UNNAMED):
+            raise NotFoundError("a nameless result lasts only as long as its first handle. Use into= to keep one")
+        advice = f". {ONE_NAME}: use get_many, view_many, put_many or delete_many" if name.endswith("/") else ""
+        raise NotFoundError(f"there is no tensor named {quote(name)}{advice}")
+    if if_version != value.described_at:
+        check_version(value.version, if_version, name)
+    return value
+
+
+class Registry:
+    def __init__(self, memory: Memory) -> None:
+        self.memory = memory
+        # A commit takes over a microsecond, so a counter that starts from the clock never repeats.
+        self.version = time.time_ns() // 1000
+        self.observers: list[Observer] = []
+        self._values: dict[str, Value] = {}
+        self._sorted: SortedList[str] = SortedList()  # without the unnamed
+        self._deletions = deletions.Deletions(self._sorted)
+        self._write_locks = WriteLocks()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._being_written: set[str] = set()  # in place
+        self._held_up: list[Scope] = []  # readers of those
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    def peek(self, name: str) -> Value | None:
+        """For its description only: its buffers are not pinned."""
+        return self._values.get(name)
+
+    def page(self, prefix: str, after: str = "", count: int | None = None) -> Page:
+        """For their descriptions only."""
+        with self._lock:
+            names = itertools.islice(self._under(prefix, after), count)
+            return Page({name: self._values[name] for name in names}, self.version)
+
+    def snapshot(self, pins: Pins, names: Collection[str] = (), prefix: str | None = None) -> dict[str, Value]:
+        """Those of the names that exist, or all under the prefix, as of one moment."""
+        with self._lock:
+            return self._pin(pins, names, prefix)
+
+    def group_snapshot(self, pins: Pins, names: Collection[str] = (), prefix: str | None = None) -> Group:
+        """A snapshot, with the group's version at that moment."""
+        with self._lock:
+            values = self._pin(pins, names, prefix)
+            return Group(values, self._group_version(values, names, prefix))
+
+    def group(self, names: Collection[str] = (), prefix: str | None = None) -> Group:
+        """For their descriptions only, unless they are claimed."""
+        with self._lock:
+            values = self._find(names, prefix)
+            return Group(values, self._group_version(values, names, prefix))
+
+    def claim(self, names: Collection[str] = (), prefix: str | None = None, caller: Caller | None = None) -> "Claim":
+        """Use it in a `with`. If the caller gives up before the commit, nothing is written."""
+        claim = Claim(self, names, prefix, caller or OwnWork())
+        self._write_locks.acquire(claim, claim.caller)
+        return claim
+
+    def claim_free(self, names: Collection[str]) -> tuple["Claim", list[set[str]]]:
+        """Claim those of the names that need no wait. The others come in sets, one for each write that holds some."""
+        claim = Claim(self, names, None, OwnWork())
+        return claim, self._write_locks.acquire_free(claim)
+
+    def saved_deletions(self) -> deletions.Saved:
+        """What `restore` needs besides the values to give each group its version. Call it from an observer, or
+        within `between_commits`, and it is as of that commit.
+        """
+        return self._deletions.save()
+
+    @property
+    def last_deletion(self) -> int:
+        with self._lock:
+            return self._deletions.last
+
+    @property
+    def between_commits(self) -> threading.Lock:
+        """No commit happens within a `with` of this. Nothing else of the registry's may be called there."""
+        return self._lock
+
+    def restore(self, values: Mapping[str, Value], version: int, saved: deletions.Saved | None = None) -> None:
+        """Start from saved values, which keep their versions, and from a saved version."""
+        with self._lock:
+            self._apply(values, version, admit=False)
+            if saved is not None:
+                self._deletions.restore(saved, version)
+
+    def _pin(self, pins: Pins, names: Collection[str], prefix: str | None) -> dict[str, Value]:
+        if self._being_written:
+            self._await_writers(Scope(names, prefix))
+        values = self._find(names, prefix)
+        pins.add([buffer for value in values.values() for buffer in value.buffers])
+        return values
+
+    def _find(self, names: Collection[str], prefix: str | None) -> dict[str, Value]:
+        found = self._values
+        return {name: found[name] for name in (names if prefix is None else self._under(prefix)) if name in found}
+
+    def _group_version(self, values: Mapping[str, Value], names: Collection[str], prefix: str | None) -> int:
+        if not values:
+            return 0
+        versions = [value.version for value in values.values()]
+        if prefix is not None:
+            versions.append(self._deletions.last_under(prefix, values))
+        elif len(values) < len(names):
+            versions += [self._deletions.last_of(name) for name in names if name not in values]
+        return max(versions)
+
+    def _await_writers(self, reader: Scope) -> None:
+        self._held_up.append(reader)
+        while reader.has_any(self._being_written):
+            self._changed.wait()
+        self._held_up.remove(reader)
+        self._changed.notify_all()
+
+    def _under(self, prefix: str, after: str = "") -> Iterator[str]:
+        names = self._sorted.irange(max(prefix, after), inclusive=(after < prefix or not after, True))
+        return itertools.takewhile(lambda name: name.startswith(prefix), names)
+
+    def _apply(
+        self, changes: Changes, version: int, record: Recorder | None = None, *, admit: bool
+    ) -> dict[str, Value]:
+        """Returns the values replaced. With `admit`, it changes nothing unless the new ones fit."""
+        values, replaced, name_bytes = self._values, {}, 0
+        gained: list[Buffer] = []
+        lost: list[Buffer] = []
+        added, deleted = [], []
+        for name, value in changes.items():
+            if (old := values.get(name)) is None:
+                added.append(name)
+            else:
+                replaced[name] = old
+                lost += old.buffers
+            if value is None:
+                deleted.append(name)
+            else:
+                gained += value.buffers
+            if old is None or value is None or old.attributes is not value.attributes:
+                name_bytes += heap_bytes(name, value) - heap_bytes(name, old)
+        if admit:
+            if len(values) + len(added) - len(deleted) > MAX_TENSORS:
+                raise OutOfMemoryError(f"the store is at its limit of {MAX_TENSORS} tensors")
+            self.memory.admit(gained, name_bytes)
+        if record:
+            record(version, changes)
+        self.version = version  # before `peek` can find a value that has it
+        for name, value in changes.items():
+            if value is None:
+                del values[name]
+            else:
+                values[name] = value
+                for buffer in value.buffers if value.attributes.persists else ():
+                    buffer.saved_as = name
+        for name in _listed(added):
+            self._sorted.add(name)
+        for name in (deleted := _listed(deleted)):
+            self._sorted.remove(name)
+        self._deletions.record(version, changes, deleted)
+        self.memory.rename(gained, lost, name_bytes)
+        return replaced
+
+
+def _listed(names: list[str]) -> list[str]:
+    return names and [name for name in names if not name.startswith(UNNAMED)]
+
+
+class Claim(Scope):
+    """The sole right to write some names. Their values stay as they are until it commits."""
+
+    __slots__ = ("_registry", "_seized", "caller", "confirmed")
+
+    def __init__(self, registry: Registry, names: Collection[str], prefix: str | None, caller: Caller) -> None:
+        self._registry, self.names, self.prefix, self.caller = registry, frozenset(names), prefix, caller
+        self.confirmed = False
+        self._seized: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._seized is not None:
+            self._let_readers_in()
+        self._registry._write_locks.release(self)
+
+    def get(self, name: str, if_version: int | None = None) -> Value | None:
+        value = self._registry.peek(name)
+        if value is None:
+            check_version(0, if_version, name)
+        elif if_version is not None:
+            require(value, name, if_version)
+        return value
+
+    def group(self) -> dict[str, Value]:
+        """The values under the claimed prefix, or else those of the claimed names that exist."""
+        with self._registry._lock:
+            return self._registry._find(sorted(self.names), self.prefix)
+
+    def seize(self, name: str, buffer: Buffer, timeout: float) -> bool:
+        """Whether nobody else can see the buffer, once reads under way have had this long to end.
+
+        New readers of the name wait meanwhile, and if so, until the claim ends. A claim seizes only one name.
+        """
+        registry, had_it = self._registry, self._seized is not None
+        if not had_it:
+            with registry._lock:
+                while any(reader.has(name) for reader in registry._held_up):  # or writers could starve it
+                    registry._changed.wait()
+                registry._being_written.add(name)
+                self._seized = name
+        started = time.monotonic()
+        while any(holders := registry.memory.holders(buffer)):
+            waited = time.monotonic() - started
+            if holders.names or holders.views or waited >= timeout:
+                if not had_it:
+                    self._let_readers_in()
+                return False
+            self.caller.check()
+            time.sleep(max(_POLL_SECONDS, waited / 16))
+        return True
+
+    def confirm(self) -> None:
+        """Raise if the caller has given up. Call it before changing bytes in place: the commit then follows anyway."""
+        if not self.confirmed:
+            self.caller.check()
+            self.confirmed = True
+
+    def commit(self, changes: Changes, record: Recorder | None = None) -> int:
+        """Make the changes at one new version. Each value is new, and each name deleted exists."""
+        registry = self._registry
+        if not changes:
+            return registry.version
+        self.confirm()
+        with registry._lock:
+            version = registry.version + 1
+            for value in changes.values():
+                if value is not None:
+                    value.version = version
+            replaced = registry._apply(changes, version, record, admit=True)
+            for observer in registry.observers:
+                observer(version, changes, replaced)
+            return version
+
+    def _let_readers_in(self) -> None:
+        registry = self._registry
+        with registry._lock:
+            registry._being_written.discard(self._seized)
+            self._seized = None
+            if registry._held_up:
+                registry._changed.notify_all()
