@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tensorhold_server import lifetimes
+from tensorhold_server.store import lifetimes
 from tests.persistence.in_process import MINIATURE, ManualAlarm, override, serving
 
 HERE = Path(__file__).parent

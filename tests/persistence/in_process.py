@@ -6,21 +6,21 @@ from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 import tensorhold as th
-from tensorhold._connection import Connection
-from tensorhold._dial import make_endpoint
-from tensorhold._shared import wire
-from tensorhold._transports import Exchange, Transport
+from tensorhold._common.protocol import wire
+from tensorhold._transport import Exchange, Transport
+from tensorhold._transport.connection import Connection
+from tensorhold._transport.dial import make_endpoint
 from tensorhold_server import service, stopping
 from tensorhold_server.devices import open_devices
-from tensorhold_server.lifetimes import Lifetimes
 from tensorhold_server.memory import Memory
 from tensorhold_server.persistence import CommitLog, log, persisted
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.restore import refusing, restore
-from tensorhold_server.registry import Registry
 from tensorhold_server.settings import Settings
-from tensorhold_server.watches import Watches
-from tensorhold_server.write_locks import OwnWork
+from tensorhold_server.store.lifetimes import Lifetimes
+from tensorhold_server.store.registry import Registry
+from tensorhold_server.store.watches import Watches
+from tensorhold_server.store.write_locks import OwnWork
 from tests.servers import nothing_is_pinned
 
 # With these limits, a few KiB go through all that takes MiB in a real directory.

@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 import tensorhold as th
-from tensorhold_server import stopping
+from tensorhold_server.process import stopping
 from tests.persistence.disk import MIB, bits, data_files, noise
 from tests.persistence.file_operations import intercept
 from tests.persistence.in_process import restored, serving
@@ -56,7 +56,7 @@ def test_an_error_at_any_file_operation_refuses_the_write_or_stops_the_server_an
             raise OSError(code, os.strerror(code))
 
     rehearsal.before_operation = fail_once
-    monkeypatch.setattr("tensorhold._connection.RECONNECT_SECONDS", 0)
+    monkeypatch.setattr("tensorhold._transport.connection.RECONNECT_SECONDS", 0)
     for target in itertools.count():
         count, rehearsal.workload = itertools.count(), Workload(1, (9, 20))
         rehearsal.states, rehearsal.oldest = [{}], 0

@@ -69,21 +69,20 @@ class Steps(stateful.RuleBasedStateMachine):
     def any_name(self, data):
         return self.root + data.draw(st.sampled_from(KEYS))
 
+    def tensor(self, name, diff):
+        return self.store[name].diff if diff else self.store[name]
+
     def pick(self, data, diff=False):
         """An existing name, its Tensor, and a copy of what that should hold."""
         name = self.root + data.draw(st.sampled_from([key for key in KEYS if self.root + key in self.model.values]))
-        return (
-            name,
-            self.store[name].diff if diff else self.store[name],
-            self.model.values[name].part(diff).array.copy(),
-        )
+        return name, self.tensor(name, diff), self.model.values[name].part(diff).array.copy()
 
     def pick_operand(self, data, name):
         """A value with the same extent for each letter as that name has, and its data or diff as Tensor and Part."""
         like, values = self.model.values[name].data, self.model.values
         names = [each for each in sorted(values) if values[each].data.ordered_as(like.layout).shape == like.array.shape]
         name, diff = names[data.draw(st.integers(0, len(names) - 1))], data.draw(RARELY)
-        return values[name], self.store[name].diff if diff else self.store[name], values[name].part(diff)
+        return values[name], self.tensor(name, diff), values[name].part(diff)
 
     def key(self, data, shape):
         match data.draw(st.sampled_from(["basic", "rows", "mask"])):
@@ -122,9 +121,8 @@ class Steps(stateful.RuleBasedStateMachine):
         self.compare_and_swap(data, version, abs(version - 1), changes, call)
 
     def group_guarded(self, data, prefix, changes, call):
-        self.compare_and_swap(
-            data, self.model.group_version(prefix), self.model.stale_group_version(prefix), changes, call
-        )
+        fresh, stale = self.model.group_version(prefix), self.model.stale_group_version(prefix)
+        self.compare_and_swap(data, fresh, stale, changes, call)
 
     def compare_and_swap(self, data, fresh, stale, changes, call):
         guard = data.draw(GUARDS)

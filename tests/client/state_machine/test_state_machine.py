@@ -1,7 +1,7 @@
 """A server with a small quota and a data directory, beside a dict of NumPy arrays.
 
-To search further, set TENSORHOLD_TEST_SEED to any number and TENSORHOLD_TEST_ROUNDS to a larger one. Such a
-search also restarts the server in the middle of examples, which takes too long for every run.
+To search further, set TENSORHOLD_TEST_SEED to any number and TENSORHOLD_TEST_ROUNDS to more than 2, and give pytest
+--timeout=0. Such a search also restarts the server in the middle of examples, which takes too long for every run.
 """
 
 import itertools
