@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of all that reads a client's bytes, each beside an independent reading of them.
 
-    python scripts/fuzz.py framing|chunks|spread|layout|index|service|all [libFuzzer's options]
+    python scripts/fuzz.py framing|chunks|writer|layout|index|service|all [libFuzzer's options]
 
 A target fails if it disagrees with its oracle, or raises anything but the error of a refusal.
 """
@@ -94,11 +94,11 @@ def fuzz_spread(data: bytes) -> None:
     def write(array: memoryview, start: int, piece: memoryview) -> None:
         array[start : start + len(piece)] = piece
 
-    spread = wire.Spread(list(map(memoryview, arrays)), write)
+    writer = wire.ScatterWriter(list(map(memoryview, arrays)), write)
     try:
         for chunk in chunks:
-            spread.feed(chunk)
-        spread.finish()
+            writer.feed(chunk)
+        writer.finish()
     except th.InvalidArgumentError:
         assert sum(map(len, chunks)) != sum(map(len, arrays))
     else:
@@ -221,7 +221,7 @@ def scalar(field: Field, choose: Choices) -> Any:
 TARGETS = {
     "framing": fuzz_framing,
     "chunks": fuzz_chunks,
-    "spread": fuzz_spread,
+    "writer": fuzz_spread,
     "layout": fuzz_layout,
     "index": fuzz_index,
     "service": fuzz_service,

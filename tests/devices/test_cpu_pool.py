@@ -16,11 +16,10 @@ def on_two_threads(work):
     parallel.run(lambda _: (both.wait(), work(threading.current_thread() is caller)), range(2))
 
 
-def test_a_helper_keeps_off_one_core_and_the_caller_keeps_them_all():
+def test_no_thread_of_the_users_process_is_tied_to_a_core():
     cores, allowed = {}, os.sched_getaffinity(0)
     on_two_threads(lambda is_caller: cores.setdefault(is_caller, os.sched_getaffinity(0)))
-    assert cores[True] == allowed
-    assert len(allowed - cores[False]) == 1
+    assert cores == {True: allowed, False: allowed}
 
 
 def test_a_helpers_error_reaches_the_caller():

@@ -7,7 +7,7 @@ from typing import Any
 from tensorhold._calls import ownership as _ownership
 from tensorhold._calls import requests as _requests
 from tensorhold._common.errors import OutOfRangeError
-from tensorhold._common.protocol.messages import UNNAMED, parse_spec
+from tensorhold._common.protocol.messages import NAMELESS, parse_spec
 from tensorhold._common.tensor.dtypes import DType
 from tensorhold._common.tensor.index import element_index
 from tensorhold._common.tensor.spec import Shape, Spec
@@ -63,7 +63,7 @@ class Handle:
     def name(self) -> str | None:
         """None for a nameless result."""
         name = self._latest.info.name
-        return None if name.startswith(UNNAMED) else name
+        return None if name.startswith(NAMELESS) else name
 
     @property
     def shape(self) -> Shape:

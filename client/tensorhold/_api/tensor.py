@@ -19,7 +19,7 @@ from tensorhold._calls import views as _views
 from tensorhold._calls.requests import AxisLike, Life, ShapeLike
 from tensorhold._calls.results import Stats
 from tensorhold._common.errors import InvalidArgumentError, attempt
-from tensorhold._common.protocol.messages import UNNAMED
+from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold._common.tensor.channels import channel_axis
 from tensorhold._common.tensor.dtypes import Array
 from tensorhold.v1 import store_pb2 as pb
@@ -245,7 +245,7 @@ class Tensor(Arithmetic):
     def _derive(self, into: Target, make: Callable[[], TensorInfo]) -> "Tensor":
         latest = Latest(self._connection, TensorInfo(name=into.name))
         # Before the call, which may succeed on the server and yet be interrupted here.
-        drop = latest.free_when_dropped() if into.name.startswith(UNNAMED) else None
+        drop = latest.free_when_dropped() if into.name.startswith(NAMELESS) else None
         try:
             latest.see(make())
         except BaseException:

@@ -1,5 +1,6 @@
 """Lent memory, mapped into this process. The mapping is the pin: the loan ends when it goes."""
 
+import mmap
 import os
 import weakref
 from collections.abc import Iterator
@@ -20,8 +21,10 @@ from tensorhold._common.tensor.spec import Shape
 from tensorhold._transport import Exchange
 from tensorhold.v1.tensor_pb2 import Loan
 
-# Private, so that a stray write (torch cannot be told that memory is read-only) gets a page of its own.
-_PRIVATE = libc.MAP_PRIVATE | libc.MAP_NORESERVE
+
+def _private() -> int:
+    """A stray write to a private mapping (torch cannot be told that memory is read-only) gets a page of its own."""
+    return mmap.MAP_PRIVATE | libc.MAP_NORESERVE
 
 
 class HostMapping:
@@ -29,7 +32,7 @@ class HostMapping:
         self._span = [0, 0]
         self.close = libc.unmapping(self._span)  # first, so that no interrupt leaves the mapping without an owner
         try:
-            self._address = libc.map_file(fd, offset, nbytes, libc.MAP_SHARED if shared else _PRIVATE, self._span)
+            self._address = libc.map_file(fd, offset, nbytes, mmap.MAP_SHARED if shared else _private(), self._span)
         except OSError as error:
             raise OutOfMemoryError(f"cannot map a loan: {error.strerror}. Too many views may be open") from None
         self._fd, self._offset, self._nbytes, self._shared = fd, offset, nbytes, shared
@@ -47,15 +50,15 @@ class HostMapping:
     def hide_from_children(self) -> None:
         """For a passing copy, which a child forked by another thread must not keep pinned."""
         _hidden.add(self)
-        libc.advise(self._address, self._nbytes, libc.MADV_DONTFORK)
+        libc.advise(self._address, self._nbytes, mmap.MADV_DONTFORK)
 
     def disarm(self) -> None:
         """End the loan, but leave harmless memory in its place."""
-        libc.remap_file(self._address, -1, 0, self._nbytes, _PRIVATE | libc.MAP_ANONYMOUS)
+        libc.remap_file(self._address, -1, 0, self._nbytes, _private() | mmap.MAP_ANONYMOUS)
 
     def freeze(self) -> None:
         """Keep later writes from the store. The descriptor must still be open."""
-        libc.remap_file(self._address, self._fd, self._offset, self._nbytes, _PRIVATE)
+        libc.remap_file(self._address, self._fd, self._offset, self._nbytes, _private())
 
 
 _hidden: WeakSet[HostMapping] = WeakSet()

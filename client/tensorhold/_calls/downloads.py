@@ -128,11 +128,11 @@ def copied(exchange: Exchange, method: wire.Method, head: Head, out: Any = None)
     if head.loan is not None:
         _copy_from_loan(head.loan, exchange.fds, arrays)
     else:
-        spread = wire.Spread(arrays, _write)
+        writer = wire.ScatterWriter(arrays, _write)
         with closing(chunks(exchange, method, head)) as arriving:
             for chunk in arriving:
-                spread.feed(chunk)
-        spread.finish()
+                writer.feed(chunk)
+        writer.finish()
     if target is not None and arrays[0] is not target:
         parallel.copy(target, arrays[0])
     return Download(head.tensors, arrays if out is None else [out], head.version)

@@ -15,8 +15,8 @@ from tensorhold._calls import ownership as _ownership
 from tensorhold._common.errors import InvalidArgumentError, TensorholdError, quote
 from tensorhold._common.protocol import limits
 from tensorhold._common.protocol.messages import (
+    NAMELESS,
     OPS,
-    UNNAMED,
     check_name,
     dtype_code,
     index_message,
@@ -125,7 +125,7 @@ def ref(name: str, diff: bool = False, if_version: int | None = None) -> TensorR
 
 @builder
 def target(name: str | None, if_version: int | None, life: Life) -> Target:
-    name = UNNAMED + secrets.token_hex(12) if name is None else check_name(text(name))
+    name = NAMELESS + secrets.token_hex(12) if name is None else check_name(text(name))
     return Target(name=name, if_version=if_version, attributes=life.message())
 
 

@@ -4,6 +4,7 @@ A view of one is a mapping of that file. So it goes on agreeing with the store a
 outlast the server. A mapping that is still open after the file has been deleted stays valid too.
 """
 
+import mmap
 import os
 import threading
 from functools import partial
@@ -40,7 +41,7 @@ def map_file(pins: Pins, directory: Directory, block: Block, replacing: Buffer |
     fd, offset, nbytes = directory.descriptor(block.file.name, os.O_RDWR), block.file.size - block.nbytes, block.nbytes
     room = round_up(nbytes, libc.PAGE)
     try:
-        address = libc.map_file(fd, offset, room, libc.MAP_SHARED)
+        address = libc.map_file(fd, offset, room, mmap.MAP_SHARED)
     except OSError:
         os.close(fd)
         raise

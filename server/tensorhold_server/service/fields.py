@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tensorhold._common.errors import InvalidArgumentError, quote
 from tensorhold._common.protocol import limits, wire
-from tensorhold._common.protocol.messages import UNNAMED, check_name, if_version, spec_message
+from tensorhold._common.protocol.messages import NAMELESS, check_name, if_version, spec_message
 from tensorhold._common.tensor.spec import Shape, Spec
 from tensorhold.v1 import store_pb2
 from tensorhold.v1 import tensor_pb2 as pb
@@ -56,7 +56,7 @@ def parse_attributes(call: Call, parent: Any) -> Attributes:
 def result_name(target: pb.Target) -> str:
     """An unlisted name is only for a result that will go by itself."""
     if target.attributes.owner or target.attributes.HasField("ttl_seconds"):
-        check_name(target.name.removeprefix(UNNAMED))
+        check_name(target.name.removeprefix(NAMELESS))
         return target.name
     return check_name(target.name)
 

@@ -126,18 +126,18 @@ class Upload:
 
         lender = self.lending_pool()
         lends_them = lender is not None and all(buffer.pool is lender for buffer in buffers)
-        spread = wire.Spread(() if lends_them else buffers, _write)
+        writer = wire.ScatterWriter(() if lends_them else buffers, _write)
         if lends_them:
             call.reply_early(offer(loans.lend(buffers, call.fds, set(buffers))), patient=True)
         elif lender is not None:
             for slot in windows.turns(call, buffers, offer, filling=False):
-                spread.feed(slot.data)
-        spread.feed(call.data)
+                writer.feed(slot.data)
+        writer.feed(call.data)
         while not self._latest.commit:
             if self._next().arrays:
                 raise InvalidArgumentError("an array was declared after the data began")
-            spread.feed(call.data)
-        spread.finish()
+            writer.feed(call.data)
+        writer.finish()
 
     def _next(self) -> pb.CopyFromHostRequest:
         if (raw := self._call.receive()) is None:

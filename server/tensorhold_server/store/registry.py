@@ -14,7 +14,7 @@ from typing import NamedTuple, Self, TypeAlias
 from sortedcontainers import SortedList
 
 from tensorhold._common.errors import NotFoundError, OutOfMemoryError, VersionConflictError, quote
-from tensorhold._common.protocol.messages import UNNAMED
+from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold_server.memory import Buffer, Memory, Pins
 from tensorhold_server.store import deletions
 from tensorhold_server.store.value import Value, heap_bytes
@@ -63,7 +63,7 @@ def check_version(version: int, required: int | None, name: str | None = None) -
 
 def require(value: Value | None, name: str, if_version: int | None = None) -> Value:
     if value is None:
-        if name.startswith(UNNAMED):
+        if name.startswith(NAMELESS):
             raise NotFoundError("a nameless result lasts only as long as its first handle. Use into= to keep one")
         advice = f". {ONE_NAME}: use get_many, view_many, put_many or delete_many" if name.endswith("/") else ""
         raise NotFoundError(f"there is no tensor named {quote(name)}{advice}")
@@ -227,7 +227,7 @@ class Registry:
 
 
 def _listed(names: list[str]) -> list[str]:
-    return names and [name for name in names if not name.startswith(UNNAMED)]
+    return names and [name for name in names if not name.startswith(NAMELESS)]
 
 
 class Claim(Scope):

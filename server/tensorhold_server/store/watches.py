@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from tensorhold._common.protocol.messages import UNNAMED
+from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold_server.store.registry import Changes, Registry
 from tensorhold_server.store.value import Value, text_bytes
 
@@ -101,7 +101,7 @@ class Watches:
         deleted: list[str] = []
         nbytes = 0
         for name, value in changes.items():
-            if not name.startswith(UNNAMED):  # no watch shows those, so they must not take the room of others
+            if not name.startswith(NAMELESS):  # no watch shows those, so they must not take the room of others
                 (deleted if value is None else changed).append(name)
                 nbytes += _NAME_OVERHEAD + text_bytes(name)
         event = Event(version, changed, deleted, nbytes) if nbytes else None

@@ -15,7 +15,7 @@ from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold.v1 import tensor_pb2 as pb
 from tensorhold.v1.store_pb2 import ReduceOp
 
-UNNAMED = "<unnamed>/"
+NAMELESS = "<unnamed>/"
 
 OPS = {code: name.removeprefix("REDUCE_OP_").lower() for name, code in ReduceOp.items() if code}
 
@@ -153,6 +153,6 @@ def check_name(name: str) -> str:
         raise InvalidArgumentError("a tensor's name cannot be empty")
     if len(name) > limits.NAME_BYTES // 4 and len(name.encode()) > limits.NAME_BYTES:
         raise InvalidArgumentError(f"the name {quote(name)} is over the limit of {limits.NAME_BYTES} bytes")
-    if name.startswith(UNNAMED):
-        raise InvalidArgumentError(f"names that start with {UNNAMED!r} are reserved, so {quote(name)} is too")
+    if name.startswith(NAMELESS):
+        raise InvalidArgumentError(f"names that start with {NAMELESS!r} are reserved, so {quote(name)} is too")
     return name

@@ -144,7 +144,7 @@ def total_bytes(items: Iterable[Sized]) -> int:
     return sum(map(_NBYTES, items))
 
 
-class Spread(Generic[Target]):
+class ScatterWriter(Generic[Target]):
     """Deals a stream's data out to its targets, through `write(target, start, piece)`."""
 
     __slots__ = ("_missing", "_start", "_target", "_targets", "_total", "_write")

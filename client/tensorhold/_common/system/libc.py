@@ -1,6 +1,11 @@
-"""The Linux calls that shared memory needs and Python's own modules lack or wrap too tightly."""
+"""The Linux calls that shared memory needs and Python does not offer.
+
+`mmap.mmap` cannot choose an address, and keeps a descriptor for each mapping. `os.memfd_create` and `os.pidfd_open`
+are missing from builds of Python that were made for an old glibc, as conda's are.
+"""
 
 import ctypes
+import mmap
 import os
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_uint, c_void_p
 from functools import cache
@@ -13,11 +18,10 @@ from tensorhold._common.sizes import round_up
 from tensorhold._common.system.finalizers import Finalizer, step
 from tensorhold._common.tensor.dtypes import Array
 
-PAGE = 4096 if os.name == "nt" else os.sysconf("SC_PAGE_SIZE")
+PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2 << 20
 
-MAP_SHARED, MAP_PRIVATE, MAP_FIXED, MAP_ANONYMOUS, MAP_NORESERVE = 0x1, 0x2, 0x10, 0x20, 0x4000
-MADV_REMOVE, MADV_DONTFORK, MADV_COLLAPSE = 9, 10, 25
+MAP_FIXED, MAP_NORESERVE, MADV_COLLAPSE = 0x10, 0x4000, 25
 _PROT_NONE, _PROT_READ_WRITE = 0, 3
 _MAP_FAILED = c_void_p(-1).value
 _SYS_PIDFD_OPEN = 434
@@ -56,12 +60,13 @@ def map_file(fd: int, offset: int, nbytes: int, flags: int, span: list[int] | No
 
     At every point where an interrupt can fall, `span` holds the address and length of what is mapped so far.
     """
-    span, mmap, munmap = span or [0, 0], _libc().mmap, _libc().munmap
+    span, map_, munmap = span or [0, 0], _libc().mmap, _libc().munmap
     if nbytes < HUGE_PAGE:
-        span[:] = chain(step(mmap, None, nbytes, _PROT_READ_WRITE, flags, fd, offset), [nbytes])
+        span[:] = chain(step(map_, None, nbytes, _PROT_READ_WRITE, flags, fd, offset), [nbytes])
         return _checked(span[0])
     room = nbytes + HUGE_PAGE
-    span[:] = chain(step(mmap, None, room, _PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0), [room])
+    placeholder = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
+    span[:] = chain(step(map_, None, room, _PROT_NONE, placeholder, -1, 0), [room])
     start = _checked(span[0])
     address = start + (offset - start) % HUGE_PAGE
     end = round_up(address + nbytes, PAGE)

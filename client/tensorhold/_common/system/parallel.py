@@ -1,6 +1,5 @@
 """One pool of threads for work that releases the GIL: copies, and the server's CPU kernels."""
 
-import ctypes
 import math
 import os
 import sys
@@ -29,45 +28,25 @@ _SMALL_BYTES = 128 << 10
 _LONG_JOB = 4  # items for each core
 
 
-@cache
-def _libc() -> ctypes.PyDLL:
-    return ctypes.PyDLL(None)
-
-
-class _Pool:
+class _ThreadPool:
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._threads: list[int] = []
-        self._placed: tuple[set[int], int] | None = None  # on which cores, and how many threads
+        self._threads = 0
 
     def submit(self, jobs: Sequence[Callable[[], None]]) -> None:
         with suppress(NoThreadError):
-            while len(self._threads) < len(jobs):
-                started: SimpleQueue[None] = SimpleQueue()
-                start_daemon("tensorhold-compute", partial(self._serve, started))
-                started.get()
-        if sys.platform == "linux" and threading.get_native_id() not in self._threads:
-            self._keep_off_this_core()
-        for job in jobs[: len(self._threads)]:
+            while self._threads < len(jobs):
+                start_daemon("tensorhold-compute", self._serve)
+                self._threads += 1
+        for job in jobs[: self._threads]:
             self._jobs.put(job)
 
-    def _keep_off_this_core(self) -> None:
-        """In a virtual machine an idle core looks busy, so Linux would often wake a thread on its waker's."""
-        with suppress(OSError):  # there is no other core
-            others = os.sched_getaffinity(os.getpid()) - {_libc().sched_getcpu()}
-            if self._placed != (placed := (others, len(self._threads))):
-                self._placed = placed
-                for thread in self._threads:
-                    os.sched_setaffinity(thread, others)
-
-    def _serve(self, started: SimpleQueue[None]) -> None:
-        self._threads.append(threading.get_native_id())
-        started.put(None)
+    def _serve(self) -> None:
         while True:
             self._jobs.get()()
 
 
-_pool = cache(_Pool)
+_pool = cache(_ThreadPool)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import itertools
+import mmap
 import os
 import threading
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class _HostSlab(Slab):
         return self.unlock is None  # pages that a GPU has locked would stay
 
     def discard(self, start: int, end: int) -> None:
-        libc.advise(self.address + start, end - start, libc.MADV_REMOVE)
+        libc.advise(self.address + start, end - start, mmap.MADV_REMOVE)
 
 
 class SharedMemory:
@@ -71,7 +72,7 @@ class SharedMemory:
         assert isinstance(slab, _HostSlab)
         number, offset = divmod(slab.place, _FILE_SPACING)
         file, room = self._files[number], round_up(slab.nbytes, HUGE_PAGE)
-        libc.advise(file.address + offset, room, libc.MADV_REMOVE)
+        libc.advise(file.address + offset, room, mmap.MADV_REMOVE)
         with self._lock:
             if self._free.give(slab.place, room) == file.nbytes:
                 self._free.remove(number * _FILE_SPACING)
@@ -84,7 +85,7 @@ class SharedMemory:
         try:
             os.ftruncate(fd, nbytes)
             fcntl.fcntl(fd, _F_ADD_SEALS, _SEAL_SIZE)  # so that no borrower can truncate it under the others
-            address = libc.map_file(fd, 0, nbytes, libc.MAP_SHARED)
+            address = libc.map_file(fd, 0, nbytes, mmap.MAP_SHARED)
         except OSError:
             os.close(fd)
             raise
