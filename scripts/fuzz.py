@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of all that reads a client's bytes, each beside an independent reading of them.
 
-    python scripts/fuzz.py framing|chunks|writer|layout|index|service|all [libFuzzer's options]
+    python scripts/fuzz.py framing|chunks|scatter|layout|index|service|all [libFuzzer's options]
 
 A target fails if it disagrees with its oracle, or raises anything but the error of a refusal.
 """
@@ -86,7 +86,7 @@ def fuzz_chunks(data: bytes) -> None:
     assert found.SerializeToString(deterministic=True) == expected.SerializeToString(deterministic=True)
 
 
-def fuzz_spread(data: bytes) -> None:
+def fuzz_scatter(data: bytes) -> None:
     choose = Choices(data)
     arrays = [bytearray(choose.ConsumeIntInRange(0, 9)) for _ in range(choose.ConsumeIntInRange(0, 6))]
     chunks = [choose.ConsumeBytes(choose.ConsumeIntInRange(0, 20)) for _ in range(choose.ConsumeIntInRange(0, 6))]
@@ -221,7 +221,7 @@ def scalar(field: Field, choose: Choices) -> Any:
 TARGETS = {
     "framing": fuzz_framing,
     "chunks": fuzz_chunks,
-    "writer": fuzz_spread,
+    "scatter": fuzz_scatter,
     "layout": fuzz_layout,
     "index": fuzz_index,
     "service": fuzz_service,
