@@ -6,7 +6,7 @@ EMULATOR := $(BIN)/python -m tests.cuda_emulator
 CUDA_TESTS := gpu or emulated or races
 TWO_GPU_TESTS := tests/test_docs.py tests/client/test_views.py tests/client/test_gpu_arrays.py \
 	tests/devices/test_cuda_hardware.py tests/devices/test_cuda_pipeline.py tests/devices/test_gpu_kernels.py \
-	tests/kernels/test_launches.py
+	tests/user_kernels/test_launches.py
 
 .PHONY: demo test test-cuda lint stubs bench gpu-check
 

@@ -25,7 +25,7 @@ _GRACE_SECONDS = 10  # for an interrupted step to say what it has found
 _TIMED_OUT = 124, -9  # how `timeout` ends
 
 _MAIN_JOB, _DRIVER = "tests/devices/test_cuda_pipeline.py", "tests/devices/test_cuda_hardware.py"
-_FOLDERS = {"devices": "tests/devices", "client": "tests/client", "kernels": "tests/kernels"}
+_FOLDERS = {"devices": "tests/devices", "client": "tests/client", "kernels": "tests/user_kernels"}
 # Each family of rows has a process of its own, since one fault on the GPU fails all that follows in a process.
 _ROWS = {"transfers": "GPU", "reorders": "^(uint|b?float)", "reductions": f"^({'|'.join(oracle.OPS)}) "}
 _REHEARSED_TESTS = "photographs or lent or a_specialised_cast or containment or README or test_restarts"

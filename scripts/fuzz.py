@@ -26,8 +26,8 @@ with atheris.instrument_imports(include=["tensorhold", "tensorhold_server"], ena
     from tensorhold._common.tensor.spec import make_spec
     from tensorhold.v1 import store_pb2, tensor_pb2
     from tensorhold_server.devices import open_devices
-    from tensorhold_server.memory import Memory
-    from tensorhold_server.service import Call, Store, serve
+    from tensorhold_server.memory import Allocator
+    from tensorhold_server.service import Call, ServerState, serve
     from tensorhold_server.settings import Settings
     from tensorhold_server.store.lifetimes import Lifetimes
     from tensorhold_server.store.registry import Registry
@@ -155,10 +155,10 @@ class ScriptedCall(Call):
 
 
 @cache
-def small_store() -> Store:
-    memory = Memory(open_devices(["cpu"]), 1 << 20)
+def small_store() -> ServerState:
+    memory = Allocator(open_devices(["cpu"]), 1 << 20)
     registry = Registry(memory)
-    return Store(Settings(), memory, registry, Watches(registry), Lifetimes(registry, 30))
+    return ServerState(Settings(), memory, registry, Watches(registry), Lifetimes(registry, 30))
 
 
 def call(method: wire.Method, request: Any) -> None:
@@ -169,8 +169,8 @@ def call(method: wire.Method, request: Any) -> None:
 def fuzz_service(data: bytes) -> None:
     """Any request to any handler. The plain TensorholdError is what a fault inside the server becomes."""
     choose, store = Choices(data), small_store()
-    with store.registry.claim((), "") as claim:
-        claim.commit(dict.fromkeys(claim.group()))
+    with store.registry.write_lock((), "") as lock:
+        lock.commit(dict.fromkeys(lock.group()))
     for name, shape, layout in (("a", (2, 3, 2, 2), "NCHW"), ("b", (1, 5, 2, 1), "NCHW4c"), ("c", (2, 0), "")):
         spec = tensor_pb2.TensorSpec(dtype=choose.ConsumeIntInRange(1, 19), shape=shape, layout=layout, text_length=2)
         call(wire.METHODS["Create"], store_pb2.CreateRequest(name=name, spec=spec, live=choose.ConsumeBool()))

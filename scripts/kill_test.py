@@ -83,7 +83,7 @@ def write_until_killed(server: Launched, writers: list[Writer], chance: random.R
 
 
 def run(folder: Path, kills: int, count: int, device: str, miniature: bool, seed: int) -> Counter[str]:
-    chance, tally = random.Random(seed), Counter[str]()
+    chance, counts = random.Random(seed), Counter[str]()
     sides, constants = ((9, 20), MINIATURE) if miniature else ((9, 520), {})
     writers = [Writer(number, chance.getrandbits(32), sides) for number in range(count)]
     with Launched(folder, "--device", device, **EAGER_CHECKPOINTS, **constants) as server:
@@ -91,20 +91,20 @@ def run(folder: Path, kills: int, count: int, device: str, miniature: bool, seed
             store.create("table", (count, sides[1] ** 2 // 8), "int32")
         for _ in range(kills):
             write_until_killed(server, writers, chance)
-            tally["kills"] += 1
+            counts["kills"] += 1
             if chance.random() < 0.2:
                 restarts = server.log.count("restored")
                 server.launch()
                 eventually(lambda: server.log.count("restored") > restarts or server.process.poll(), 150)  # noqa: B023
                 time.sleep(chance.uniform(0, 0.01))
                 server.kill()
-                tally["more kills during a restart"] += 1
+                counts["more kills during a restart"] += 1
             with server.start().connect() as store:
-                tally["writes under way"] += sum(writer.check(store) for writer in writers)
+                counts["writes under way"] += sum(writer.check(store) for writer in writers)
         if server.stop() or "Traceback" in server.log or "cannot" in server.log:
             raise SystemExit(server.log)
-    tally["writes returned"] = sum(writer.returned for writer in writers)
-    return tally
+    counts["writes returned"] = sum(writer.returned for writer in writers)
+    return counts
 
 
 def main() -> None:
@@ -116,8 +116,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="tensorhold-kills") as folder:
-        tally = run(Path(folder, "data"), *vars(options).values())
-    print(f"Nothing was lost: {', '.join(f'{count:,} {what}' for what, count in tally.items())}.")
+        counts = run(Path(folder, "data"), *vars(options).values())
+    print(f"Nothing was lost: {', '.join(f'{count:,} {what}' for what, count in counts.items())}.")
 
 
 if __name__ == "__main__":

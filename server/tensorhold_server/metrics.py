@@ -1,4 +1,4 @@
-"""Prometheus metrics. Labels are methods, doors, status codes and devices, and never a client's text."""
+"""Prometheus metrics. Labels are methods, transports, status codes and devices, and never a client's text."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from tensorhold._common.errors import FailedPreconditionError, TensorholdError, status_of
 from tensorhold._common.protocol import wire
-from tensorhold_server.service import Call, Store, serve
+from tensorhold_server.service import Call, ServerState, serve
 from tensorhold_server.transports.access import Port
 
 _SECONDS = (2.5e-5, 1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60)
@@ -25,7 +25,7 @@ _MEMORY = {
 
 
 class _Counted(Call):
-    """Stands between a handler and a door's call, to count the bytes of its requests."""
+    """Stands between a handler and a transport's call, to count the bytes of its requests."""
 
     def __init__(self, call: Call, received: prometheus.Counter) -> None:
         super().__init__()
@@ -52,15 +52,15 @@ class _Counted(Call):
     def pidfd(self) -> int | None:
         return self._call.pidfd()
 
-    def reply_early(self, response: bytes, *, patient: bool = False) -> None:
-        self._call.reply_early(response, patient=patient)
+    def reply_early(self, response: bytes, *, untimed: bool = False) -> None:
+        self._call.reply_early(response, untimed=untimed)
 
     def await_signal(self) -> None:
         self._call.await_signal()
 
 
 class Metrics(Collector):
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: ServerState) -> None:
         self._store = store
         self._registry = registry = prometheus.CollectorRegistry()
         by_call = ("method", "door")
@@ -77,13 +77,16 @@ class Metrics(Collector):
         prometheus.ProcessCollector(registry=registry)
         registry.register(self)
 
-    def serve(self, store: Store, method: wire.Method, call: Call) -> wire.Stream:
+    def serve(self, store: ServerState, method: wire.Method, call: Call) -> wire.Stream:
         """`service.serve`, measured. Only a server with metrics pays for it."""
-        door = "local" if call.lends else "grpc"
-        call, sent = _Counted(call, self._bytes.labels(door, "in")), self._bytes.labels(door, "out")
+        transport = "local" if call.lends else "grpc"
+        call, sent = _Counted(call, self._bytes.labels(transport, "in")), self._bytes.labels(transport, "out")
         code, start = "CANCELLED", time.perf_counter()
         try:
-            with self._open.labels(method.name, door).track_inprogress(), closing(serve(store, method, call)) as each:
+            with (
+                self._open.labels(method.name, transport).track_inprogress(),
+                closing(serve(store, method, call)) as each,
+            ):
                 while True:
                     sent.inc(len(response := next(each)))
                     yield response
@@ -96,8 +99,8 @@ class Metrics(Collector):
             code = status_of(error)
             raise
         finally:
-            self._calls.labels(method.name, door, code).inc()
-            self._seconds.labels(method.name, door).observe(time.perf_counter() - start)
+            self._calls.labels(method.name, transport, code).inc()
+            self._seconds.labels(method.name, transport).observe(time.perf_counter() - start)
 
     def collect(self) -> Iterator[Metric]:
         store = self._store

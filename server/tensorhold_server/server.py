@@ -14,19 +14,19 @@ from tensorhold._common.protocol import discovery
 from tensorhold._common.sizes import format_size
 from tensorhold_server.devices import open_devices
 from tensorhold_server.devices.base import DeviceLostError
-from tensorhold_server.memory import Memory
+from tensorhold_server.memory import Allocator
 from tensorhold_server.persistence import persisted
 from tensorhold_server.process import heap, stopping
-from tensorhold_server.service import Serve, Store, redo, serve
+from tensorhold_server.service import Serve, ServerState, redo, serve
 from tensorhold_server.settings import TOKEN_VARIABLE, Settings
 from tensorhold_server.store.lifetimes import Lifetimes
 from tensorhold_server.store.registry import Registry
 from tensorhold_server.store.watches import Watches
 from tensorhold_server.transports.access import Port, permitted_port, tls_credentials
 from tensorhold_server.transports.discovery import kept_token, published
-from tensorhold_server.transports.grpc import GrpcDoor
-from tensorhold_server.transports.unix import LocalDoor
-from tensorhold_server.user_kernels.workers import Workers
+from tensorhold_server.transports.grpc import GrpcListener
+from tensorhold_server.transports.unix import LocalListener
+from tensorhold_server.user_kernels.workers import WorkerPool
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _GIL_SECONDS = 5e-4  # a small call beside a large batch waits this long for the
 
 
 class Running(NamedTuple):
-    store: Store
+    store: ServerState
     address: str
 
 
@@ -64,25 +64,25 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     credentials = tls_credentials(settings)
     folder = discovery.runtime_dir(create=True)
 
-    memory = Memory(open_devices(settings.devices), settings.memory)
+    memory = Allocator(open_devices(settings.devices), settings.memory)
     registry = Registry(memory)
     disk = None
     if settings.data_dir:
         background = settings.sync == "background"
         disk = stack.enter_context(persisted(settings.data_dir, registry, redo, background, settings.restore_to))
-    store = Store(settings, memory, registry, Watches(registry), Lifetimes(registry, settings.lease), disk)
+    store = ServerState(settings, memory, registry, Watches(registry), Lifetimes(registry, settings.lease), disk)
     if settings.allow_kernels:
-        store.workers = Workers(settings.kernel_timeout)
+        store.workers = WorkerPool(settings.kernel_timeout)
         stack.callback(store.workers.close)
     serve_call = _measured(store, metrics_port, stack) if metrics_port else serve
 
-    remote = GrpcDoor(store, asked, credentials)
+    remote = GrpcListener(store, asked, credentials)
     stack.callback(remote.stop, _GRACE_SECONDS)
     own = remote.port.from_this_host()
     stem = discovery.stem(*own)
     socket = settings.socket or folder / f"{stem}.sock"
     store.socket = str(socket)
-    local = LocalDoor(store, socket, settings.socket_mode)
+    local = LocalListener(store, socket, settings.socket_mode)
     stack.callback(local.stop, _GRACE_SECONDS)
     stack.callback(store.watches.close)
 
@@ -91,18 +91,18 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     lasting = bool(asked.number or settings.data_dir)  # or no later server will be asked for at this address
     if made_token and not lasting:
         token_file.unlink()
-    card = folder / f"{stem}.card"
-    stack.enter_context(published(card, discovery.DiscoveryFile(str(own), store.socket, made_token)))
+    discovery_file = folder / f"{stem}.card"
+    stack.enter_context(published(discovery_file, discovery.DiscoveryFile(str(own), store.socket, made_token)))
 
     gc.freeze()  # a full collection would hold up every call while it walked the modules
     local.start(serve_call)
     remote.start(serve_call, settings.token or made_token)
     stack.callback(remote.refuse_new_calls)
-    _announce(store, remote.port, str(token_file if lasting else card))
+    _announce(store, remote.port, str(token_file if lasting else discovery_file))
     return Running(store, str(own))
 
 
-def _measured(store: Store, port: Port, stack: ExitStack) -> Serve:
+def _measured(store: ServerState, port: Port, stack: ExitStack) -> Serve:
     from tensorhold_server.metrics import Metrics
 
     metrics = Metrics(store)
@@ -110,7 +110,7 @@ def _measured(store: Store, port: Port, stack: ExitStack) -> Serve:
     return metrics.serve
 
 
-def _announce(store: Store, port: Port, made_token_file: str) -> None:
+def _announce(store: ServerState, port: Port, made_token_file: str) -> None:
     settings = store.settings
     for place, (name, pool) in enumerate(store.memory.pools.items()):
         quota = format_size(store.memory.usage(pool).limit)

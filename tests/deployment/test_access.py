@@ -15,7 +15,7 @@ from tensorhold._common.protocol import discovery
 from tensorhold_server.settings import Settings
 from tensorhold_server.transports.access import permitted_port, tls_credentials
 from tensorhold_server.transports.discovery import kept_token
-from tensorhold_server.transports.unix import LocalDoor
+from tensorhold_server.transports.unix import LocalListener
 from tests import needs
 from tests.deployment import peers
 from tests.servers import Server, eventually
@@ -148,10 +148,10 @@ def test_a_second_server_is_refused_and_the_first_goes_on(server, shared, messag
 def test_a_file_or_another_programs_socket_is_never_replaced(tmp_path):
     (tmp_path / "file").write_text("mine")
     with pytest.raises(th.FailedPreconditionError, match="is not a socket"):
-        LocalDoor(None, tmp_path / "file", 0o600)
+        LocalListener(None, tmp_path / "file", 0o600)
     with socket.create_server(str(tmp_path / "taken"), family=socket.AF_UNIX):
         with pytest.raises(th.FailedPreconditionError, match="another program"):
-            LocalDoor(None, tmp_path / "taken", 0o600)
+            LocalListener(None, tmp_path / "taken", 0o600)
         assert sorted(os.listdir(tmp_path)) == ["file", "taken"]
 
 

@@ -10,7 +10,7 @@ import pytest
 import tensorhold as th
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.store_pb2_grpc import TensorStoreServiceStub
-from tensorhold_server.transports.workers import Workers
+from tensorhold_server.transports.call_threads import CallThreads
 from tests.deployment import peers
 from tests.deployment.peers import LAST, MORE
 from tests.servers import Server, eventually
@@ -78,7 +78,7 @@ def test_a_slow_upload_that_makes_progress_outlasts_the_lease(server, store):
     np.testing.assert_array_equal(store.get("x"), np.arange(30))
 
 
-def test_a_stalled_local_reader_loses_its_pins_and_its_line(server, store):
+def test_a_stalled_local_reader_loses_its_references_and_its_line(server, store):
     store.put_many({str(n): [n] for n in range(400)}, prefix="x/", metadata={"long": "." * 16000})
     with peers.line(server) as line:
         line.sendall(peers.frame(LAST, "CopyToHost", pb.CopyToHostRequest(prefix="x/")))
@@ -90,7 +90,7 @@ def test_a_stalled_local_reader_loses_its_pins_and_its_line(server, store):
     assert b"UNAVAILABLE" not in rest  # within a frame, an error would be read as data
 
 
-def test_a_stalled_grpc_reader_loses_its_pin(server, store):
+def test_a_stalled_grpc_reader_loses_its_reference(server, store):
     store.create("x", (LARGE,), "uint8")
     with peers.channel(server, ("grpc.http2.bdp_probe", 0)) as channel:
         request = pb.CopyToHostRequest(tensors=[{"name": "x"}])
@@ -156,7 +156,7 @@ def test_a_call_that_can_get_no_thread_waits_for_anothers(monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
-    workers, go = Workers(), threading.Event()
+    workers, go = CallThreads(), threading.Event()
     workers.submit(go.wait)
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)

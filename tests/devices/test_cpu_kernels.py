@@ -68,7 +68,7 @@ def test_results_too_large_for_the_cache_stream_past_it(rig, shape, after):
     array = noise(shape, "f4")
     src, dst = test_maps.spec_of(array, "NCHW"), test_maps.spec_of(array, after)
     assert_same_bits(rig.map(plan_reorder(src, dst), array, dst), stored(array, "NCHW", after))
-    assert any(getattr(recipe, "streams", False) for recipe in rig.device.kernels.ready)
+    assert any(getattr(key, "streams", False) for key in rig.device.kernels.ready)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_an_odd_number_of_long_rows_reduces(rig, op):
 @pytest.fixture(scope="module")
 def uncompiled():
     device = CpuDevice()
-    device.tuned_from, device.kernels.get_if_ready = 1, lambda recipe: None
+    device.tuned_from, device.kernels.get_if_ready = 1, lambda key: None
     return device
 
 

@@ -60,8 +60,8 @@ def test_a_second_start_compiles_nothing(start):
 
 def test_a_damaged_or_stale_kernel_is_never_loaded(start, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    load = "from tensorhold_server.devices.cpu.jit import stored; print(stored.load('recipe'))"
-    stored.save("recipe", b"code")
+    load = "from tensorhold_server.devices.cpu.jit import stored; print(stored.load('kernel key'))"
+    stored.save("kernel key", b"code")
     copy = shutil.copytree(Path(tensorhold_server.__file__).parent, tmp_path / "tensorhold_server")
     assert start(load, PYTHONPATH=str(tmp_path)) == ["b'code'"]
     with (copy / "devices/cpu/jit/casts.py").open("a") as file:
@@ -70,7 +70,7 @@ def test_a_damaged_or_stale_kernel_is_never_loaded(start, tmp_path, monkeypatch)
 
     (kernel,) = (tmp_path / "cache").rglob("kernel_*")
     kernel.write_bytes(kernel.read_bytes()[:-1])
-    assert stored.load("recipe") is None
+    assert stored.load("kernel key") is None
 
 
 def test_a_plain_cpu_with_no_cache_maps_on_numpy_and_then_on_the_kernel(start):

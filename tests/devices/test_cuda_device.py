@@ -37,16 +37,16 @@ def test_transfers_wait_for_each_pinned_buffer_and_need_at_most_two(emulator):
 @pytest.mark.emulated
 def test_host_memory_is_locked_once_copied_directly_and_unlocked_before_it_is_freed(emulator):
     host, device, nbytes = opened("cpu"), open_device("cuda:0"), 8 << 20
-    window, span = host.allocate(nbytes), Span(device.allocate(nbytes), 0, nbytes)
+    ring, span = host.allocate(nbytes), Span(device.allocate(nbytes), 0, nbytes)
     data = oracle.noise((nbytes // 2,), "uint8")
     with emulator.recording() as names:
-        device.expect_copies(window)
-        device.expect_copies(window)
-        window.host[: len(data)] = data
-        device.write(span, 0, window.host[: len(data)])
-        device.read(span, 0, window.host[len(data) :])
-        assert np.array_equal(window.host[len(data) :], data)
-        host.free(window)
+        device.expect_copies(ring)
+        device.expect_copies(ring)
+        ring.host[: len(data)] = data
+        device.write(span, 0, ring.host[: len(data)])
+        device.read(span, 0, ring.host[len(data) :])
+        assert np.array_equal(ring.host[len(data) :], data)
+        host.free(ring)
     expected = ["cudaHostRegister", "cudaMemcpyAsync", "cudaMemcpyAsync", "cudaHostUnregister"]
     assert [name for name in names if name.startswith(("cudaHost", "cudaMemcpy"))] == expected
 
@@ -65,7 +65,7 @@ def test_the_second_gpu_computes_without_touching_the_first(emulator):
 
 
 @pytest.mark.emulated
-def test_slabs_are_exported_and_share_one_ledger(emulator):
+def test_slabs_are_exported_and_share_one_loan_file(emulator):
     device = open_device("cuda:0")
     first, second = device.allocate(1), device.allocate(GRANULARITY + 1)
     assert (first.nbytes, second.nbytes, device.uuid) == (GRANULARITY, 2 * GRANULARITY, emulator.uuid(0))

@@ -15,7 +15,7 @@ from tensorhold._common.tensor.index import parse_index, select
 from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.devices import open_device
 from tensorhold_server.devices.base import DeviceLostError, Span
-from tensorhold_server.devices.gpu import maps, program, reductions, sweeps
+from tensorhold_server.devices.gpu import maps, program, reduce_passes, reductions
 from tensorhold_server.devices.gpu.device import GpuSlab
 from tensorhold_server.plan.map import Affine, plan_gather, plan_reorder, plan_scatter
 from tensorhold_server.plan.reduce import plan_reduce
@@ -144,8 +144,8 @@ def test_states_merge_in_many_stages_steps_and_parts(gpu, shape, layout, axes, o
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_no_thread_takes_so_many_bytes_that_their_squares_overflow(gpu, monkeypatch, axis):
-    monkeypatch.setattr(sweeps, "_ROW_THREADS", 1)
-    monkeypatch.setattr(sweeps, "_COLUMN_THREADS", 1)
+    monkeypatch.setattr(reduce_passes, "_ROW_THREADS", 1)
+    monkeypatch.setattr(reduce_passes, "_COLUMN_THREADS", 1)
     array = np.full((1, 20_000_003) if axis else (70_003, 16), 255, np.uint8)
     array[0, 0] = 0
     check(gpu, array, "sumsq", (axis,))

@@ -7,7 +7,7 @@ from tensorhold._common.errors import InvalidArgumentError
 from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.engine import moves, patches
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Memory, Pins
+from tensorhold_server.memory import Allocator, References
 from tests import needs, oracle
 from tests.devices.conftest import opened
 from tests.devices.test_maps import awkward, spec_of
@@ -19,17 +19,17 @@ OPERATORS = ["add", "subtract", "multiply", "divide"]
 @pytest.fixture(scope="module", params=needs.DEVICES)
 def operate(request):
     device = opened(needs.device(request.param))
-    memory = Memory(list(dict.fromkeys([device, opened("cpu")])))
+    memory = Allocator(list(dict.fromkeys([device, opened("cpu")])))
     pool = memory.pool(device.name)
 
     def operate(operator, array, other, spec=None, other_spec=None):
         """The arrays are in the storage form of their specs."""
-        with Pins(memory) as pins:
-            own_spec, buffer = moves.constant(pins, pool, array)
+        with References(memory) as references:
+            own_spec, buffer = moves.constant(references, pool, array)
             if isinstance(other, np.ndarray):
-                given = moves.constant(pins, memory.host, other)
+                given = moves.constant(references, memory.host, other)
                 other = Operand(other_spec or given.spec, given.buffer)
-            patch = patches.operate(pins, spec or own_spec, pool, operator, other)
+            patch = patches.operate(references, spec or own_spec, pool, operator, other)
             device.map(patch.plan, patch.src, buffer)
             return moves.fetch(Operand(own_spec, buffer))
 

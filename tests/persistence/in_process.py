@@ -10,17 +10,18 @@ from tensorhold._common.protocol import wire
 from tensorhold._transport import Exchange, Transport
 from tensorhold._transport.connection import Connection
 from tensorhold._transport.dial import make_endpoint
-from tensorhold_server import service, stopping
+from tensorhold_server import service
 from tensorhold_server.devices import open_devices
-from tensorhold_server.memory import Memory
+from tensorhold_server.memory import Allocator
 from tensorhold_server.persistence import CommitLog, log, persisted
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.restore import refusing, restore
+from tensorhold_server.process import stopping
 from tensorhold_server.settings import Settings
 from tensorhold_server.store.lifetimes import Lifetimes
 from tensorhold_server.store.registry import Registry
 from tensorhold_server.store.watches import Watches
-from tensorhold_server.store.write_locks import OwnWork
+from tensorhold_server.store.write_locks import InternalCaller
 from tests.servers import nothing_is_pinned
 
 # With these limits, a few KiB go through all that takes MiB in a real directory.
@@ -91,7 +92,7 @@ def restored(folder, memory=None):
 
 @functools.cache
 def _memory(limit):
-    return Memory(open_devices(["cpu"]), limit)
+    return Allocator(open_devices(["cpu"]), limit)
 
 
 @contextmanager
@@ -106,7 +107,7 @@ def _registry(limit):
 
 def _client(registry, disk):
     lifetimes = disk and Lifetimes(registry, 30)
-    store = service.Store(Settings(), registry.memory, registry, Watches(registry), lifetimes, disk)
+    store = service.ServerState(Settings(), registry.memory, registry, Watches(registry), lifetimes, disk)
     connection = Connection(make_endpoint("localhost:1", None, None, None, "grpc"))
     connection._dial = lambda: _DirectTransport(store)
     return th.Store(connection)
@@ -128,11 +129,11 @@ class _DirectTransport(Transport):
     abandon = close
 
 
-class _DirectCall(OwnWork, service.Call):
+class _DirectCall(InternalCaller, service.Call):
     lends = False
 
     def __init__(self, requests):
-        OwnWork.__init__(self)
+        InternalCaller.__init__(self)
         service.Call.__init__(self)
         self._requests = iter(requests)
 

@@ -34,8 +34,8 @@ class Launched(Server):
 
     def order(self, order):
         """Change the fault, and go on noting steps."""
-        (draft := self._fault.with_suffix(".new")).write_text(order)
-        draft.replace(self._fault)
+        (temporary := self._fault.with_suffix(".new")).write_text(order)
+        temporary.replace(self._fault)
 
     def launch(self):
         command = [sys.executable, "-m", "tests.persistence.launcher", "serve", "--listen", self.address, *self.options]

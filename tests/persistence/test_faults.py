@@ -81,7 +81,7 @@ def test_a_checkpoint_does_not_rely_on_the_file_of_a_commit_that_is_then_refused
     with serving(folder) as (store, disk):
         tensor = store.create("a", (MIB,), "uint8").fill_(7)
         # While its name has a writer, the log cannot refer to it, and so a new name for its bytes needs a file.
-        with disk._registry.claim(["a"]):
+        with disk._registry.write_lock(["a"]):
             armed.append(True)
             with pytest.raises(th.FailedPreconditionError, match="Input/output error"):
                 tensor.reshape((2, -1), into="b")

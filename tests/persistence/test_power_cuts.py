@@ -37,7 +37,7 @@ def checkpoint_during_a_write(rehearsal):
     def start_checkpoint(*arguments):
         if not checkpoints and disk._dirty._in_place:
             checkpoints.append(pool.submit(disk.checkpoints.make))
-            eventually(lambda: disk._dirty._cut)
+            eventually(lambda: disk._dirty._store_snapshot)
             rehearsal.seen["late write"] += 1
         preserve(*arguments)
 

@@ -129,9 +129,9 @@ def test_the_committed_log_has_every_kind_of_record_request_and_source(format_2)
 
 @pytest.mark.parametrize("device", needs.DEVICES)
 def test_random_kills_under_mixed_writers_lose_nothing(folder, device):
-    tally = kill_test.run(folder, kills=2, count=16, device=needs.device(device), miniature=True, seed=2)
-    assert tally["writes returned"] > 16
-    assert tally["writes under way"] > 0
+    counts = kill_test.run(folder, kills=2, count=16, device=needs.device(device), miniature=True, seed=2)
+    assert counts["writes returned"] > 16
+    assert counts["writes under way"] > 0
 
 
 def test_a_live_tensor_that_is_no_file_is_saved_when_a_view_has_changed_it_and_only_then(folder):

@@ -9,9 +9,9 @@ import pytest
 from tensorhold._common.errors import OutOfMemoryError
 from tensorhold._common.protocol import framing
 from tensorhold._common.system.libc import PAGE
-from tensorhold_server.devices.base import Slab
+from tensorhold_server.devices.base import DeviceSlab
 from tensorhold_server.devices.cpu import CpuDevice
-from tensorhold_server.memory import Memory, Pins, loans
+from tensorhold_server.memory import Allocator, References, loans
 
 NBYTES = 3 << 20
 
@@ -20,17 +20,17 @@ NBYTES = 3 << 20
 def slab(tmp_path):
     host = np.memmap(tmp_path / "file", "uint8", "w+", offset=PAGE, shape=NBYTES)
     fd = os.open(tmp_path / "file", os.O_RDWR)
-    yield Slab(nbytes=NBYTES, host=host, file=fd, file_offset=PAGE)
+    yield DeviceSlab(nbytes=NBYTES, host=host, file=fd, file_offset=PAGE)
     os.close(fd)
 
 
 def test_it_counts_until_its_last_loan_ends_and_is_lent_without_the_rest_of_its_file(slab):
-    memory, freed, fds = Memory([CpuDevice()], NBYTES), threading.Event(), []
-    with Pins(memory) as pins:
-        (mapping,) = loans.lend_views([pins.adopt(slab, NBYTES, freed.set)], fds).mappings
+    memory, freed, fds = Allocator([CpuDevice()], NBYTES), threading.Event(), []
+    with References(memory) as references:
+        (mapping,) = loans.lend_views([references.adopt(slab, NBYTES, freed.set)], fds).mappings
     assert (mapping.offset, mapping.nbytes) == (PAGE, NBYTES)
-    with Pins(memory) as pins, pytest.raises(OutOfMemoryError):
-        pins.allocate(memory.host, 1)
+    with References(memory) as references, pytest.raises(OutOfMemoryError):
+        references.allocate(memory.host, 1)
     assert not freed.is_set()
     framing.close_all(fds)
     assert freed.wait(20)
@@ -38,11 +38,11 @@ def test_it_counts_until_its_last_loan_ends_and_is_lent_without_the_rest_of_its_
 
 
 def test_it_can_take_the_place_of_a_buffer_that_fills_the_quota(slab):
-    memory = Memory([CpuDevice()], NBYTES)
-    with Pins(memory) as pins:
-        staged = pins.allocate(memory.host, NBYTES)
+    memory = Allocator([CpuDevice()], NBYTES)
+    with References(memory) as references:
+        staged = references.allocate(memory.host, NBYTES)
         with pytest.raises(OutOfMemoryError):
-            pins.adopt(slab, NBYTES, print)
-        memory.rename([pins.adopt(slab, NBYTES, print, replacing=staged)], [])
+            references.adopt(slab, NBYTES, print)
+        memory.rename([references.adopt(slab, NBYTES, print, replacing=staged)], [])
     usage = memory.usage(memory.host)
     assert (usage.used, usage.held) == (NBYTES, NBYTES)

@@ -13,7 +13,7 @@ from tensorhold._common.tensor.dtypes import UINT8
 from tensorhold._common.tensor.spec import make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.devices import open_devices
-from tensorhold_server.memory import Memory, Pins
+from tensorhold_server.memory import Allocator, References
 from tensorhold_server.store.registry import Registry
 from tensorhold_server.store.value import Value
 from tests.servers import eventually
@@ -26,19 +26,19 @@ COMMITS = st.lists(st.dictionaries(st.sampled_from(NAMES), st.booleans(), min_si
 @pytest.fixture(scope="module")
 def value():
     """Makes values of one byte."""
-    with Pins(Memory(open_devices(["cpu"]))) as pins:
-        buffer = pins.allocate(pins.memory.host, 1)
+    with References(Allocator(open_devices(["cpu"]))) as references:
+        buffer = references.allocate(references.memory.host, 1)
 
         def make(version=0):
             return Value(make_spec(UINT8, ()), buffer, version=version)
 
-        make.memory = pins.memory
+        make.memory = references.memory
         yield make
 
 
 def commit(registry, changes):
-    with registry.claim(changes) as claim:
-        return claim.commit(changes)
+    with registry.write_lock(changes) as lock:
+        return lock.commit(changes)
 
 
 def restarted(registry, value, without=()):

@@ -10,7 +10,7 @@ from grpc import StatusCode
 from tensorhold.v1 import store_pb2 as pb
 from tests.servers import eventually
 
-Upload = pb.CopyFromHostRequest
+UploadStream = pb.CopyFromHostRequest
 T = {"name": "t"}
 
 
@@ -22,8 +22,8 @@ def test_the_six_rpcs_work_from_generated_stubs(raw):
     values = np.random.default_rng(0).integers(0, 256, (2, 1000, 1000, 3), np.uint8)
     data = values.tobytes()
     raw("Create", pb.CreateRequest(name="t", spec={"dtype": "D_TYPE_UINT8", "shape": [len(data)]}))
-    chunks = [Upload(data=data[start : start + 999_983]) for start in range(0, len(data), 999_983)]
-    raw("CopyFromHost", Upload(assign={}, arrays=[array(len(data))]), *chunks, Upload(commit=True))
+    chunks = [UploadStream(data=data[start : start + 999_983]) for start in range(0, len(data), 999_983)]
+    raw("CopyFromHost", UploadStream(assign={}, arrays=[array(len(data))]), *chunks, UploadStream(commit=True))
     raw("Reshape", pb.ReshapeRequest(tensor=T, shape=[2, 1000, -1, 3], layout="NHWC", in_place=True))
     raw("Reorder", pb.ReorderRequest(tensor=T, layout="NCHW", into={"name": "u"}))
     responses = raw("CopyToHost", pb.CopyToHostRequest(tensors=[{"name": "u"}]))
@@ -35,21 +35,31 @@ def test_the_six_rpcs_work_from_generated_stubs(raw):
 
 INVALID, RANGE = StatusCode.INVALID_ARGUMENT, StatusCode.OUT_OF_RANGE
 REFUSED = [
-    ("CopyFromHost", [Upload(arrays=[array(4)], data=b"abc", commit=True)], INVALID, "only 3 of the 4 bytes"),
-    ("CopyFromHost", [Upload(arrays=[array(4)], data=b"abc"), Upload(data=b"de", commit=True)], INVALID, "more data"),
-    ("CopyFromHost", [Upload(arrays=[array(4)], data=b"abcd")], INVALID, "without `commit`"),
+    ("CopyFromHost", [UploadStream(arrays=[array(4)], data=b"abc", commit=True)], INVALID, "only 3 of the 4 bytes"),
+    (
+        "CopyFromHost",
+        [UploadStream(arrays=[array(4)], data=b"abc"), UploadStream(data=b"de", commit=True)],
+        INVALID,
+        "more data",
+    ),
+    ("CopyFromHost", [UploadStream(arrays=[array(4)], data=b"abcd")], INVALID, "without `commit`"),
     ("CopyFromHost", [], INVALID, "no request"),
-    ("CopyFromHost", [Upload(data=b"a", commit=True)], INVALID, "more data"),
-    ("CopyFromHost", [Upload(arrays=[array(2)], data=b"a"), Upload(arrays=[array(1)])], INVALID, "after the data"),
-    ("CopyFromHost", [Upload(arrays=[array(0), array(0)], commit=True)], INVALID, "twice"),
-    ("CopyFromHost", [Upload(arrays=[array(0, same_as=0)], commit=True)], INVALID, "not an earlier one"),
-    ("CopyFromHost", [Upload(arrays=[array(0, diff=True)], commit=True)], INVALID, "must come after"),
-    ("CopyFromHost", [Upload(arrays=[array(-1)], commit=True)], INVALID, "negative"),
-    ("CopyFromHost", [Upload(arrays=[array(1 << 62, 1 << 62)], commit=True)], INVALID, "overflows"),
-    ("CopyFromHost", [Upload(arrays=[array(1 << 50)], data=b"a")], StatusCode.RESOURCE_EXHAUSTED, "1.0 PiB"),
-    ("CopyFromHost", [Upload(arrays=[array(4)], lend_on="cpu")], StatusCode.FAILED_PRECONDITION, "local socket"),
-    ("CopyFromHost", [Upload(arrays=[T], edit={}, commit=True)], INVALID, "needs `lend_on`"),
-    ("CopyFromHost", [Upload(assign={}, commit=True)], INVALID, "one array, not 0"),
+    ("CopyFromHost", [UploadStream(data=b"a", commit=True)], INVALID, "more data"),
+    (
+        "CopyFromHost",
+        [UploadStream(arrays=[array(2)], data=b"a"), UploadStream(arrays=[array(1)])],
+        INVALID,
+        "after the data",
+    ),
+    ("CopyFromHost", [UploadStream(arrays=[array(0), array(0)], commit=True)], INVALID, "twice"),
+    ("CopyFromHost", [UploadStream(arrays=[array(0, same_as=0)], commit=True)], INVALID, "not an earlier one"),
+    ("CopyFromHost", [UploadStream(arrays=[array(0, diff=True)], commit=True)], INVALID, "must come after"),
+    ("CopyFromHost", [UploadStream(arrays=[array(-1)], commit=True)], INVALID, "negative"),
+    ("CopyFromHost", [UploadStream(arrays=[array(1 << 62, 1 << 62)], commit=True)], INVALID, "overflows"),
+    ("CopyFromHost", [UploadStream(arrays=[array(1 << 50)], data=b"a")], StatusCode.RESOURCE_EXHAUSTED, "1.0 PiB"),
+    ("CopyFromHost", [UploadStream(arrays=[array(4)], lend_on="cpu")], StatusCode.FAILED_PRECONDITION, "local socket"),
+    ("CopyFromHost", [UploadStream(arrays=[T], edit={}, commit=True)], INVALID, "needs `lend_on`"),
+    ("CopyFromHost", [UploadStream(assign={}, commit=True)], INVALID, "one array, not 0"),
     ("Create", [pb.CreateRequest(name="u")], INVALID, "no dtype"),
     ("Create", [pb.CreateRequest(name="u", spec={"dtype": 99})], INVALID, "dtype 99"),
     ("Create", [pb.CreateRequest(name="u", spec={"dtype": "D_TYPE_BYTES"})], INVALID, "S0"),
@@ -98,7 +108,7 @@ def test_a_cancelled_upload_or_download_changes_nothing_and_holds_nothing(raw, l
         return local_store.info().devices["cpu"].pinned
 
     def requests():
-        yield Upload(arrays=[array(4)], data=b"lost")
+        yield UploadStream(arrays=[array(4)], data=b"lost")
         cancelled.wait()
 
     version = local_store.put("t", np.ones(8 << 20)).version
@@ -120,6 +130,6 @@ def test_a_cancelled_upload_or_download_changes_nothing_and_holds_nothing(raw, l
 def test_an_edit_with_no_loan_leaves_a_live_tensor_alone(raw, local_store):
     local_store.put("t", b"kept", live=True)
     with pytest.raises(grpc.RpcError) as refusal:
-        raw("CopyFromHost", Upload(arrays=[T], edit={}, commit=True))
+        raw("CopyFromHost", UploadStream(arrays=[T], edit={}, commit=True))
     assert refusal.value.code() == INVALID
     assert local_store.get("t").tobytes() == b"kept"

@@ -9,7 +9,7 @@ import pytest
 from tensorhold.v1 import store_pb2 as pb
 from tests.oracle import assert_same_bits, sample, stored
 
-Upload = pb.CopyFromHostRequest
+UploadStream = pb.CopyFromHostRequest
 X, Y = sample((2, 3, 4, 5), seed=1), sample((2, 3, 4, 5), seed=2)
 OPERATORS = {"ADD": operator.iadd, "SUBTRACT": operator.isub, "MULTIPLY": operator.imul, "DIVIDE": operator.itruediv}
 
@@ -19,11 +19,11 @@ def source(name, of, diff=False, **fields):
 
 
 def put(raw, *arrays, data=b"", **options):
-    return raw("CopyFromHost", Upload(put=options, arrays=arrays, data=data, commit=True))
+    return raw("CopyFromHost", UploadStream(put=options, arrays=arrays, data=data, commit=True))
 
 
 def assign(raw, array, data=b"", **options):
-    return raw("CopyFromHost", Upload(assign=options, arrays=[array], data=data, commit=True))
+    return raw("CopyFromHost", UploadStream(assign=options, arrays=[array], data=data, commit=True))
 
 
 def held(store):
@@ -135,14 +135,14 @@ def test_each_operator_takes_a_number_an_upload_or_a_stored_tensor(raw, local_st
 
 
 REFUSED = [
-    (Upload(arrays=[source("new", "x"), source("x", "absent")]), "no tensor named 'absent'"),
-    (Upload(arrays=[{"name": "x", "source": {"name": "y", "if_version": 1}}]), "version 1 was required"),
-    (Upload(arrays=[source("x", "y", spec={"dtype": "D_TYPE_UINT8"})]), "neither `spec` nor `same_as`"),
-    (Upload(arrays=[source("x", "y")], data=b"a"), "more data"),
-    (Upload(assign={}, arrays=[source("x", "y")]), "To change the shape"),
-    (Upload(assign={"operator": 9}, arrays=[source("x", "x")]), "not one of the Operator values"),
-    (Upload(assign={"operator": 1, "index": {}}, arrays=[source("x", "x")]), "neither `index` nor `add`"),
-    (Upload(merge={}, arrays=[source("x", "x")]), "a merge has two arrays"),
+    (UploadStream(arrays=[source("new", "x"), source("x", "absent")]), "no tensor named 'absent'"),
+    (UploadStream(arrays=[{"name": "x", "source": {"name": "y", "if_version": 1}}]), "version 1 was required"),
+    (UploadStream(arrays=[source("x", "y", spec={"dtype": "D_TYPE_UINT8"})]), "neither `spec` nor `same_as`"),
+    (UploadStream(arrays=[source("x", "y")], data=b"a"), "more data"),
+    (UploadStream(assign={}, arrays=[source("x", "y")]), "To change the shape"),
+    (UploadStream(assign={"operator": 9}, arrays=[source("x", "x")]), "not one of the Operator values"),
+    (UploadStream(assign={"operator": 1, "index": {}}, arrays=[source("x", "x")]), "neither `index` nor `add`"),
+    (UploadStream(merge={}, arrays=[source("x", "x")]), "a merge has two arrays"),
 ]
 
 
@@ -150,6 +150,6 @@ REFUSED = [
 def test_a_bad_source_or_operator_changes_nothing(raw, local_store, settled, upload, message):
     version = local_store.put_many({"x": X, "y": [1.0, 2.0]})
     with pytest.raises(grpc.RpcError, match=message):
-        raw("CopyFromHost", upload, Upload(commit=True))
+        raw("CopyFromHost", upload, UploadStream(commit=True))
     assert local_store.info().version == version
     settled(local_store)

@@ -11,7 +11,7 @@ import pytest
 
 import tensorhold as th
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold_server.store.write_locks import OwnWork, Scope, WriteLocks
+from tensorhold_server.store.write_locks import InternalCaller, Scope, WriteLockTable
 from tests.deployment import peers
 from tests.servers import Server, eventually, python
 
@@ -177,12 +177,12 @@ def test_tensors_that_are_each_others_operands_do_not_deadlock(store, pool):
 
 
 def test_a_writer_of_a_prefix_is_not_starved_by_writers_that_always_overlap(pool):
-    locks, done, started = WriteLocks(), threading.Event(), threading.Semaphore(0)
+    locks, done, started = WriteLockTable(), threading.Event(), threading.Semaphore(0)
     holding = set()
 
     def write(name):
         while not done.is_set():
-            locks.acquire(scope := Scope([name]), OwnWork())
+            locks.acquire(scope := Scope([name]), InternalCaller())
             holding.add(name)
             started.release()
             time.sleep(0.05)  # longer than the first reservation
@@ -190,7 +190,7 @@ def test_a_writer_of_a_prefix_is_not_starved_by_writers_that_always_overlap(pool
             locks.release(scope)
 
     def write_all():
-        locks.acquire(scope := Scope([], "p/"), OwnWork())
+        locks.acquire(scope := Scope([], "p/"), InternalCaller())
         others = set(holding)
         locks.release(scope)
         return others

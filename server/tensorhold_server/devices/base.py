@@ -18,7 +18,7 @@ class DeviceLostError(Exception):
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Slab:
+class DeviceSlab:
     """One allocation. Devices add their own handles in a subclass."""
 
     nbytes: int
@@ -42,7 +42,7 @@ class Slab:
 
 @dataclass(eq=False, slots=True)
 class Span:
-    slab: Slab
+    slab: DeviceSlab
     offset: int
     nbytes: int
 
@@ -60,17 +60,17 @@ class Device(ABC):
         """Start to ready the commonest kernels in the background, and return at once."""
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> Slab:
+    def allocate(self, nbytes: int) -> DeviceSlab:
         """Really reserve at least `nbytes`, with any contents, or raise MemoryError."""
 
     @abstractmethod
-    def free(self, slab: Slab) -> None: ...
+    def free(self, slab: DeviceSlab) -> None: ...
 
-    def export(self, slab: Slab) -> int | None:
+    def export(self, slab: DeviceSlab) -> int | None:
         """A new descriptor of the slab's memory, where that is not `slab.file` itself."""
         return None
 
-    def expect_copies(self, host: Slab) -> None:  # noqa: B027
+    def expect_copies(self, host: DeviceSlab) -> None:  # noqa: B027
         """Make reads into that slab of host memory, and writes from it, as fast as they can be."""
 
     @abstractmethod

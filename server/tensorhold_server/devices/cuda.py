@@ -16,9 +16,9 @@ from tensorhold._common.errors import FailedPreconditionError, KernelError
 from tensorhold._common.sizes import round_up
 from tensorhold._common.system import cuda, libc, parallel
 from tensorhold._common.tensor.dtypes import UINT8, Array
-from tensorhold_server.devices.base import ALIGNMENT, Device, DeviceLostError, Slab, Span
+from tensorhold_server.devices.base import ALIGNMENT, Device, DeviceLostError, DeviceSlab, Span
 from tensorhold_server.devices.gpu import nvrtc
-from tensorhold_server.devices.gpu.device import Address, GpuDevice, GpuSlab, Queue
+from tensorhold_server.devices.gpu.device import Address, CommandQueue, GpuDevice, GpuSlab
 from tensorhold_server.devices.gpu.program import THREADS, Launch, Program
 from tensorhold_server.plan.map import plan_bytes
 
@@ -37,7 +37,7 @@ class _CudaSlab(GpuSlab):
     memory: Any  # a Mapping if it can be lent, else CuPy's own
 
 
-class _Stage(NamedTuple):
+class _PinnedBuffer(NamedTuple):
     """A pinned buffer, and the end of the last copy that used it."""
 
     host: Array
@@ -50,7 +50,7 @@ def kernel_arguments(launch: Launch, src: Address, dst: Address, tables: int) ->
     return *pointers, np.uint64(tables), np.frombuffer(launch.plan, f"V{len(launch.plan)}")
 
 
-class _Queue(Queue):
+class _CudaQueue(CommandQueue):
     """A large copy of unlocked memory takes turns on two pinned buffers: the host copies one, the GPU the other."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class _Queue(Queue):
             self._copy(dst.buffer + dst.start + start, stage.host.ctypes.data, len(piece), stage)
 
     def read(self, src: Address, out: Array) -> None:
-        def drain(piece: Array, stage: _Stage) -> None:
+        def drain(piece: Array, stage: _PinnedBuffer) -> None:
             stage.done.synchronize()
             parallel.copy(piece, stage.host[: len(piece)])
 
@@ -95,11 +95,11 @@ class _Queue(Queue):
         self._stream.synchronize()
         self._borrowed.clear()
 
-    def _staged(self, array: Array) -> Iterator[tuple[int, Array, _Stage]]:
+    def _staged(self, array: Array) -> Iterator[tuple[int, Array, _PinnedBuffer]]:
         size = min(max(len(array) // 4, _LEAST_STAGE), _MOST_STAGE, len(array))
         starts = range(0, len(array), size)
         stages = [
-            _Stage(
+            _PinnedBuffer(
                 np.frombuffer(cupy.cuda.alloc_pinned_memory(size), UINT8, size),
                 cupy.cuda.Event(disable_timing=True),
             )
@@ -109,7 +109,7 @@ class _Queue(Queue):
         for start, stage in zip(starts, itertools.cycle(stages)):
             yield start, array[start : start + size], stage
 
-    def _copy(self, dst: int, src: int, nbytes: int, stage: _Stage | None = None) -> None:
+    def _copy(self, dst: int, src: int, nbytes: int, stage: _PinnedBuffer | None = None) -> None:
         runtime = cupy.cuda.runtime
         runtime.memcpyAsync(dst, src, nbytes, runtime.memcpyDefault, self._stream.ptr)
         if stage:
@@ -129,12 +129,12 @@ class CudaDevice(GpuDevice):
         self._arch = f"sm_{gpu.capability}"
         with self._driver():
             # Loans are locks on this empty file, at each slab's address.
-            self._ledger = libc.memfd("tensorhold-loans") if self._can_lend() else None
+            self._loan_file = libc.memfd("tensorhold-loans") if self._can_lend() else None
             free, _ = cupy.cuda.runtime.memGetInfo()
         super().__init__(free)
         self._probe()
 
-    def allocate(self, nbytes: int) -> Slab:
+    def allocate(self, nbytes: int) -> DeviceSlab:
         with self._driver():
             try:
                 return self._allocate(nbytes)
@@ -142,19 +142,19 @@ class CudaDevice(GpuDevice):
                 cupy.get_default_memory_pool().free_all_blocks()
                 return self._allocate(nbytes)
 
-    def free(self, slab: Slab) -> None:
+    def free(self, slab: DeviceSlab) -> None:
         assert isinstance(slab, _CudaSlab)
         with self._driver():
-            if self._ledger is not None:
+            if self._loan_file is not None:
                 slab.memory.unmap()  # every method has waited for its own work
             slab.memory = None
 
-    def export(self, slab: Slab) -> int | None:
+    def export(self, slab: DeviceSlab) -> int | None:
         assert isinstance(slab, _CudaSlab)
         with self._driver():
-            return None if self._ledger is None else int(slab.memory.export())
+            return None if self._loan_file is None else int(slab.memory.export())
 
-    def expect_copies(self, host: Slab) -> None:
+    def expect_copies(self, host: DeviceSlab) -> None:
         assert host.host is not None
         runtime, address = cupy.cuda.runtime, host.host.ctypes.data
 
@@ -171,13 +171,13 @@ class CudaDevice(GpuDevice):
                 log.info("cannot lock host memory, so copies to and from %s are slower: %s", self.name, error)
                 host.unlock = lambda: None  # so as not to ask again
 
-    def _allocate(self, nbytes: int) -> Slab:
-        if self._ledger is None:
+    def _allocate(self, nbytes: int) -> DeviceSlab:
+        if self._loan_file is None:
             memory = cupy.cuda.Memory(round_up(max(nbytes, 1), ALIGNMENT))
             return _CudaSlab(nbytes=memory.size, buffer=memory.ptr, memory=memory)
         mapping = self._gpu.create(nbytes)
         address = mapping.address
-        return _CudaSlab(nbytes=mapping.nbytes, buffer=address, memory=mapping, file=self._ledger)
+        return _CudaSlab(nbytes=mapping.nbytes, buffer=address, memory=mapping, file=self._loan_file)
 
     def _can_lend(self) -> bool:
         """Try it, since a driver's capability bits may promise what it cannot do."""
@@ -223,8 +223,8 @@ class CudaDevice(GpuDevice):
                 raise DeviceLostError(f"{self.name} failed: {error}") from error
             raise
 
-    def _new_queue(self) -> Queue:
-        return _Queue()
+    def _new_queue(self) -> CommandQueue:
+        return _CudaQueue()
 
     def _compile(self, program: Program) -> Any:
         module = cupy.cuda.Module()

@@ -12,9 +12,9 @@ import pyopencl as cl
 from tensorhold._common.errors import FailedPreconditionError
 from tensorhold._common.sizes import format_size, round_up
 from tensorhold._common.tensor.dtypes import Array
-from tensorhold_server.devices.base import ALIGNMENT, Device, DeviceLostError, Slab
+from tensorhold_server.devices.base import ALIGNMENT, Device, DeviceLostError, DeviceSlab
 from tensorhold_server.devices.cpu.capacity import usable_memory
-from tensorhold_server.devices.gpu.device import Address, GpuDevice, GpuSlab, Queue
+from tensorhold_server.devices.gpu.device import Address, CommandQueue, GpuDevice, GpuSlab
 from tensorhold_server.devices.gpu.program import THREADS, Launch, Program
 
 _INT64 = struct.Struct("q")
@@ -37,12 +37,12 @@ def find_device(ordinal: int) -> Any:
     return devices[ordinal]
 
 
-class _Function(NamedTuple):
+class _OpenClFunction(NamedTuple):
     kernel: Any
     lock: threading.Lock  # a kernel object holds its arguments until it is enqueued
 
 
-class _Queue(Queue):
+class _OpenClQueue(CommandQueue):
     def __init__(self, context: Any) -> None:
         self._context = context
         self.commands = cl.CommandQueue(context)
@@ -56,7 +56,7 @@ class _Queue(Queue):
     def read(self, src: Address, out: Array) -> None:
         cl.enqueue_copy(self.commands, out, src.buffer, src_offset=src.start)
 
-    def launch(self, function: _Function, launch: Launch, src: Address, dst: Address, tables: Any) -> None:
+    def launch(self, function: _OpenClFunction, launch: Launch, src: Address, dst: Address, tables: Any) -> None:
         values = src.buffer, _INT64.pack(src.start), dst.buffer, _INT64.pack(dst.start), tables, launch.plan
         with function.lock:
             for position, value in enumerate(values):
@@ -89,12 +89,12 @@ class OpenClDevice(GpuDevice):
         except cl.Error as error:
             raise FailedPreconditionError(f"{self.description} is not usable ({error})") from error
 
-    def allocate(self, nbytes: int) -> Slab:
+    def allocate(self, nbytes: int) -> DeviceSlab:
         nbytes = round_up(max(nbytes, 1), ALIGNMENT)
         if nbytes > self._largest:
             raise MemoryError(f"its driver allocates at most {format_size(self._largest)} in one piece")
         with self._queue() as queue:
-            assert isinstance(queue, _Queue)
+            assert isinstance(queue, _OpenClQueue)
             buffer = queue.scratch(nbytes)
             try:  # drivers find the memory only at a buffer's first use
                 cl.enqueue_fill_buffer(queue.commands, buffer, np.zeros(16, np.uint64), 0, nbytes).wait()
@@ -102,7 +102,7 @@ class OpenClDevice(GpuDevice):
                 raise MemoryError(str(error)) from error
         return GpuSlab(nbytes=nbytes, buffer=buffer)
 
-    def free(self, slab: Slab) -> None:
+    def free(self, slab: DeviceSlab) -> None:
         assert isinstance(slab, GpuSlab)
         slab.buffer.release()
 
@@ -117,12 +117,12 @@ class OpenClDevice(GpuDevice):
                 raise MemoryError(str(error)) from error
             raise
 
-    def _new_queue(self) -> Queue:
-        return _Queue(self._context)
+    def _new_queue(self) -> CommandQueue:
+        return _OpenClQueue(self._context)
 
-    def _compile(self, program: Program) -> _Function:
+    def _compile(self, program: Program) -> _OpenClFunction:
         built = cl.Program(self._context, program.source("opencl")).build(["-w"])
-        return _Function(cl.Kernel(built, program.kernel.name), threading.Lock())
+        return _OpenClFunction(cl.Kernel(built, program.kernel.name), threading.Lock())
 
 
 def open_device(ordinal: int) -> Device:

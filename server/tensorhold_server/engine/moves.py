@@ -9,7 +9,7 @@ from tensorhold._common.tensor.dtypes import Array, raw_bytes
 from tensorhold._common.tensor.index import select
 from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold_server.devices.base import Span
-from tensorhold_server.memory import Buffer, Pins, Pool
+from tensorhold_server.memory import Buffer, Pool, References
 from tensorhold_server.plan.map import Affine, plan_bytes, plan_clear_padding, plan_gather, plan_reorder
 from tensorhold_server.plan.reduce import ReducePlan
 
@@ -28,8 +28,8 @@ def host_bytes(buffer: Span) -> Array | None:
     return None if host is None else host[buffer.offset : buffer.offset + buffer.nbytes]
 
 
-def constant(pins: Pins, pool: Pool, array: Array) -> Operand:
-    buffer = pins.allocate(pool, array.nbytes, passing=True)
+def constant(references: References, pool: Pool, array: Array) -> Operand:
+    buffer = references.allocate(pool, array.nbytes, temporary=True)
     pool.device.write(buffer, 0, raw_bytes(array))
     return Operand(make_spec(array.dtype, array.shape), buffer)
 
@@ -40,20 +40,20 @@ def fetch(operand: Operand) -> Array:
     return array
 
 
-def clear(pins: Pins, buffer: Buffer, start: int = 0) -> Buffer:
-    zero = constant(pins, buffer.pool, np.zeros(1, np.uint64)).buffer
+def clear(references: References, buffer: Buffer, start: int = 0) -> Buffer:
+    zero = constant(references, buffer.pool, np.zeros(1, np.uint64)).buffer
     buffer.device.map(plan_bytes(buffer.nbytes - start, start=start, repeat=True), zero, buffer)
     return buffer
 
 
-def zeros(pins: Pins, pool: Pool, nbytes: int, *, passing: bool = False) -> Buffer:
-    return clear(pins, pins.allocate(pool, nbytes, passing=passing))
+def zeros(references: References, pool: Pool, nbytes: int, *, temporary: bool = False) -> Buffer:
+    return clear(references, references.allocate(pool, nbytes, temporary=temporary))
 
 
-def clear_padding(pins: Pins, operand: Operand) -> None:
+def clear_padding(references: References, operand: Operand) -> None:
     spec, buffer = operand
     if spec.nbytes > spec.size * spec.dtype.itemsize:
-        zero = constant(pins, buffer.pool, np.zeros(1, spec.dtype)).buffer
+        zero = constant(references, buffer.pool, np.zeros(1, spec.dtype)).buffer
         buffer.device.map(plan_clear_padding(spec), zero, buffer)
 
 
@@ -73,28 +73,28 @@ def copy_bytes(src: Buffer, dst: Buffer) -> None:
             dst.device.write(dst, start, bounce[: nbytes - start])
 
 
-def clone(pins: Pins, buffer: Buffer, pool: Pool | None = None, *, passing: bool = False) -> Buffer:
-    copy = pins.allocate(pool or buffer.pool, buffer.nbytes, passing=passing)
+def clone(references: References, buffer: Buffer, pool: Pool | None = None, *, temporary: bool = False) -> Buffer:
+    copy = references.allocate(pool or buffer.pool, buffer.nbytes, temporary=temporary)
     copy_bytes(buffer, copy)
     return copy
 
 
-def moved(pins: Pins, operand: Operand, pool: Pool, *, passing: bool = False) -> Operand:
+def moved(references: References, operand: Operand, pool: Pool, *, temporary: bool = False) -> Operand:
     if operand.buffer.pool is pool:
         return operand
-    return Operand(operand.spec, clone(pins, operand.buffer, pool, passing=passing))
+    return Operand(operand.spec, clone(references, operand.buffer, pool, temporary=temporary))
 
 
-def mirror(pins: Pins, buffer: Buffer, pool: Pool) -> Buffer:
+def mirror(references: References, buffer: Buffer, pool: Pool) -> Buffer:
     """Its contents on that device, copied once however many readers ask."""
     if buffer.pool is pool:
         return buffer
-    if found := pins.mirror_of(buffer, pool):
+    if found := references.mirror_of(buffer, pool):
         return found
     with _mirroring:
-        if not (found := pins.mirror_of(buffer, pool)):
-            found = clone(pins, buffer, pool)
-            pins.memory.keep_mirror(buffer, found)
+        if not (found := references.mirror_of(buffer, pool)):
+            found = clone(references, buffer, pool)
+            references.memory.keep_mirror(buffer, found)
     return found
 
 
@@ -105,21 +105,21 @@ def is_prefix(old: Spec, new: Spec) -> bool:
     return old.layout == new.layout and old.split_axis != 0 and old.shape[1:] == new.shape[1:] and new.size < old.size
 
 
-def resized(pins: Pins, src: Operand, spec: Spec) -> Buffer:
+def resized(references: References, src: Operand, spec: Spec) -> Buffer:
     """The leading elements, in logical order, then zeros."""
     if is_prefix(src.spec, spec):
-        buffer = pins.allocate(src.buffer.pool, spec.nbytes)
+        buffer = references.allocate(src.buffer.pool, spec.nbytes)
         copy_bytes(src.buffer, buffer)
         return buffer
-    flat = src.buffer if src.spec.split_axis is None else _leading(pins, src, spec.size)
-    buffer = pins.allocate(flat.pool, spec.logical().nbytes, passing=spec != spec.logical())
+    flat = src.buffer if src.spec.split_axis is None else _leading(references, src, spec.size)
+    buffer = references.allocate(flat.pool, spec.logical().nbytes, temporary=spec != spec.logical())
     copy_bytes(flat, buffer)
     if flat.nbytes < buffer.nbytes:
-        clear(pins, buffer, flat.nbytes)
-    return reorder(pins, Operand(spec.logical(), buffer), spec).buffer
+        clear(references, buffer, flat.nbytes)
+    return reorder(references, Operand(spec.logical(), buffer), spec).buffer
 
 
-def _leading(pins: Pins, src: Operand, count: int) -> Buffer:
+def _leading(references: References, src: Operand, count: int) -> Buffer:
     """Its first `count` elements in logical order, or all that it has, and at most as many more."""
     index, inner = [], src.spec.size
     for extent in src.spec.shape if inner else ():
@@ -128,13 +128,13 @@ def _leading(pins: Pins, src: Operand, count: int) -> Buffer:
         if count > inner:
             break
     picked, dtype = select(src.spec.shape, tuple(index)), src.spec.dtype
-    buffer = pins.allocate(src.buffer.pool, make_spec(dtype, picked.shape).nbytes, passing=True)
+    buffer = references.allocate(src.buffer.pool, make_spec(dtype, picked.shape).nbytes, temporary=True)
     buffer.device.map(plan_gather(src.spec, picked, dtype), src.buffer, buffer)
     return buffer
 
 
 def reorder(
-    pins: Pins,
+    references: References,
     src: Operand,
     spec: Spec,
     pool: Pool | None = None,
@@ -142,22 +142,22 @@ def reorder(
     order: Shape | None = None,
     affine: Affine | None = None,
     channel: int | None = None,
-    passing: bool = False,
+    temporary: bool = False,
 ) -> Operand:
     """As `plan_reorder`, onto any device. Where nothing would change, it is the same buffer."""
     pool = pool or src.buffer.pool
     if spec == src.spec and affine is None and (order is None or list(order) == sorted(order)):
-        return moved(pins, src, pool, passing=passing)
+        return moved(references, src, pool, temporary=temporary)
     # The smaller form crosses the bus. Of two the same size, a GPU does the work.
-    if (src.spec.nbytes, src.buffer.pool is not pins.memory.host) <= (spec.nbytes, False):
-        src = moved(pins, src, pool, passing=True)
+    if (src.spec.nbytes, src.buffer.pool is not references.memory.host) <= (spec.nbytes, False):
+        src = moved(references, src, pool, temporary=True)
     here = src.buffer.pool
-    buffer = pins.allocate(here, spec.nbytes, passing=passing or here is not pool)
+    buffer = references.allocate(here, spec.nbytes, temporary=temporary or here is not pool)
     here.device.map(plan_reorder(src.spec, spec, order, affine, channel), src.buffer, buffer)
-    return moved(pins, Operand(spec, buffer), pool, passing=passing)
+    return moved(references, Operand(spec, buffer), pool, temporary=temporary)
 
 
-def reduce(pins: Pins, src: Buffer, plan: ReducePlan, *, passing: bool = False) -> list[Operand]:
-    buffers = pins.allocate_many(src.pool, [spec.nbytes for spec in plan.results], passing=passing)
+def reduce(references: References, src: Buffer, plan: ReducePlan, *, temporary: bool = False) -> list[Operand]:
+    buffers = references.allocate_many(src.pool, [spec.nbytes for spec in plan.results], temporary=temporary)
     src.device.reduce(plan, src, buffers)
     return list(map(Operand, plan.results, buffers))

@@ -26,7 +26,7 @@ from tensorhold._common.tensor.dtypes import (
 )
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Pins
+from tensorhold_server.memory import References
 from tensorhold_server.plan.map import Affine
 from tensorhold_server.plan.reduce import plan_reduce
 
@@ -49,7 +49,7 @@ def check_cast(src: DType, dst: DType) -> None:
         check_computable(*([dst] if is_float(src) else [src, dst]))
 
 
-def check_writable(pins: Pins, src: Operand, dtype: DType) -> None:
+def check_writable(references: References, src: Operand, dtype: DType) -> None:
     """Any number goes into a float. An integer goes into an integer if every value fits."""
     given = src.spec.dtype
     check_cast(given, dtype)
@@ -58,7 +58,7 @@ def check_writable(pins: Pins, src: Operand, dtype: DType) -> None:
     if is_float(given):
         raise InvalidArgumentError(f"it holds {dtype}, and {given} values would lose their fractions: cast them")
     if not _within(integer_range(given), dtype):
-        _check_fits(_extremes(pins, src), dtype)
+        _check_fits(_extremes(references, src), dtype)
 
 
 def scalar(number: Number, dtype: DType) -> Array:
@@ -127,7 +127,7 @@ def for_operator(operator: Operator, dtype: DType, common: DType) -> Affine:
 
 
 def for_reorder(
-    pins: Pins, src: Operand, dtype: DType, scale: Sequence[Number], bias: Sequence[Number]
+    references: References, src: Operand, dtype: DType, scale: Sequence[Number], bias: Sequence[Number]
 ) -> tuple[Affine | None, int | None]:
     """The affine for `x * scale + bias`, and the axis that its tables run along."""
     given = src.spec.dtype
@@ -140,7 +140,7 @@ def for_reorder(
     tables = [list(table) * (count // len(table)) for table in (scale or [1], bias or [0 if whole else -0.0])]
     if whole and 8 in (given.itemsize, dtype.itemsize):
         # Wrapping arithmetic is exact whenever the result fits, whatever happens on the way.
-        compute = _integer_for(_extremes(pins, src) if src.spec.size else (0, 0), *tables)
+        compute = _integer_for(_extremes(references, src) if src.spec.size else (0, 0), *tables)
         factors, terms = (np.array([int(x) % 2**64 for x in table], UINT64).view(compute) for table in tables)
     else:
         factors, terms = (cast(np.array(table, FLOAT64), _float_for(given, dtype)) for table in tables)
@@ -163,8 +163,10 @@ def _integer_for(extremes: tuple[int, int], scale: Sequence[Number], bias: Seque
     )
 
 
-def _extremes(pins: Pins, src: Operand) -> tuple[int, int]:
-    least, most = (moves.reduce(pins, src.buffer, plan_reduce(src.spec, op), passing=True)[0] for op in ("min", "max"))
+def _extremes(references: References, src: Operand) -> tuple[int, int]:
+    least, most = (
+        moves.reduce(references, src.buffer, plan_reduce(src.spec, op), temporary=True)[0] for op in ("min", "max")
+    )
     return int(moves.fetch(least)), int(moves.fetch(most))
 
 

@@ -9,7 +9,7 @@ from tensorhold._common.tensor.spec import Spec
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.engine.numbers import Number, Operator
-from tensorhold_server.memory import Buffer, Pins, Pool
+from tensorhold_server.memory import Buffer, Pool, References
 from tensorhold_server.plan.map import Affine, MapPlan, plan_broadcast, plan_reorder, plan_scatter
 
 
@@ -18,8 +18,8 @@ class Patch(NamedTuple):
     src: Buffer | None  # on the tensor's device; None is the buffer being written
 
 
-def fill(pins: Pins, spec: Spec, pool: Pool, number: Number) -> Patch:
-    return assign(pins, spec, pool, moves.constant(pins, pool, numbers.scalar(number, spec.dtype)), ())
+def fill(references: References, spec: Spec, pool: Pool, number: Number) -> Patch:
+    return assign(references, spec, pool, moves.constant(references, pool, numbers.scalar(number, spec.dtype)), ())
 
 
 def scale(spec: Spec, factor: Number) -> Patch:
@@ -30,36 +30,40 @@ def step(spec: Spec, diff: Buffer, rate: Number) -> Patch:
     return Patch(plan_reorder(spec, spec, None, numbers.for_subtracting(rate, spec.dtype)), diff)
 
 
-def assign(pins: Pins, spec: Spec, pool: Pool, src: Operand, index: Index | None, alpha: Number | None = None) -> Patch:
+def assign(
+    references: References, spec: Spec, pool: Pool, src: Operand, index: Index | None, alpha: Number | None = None
+) -> Patch:
     """`tensor[index] = src`, or with `alpha`, `tensor[index] += alpha * src`.
 
     With no index, axes of the same letters are matched up, whatever their order and blocks.
     """
-    src = writable(pins, src, spec.dtype)
+    src = writable(references, src, spec.dtype)
     affine = None if alpha is None else numbers.for_adding(alpha, src.spec.dtype, spec.dtype)
-    return _writing(pins, spec, pool, src, index, affine)
+    return _writing(references, spec, pool, src, index, affine)
 
 
-def operate(pins: Pins, spec: Spec, pool: Pool, operator: Operator, other: Operand | Number) -> Patch:
+def operate(references: References, spec: Spec, pool: Pool, operator: Operator, other: Operand | Number) -> Patch:
     """`tensor += other`, `-=`, `*=` or `/=`, by NumPy's rules. Axes are matched up as `assign` does with no index."""
     if not isinstance(other, Operand):
         common = numbers.operand_type(operator, spec.dtype, float if isinstance(other, float) else int)
-        other = moves.constant(pins, pool, numbers.scalar(other, common))
+        other = moves.constant(references, pool, numbers.scalar(other, common))
     if len(other.spec.shape) > len(spec.shape):  # NumPy drops leading axes of length 1 only to assign
         raise InvalidArgumentError(f"an array of shape {other.spec.shape} does not broadcast to shape {spec.shape}")
     common = numbers.operand_type(operator, spec.dtype, other.spec.dtype)
     if is_float(common) and common.itemsize == 1:  # the only types that NumPy rounds an operand to
-        other = moves.reorder(pins, other, other.spec.with_dtype(common), passing=True)
-    return _writing(pins, spec, pool, other, None, numbers.for_operator(operator, spec.dtype, common))
+        other = moves.reorder(references, other, other.spec.with_dtype(common), temporary=True)
+    return _writing(references, spec, pool, other, None, numbers.for_operator(operator, spec.dtype, common))
 
 
-def _writing(pins: Pins, spec: Spec, pool: Pool, src: Operand, index: Index | None, affine: Affine | None) -> Patch:
+def _writing(
+    references: References, spec: Spec, pool: Pool, src: Operand, index: Index | None, affine: Affine | None
+) -> Patch:
     if index is None and _same_letters(src.spec, spec):
-        src = moves.moved(pins, src, pool, passing=True)
+        src = moves.moved(references, src, pool, temporary=True)
         return Patch(plan_reorder(src.spec, spec, None, affine), src.buffer)
     flat = src.spec.logical()
     plan = plan_scatter(flat, spec, select(spec.shape, index), affine) if index else plan_broadcast(flat, spec, affine)
-    return Patch(plan, moves.reorder(pins, src, flat, pool, passing=True).buffer)
+    return Patch(plan, moves.reorder(references, src, flat, pool, temporary=True).buffer)
 
 
 def _same_letters(src: Spec, dst: Spec) -> bool:
@@ -72,12 +76,12 @@ def _same_letters(src: Spec, dst: Spec) -> bool:
     raise InvalidArgumentError(f"it has shape {dst.shape}, and in {dst.layout.axes} order the other has {found}")
 
 
-def writable(pins: Pins, src: Operand, dtype: DType) -> Operand:
+def writable(references: References, src: Operand, dtype: DType) -> Operand:
     """`src` in a form that a map can write into a tensor of that dtype, if the rules let it."""
     given = src.spec.dtype
     if given == dtype or is_number(dtype):
-        numbers.check_writable(pins, src, dtype)
+        numbers.check_writable(references, src, dtype)
         return src
     # Devices only move text and complex numbers, so these few conversions happen on the host.
     converted = to_stored_only(moves.fetch(src), dtype)
-    return Operand(src.spec.with_dtype(dtype), moves.constant(pins, src.buffer.pool, converted).buffer)
+    return Operand(src.spec.with_dtype(dtype), moves.constant(references, src.buffer.pool, converted).buffer)

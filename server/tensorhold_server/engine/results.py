@@ -22,7 +22,7 @@ _LEAST_REDUCTION_PIECE = 8 << 20  # bytes: one of few outputs would be summed in
 
 
 class Result(ABC):
-    """One or more arrays, whose source the caller keeps pinned."""
+    """One or more arrays, whose source the caller keeps referenced."""
 
     __slots__ = ("nbytes", "pool", "specs")
 
@@ -179,4 +179,4 @@ def _narrowed(picked: Selection, tile: Sequence[slice]) -> Selection:
     axes = zip(picked.ranges, picked.result_axes, strict=True)
     ranges = tuple(positions if axis is None else positions[tile[axis]] for positions, axis in axes)
     rows = None if picked.rows is None else picked.rows[tuple(tile[: picked.rows.ndim])]
-    return Selection(ranges, rows, tuple(cut.stop - cut.start for cut in tile), picked.result_axes)
+    return Selection(ranges, rows, tuple(piece.stop - piece.start for piece in tile), picked.result_axes)

@@ -1,8 +1,8 @@
-"""Slabs, quotas, pins, reuse, compaction and loans, once for every device."""
+"""Slabs, quotas, references, reuse, compaction and loans, once for every device."""
 
+from tensorhold_server.memory.allocator import Allocator
 from tensorhold_server.memory.buffer import Buffer, Holders
-from tensorhold_server.memory.memory import Memory
-from tensorhold_server.memory.pins import Pins
 from tensorhold_server.memory.pool import Pool
+from tensorhold_server.memory.references import References
 
-__all__ = ["Buffer", "Holders", "Memory", "Pins", "Pool"]
+__all__ = ["Allocator", "Buffer", "Holders", "Pool", "References"]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tensorhold._common.system.libc import PAGE
 from tensorhold_server.devices.base import ALIGNMENT, Device, Span
-from tensorhold_server.memory.loan_locks import Lock
+from tensorhold_server.memory.loan_locks import LoanLock
 
 if TYPE_CHECKING:
     from tensorhold_server.memory.pool import Pool
@@ -27,20 +27,20 @@ class Holders(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Buffer(Span):
-    """It is freed once no name holds it, nothing pins or retains it, and no process maps it.
+    """It is freed once no name holds it, nothing references or retains it, and no process maps it.
 
-    While only names hold it, compaction may move it. So pin or retain it before touching its bytes.
+    While only names hold it, compaction may move it. So reference or retain it before touching its bytes.
     """
 
     pool: "Pool"
     place: int | None  # in the pool's free ranges, if it shares its slab
-    pins: int = 1  # readers, for whom its contents must not change
+    references: int = 1  # readers, for whom its contents must not change
     retains: int = 0  # those who only need it to stay where it is
     names: int = 0
     saved_as: str = ""  # the last saved name to take it, which may hold it still
-    passing: bool = False  # it may overdraw the quota, so no name may hold it until it is admitted
-    moving: bool = False  # compaction is copying it; whoever pins or retains it calls the move off
-    loans: list[Lock] | None = None  # some may have ended; only the kernel knows
+    temporary: bool = False  # it may overdraw the quota, so no name may hold it until it is admitted
+    moving: bool = False  # compaction is copying it; whoever references or retains it calls the move off
+    loans: list[LoanLock] | None = None  # some may have ended; only the kernel knows
     mirrors: "dict[Pool, Buffer] | None" = None
     # A prefix lies over the front of its base, and takes that memory over when the base is freed.
     base: "Buffer | None" = None
@@ -56,7 +56,7 @@ class Buffer(Span):
     def room(self) -> int:
         return room_for(self.nbytes)
 
-    def loan(self, presumed: Collection[Lock] = ()) -> Lock | None:
+    def loan(self, presumed: Collection[LoanLock] = ()) -> LoanLock | None:
         """A loan of it that has not ended, or is among `presumed`. Nothing may be lending it meanwhile."""
         while self.loans:
             if (lock := self.loans[-1]) in presumed or lock.is_held():
@@ -65,10 +65,10 @@ class Buffer(Span):
         return None
 
     def is_read(self) -> bool:
-        return self.pins > 0 or any(lock.passing and lock.is_held() for lock in reversed(self.loans or ()))
+        return self.references > 0 or any(lock.temporary and lock.is_held() for lock in reversed(self.loans or ()))
 
     def is_viewed(self) -> bool:
-        return any(not lock.passing and lock.is_held() for lock in reversed(self.loans or ()))
+        return any(not lock.temporary and lock.is_held() for lock in reversed(self.loans or ()))
 
 
 def room_for(nbytes: int) -> int:

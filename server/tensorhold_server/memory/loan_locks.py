@@ -1,4 +1,4 @@
-"""How the server knows that a loan has ended. The mapping is the pin, and the kernel tracks it.
+"""How the server knows that a loan has ended. The mapping is the reference, and the kernel tracks it.
 
 A loan is a description of the slab's file, with a lock on a byte that stands for that loan. Once the server has
 closed its own descriptor, the lock lasts exactly as long as some process holds or maps it, through fork and kill.
@@ -23,15 +23,15 @@ _MOST_JOINABLE = 64  # each costs the server a descriptor
 
 _bytes = itertools.count()
 _mutex = threading.Lock()
-_views: dict[int, deque["Lock"]] = {}  # for each file, the locks of views that were held when last asked
+_views: dict[int, deque["LoanLock"]] = {}  # for each file, the locks of views that were held when last asked
 _joinable: dict[Hashable, "_Joinable"] = {}  # oldest first
 
 
 @dataclass(eq=False, slots=True)
-class Lock:
+class LoanLock:
     file: int
     byte: int
-    passing: bool  # its borrower only copies, and then lets go
+    temporary: bool  # its borrower only copies, and then lets go
     key: Hashable = None  # in `_joinable`, while more views may join it
     held: bool = True  # when last asked
 
@@ -43,15 +43,15 @@ class Lock:
 
 @dataclass(slots=True)
 class _Joinable:
-    lock: Lock
+    lock: LoanLock
     fd: int
     lent: set[Hashable] = field(default_factory=set)
     nbytes: int = 0
 
 
-def take(file: int, *, writable: bool, passing: bool) -> tuple[Lock, int]:
+def take(file: int, *, writable: bool, temporary: bool) -> tuple[LoanLock, int]:
     """A new lock, and the descriptor that holds it."""
-    lock = Lock(file, next(_bytes), passing)
+    lock = LoanLock(file, next(_bytes), temporary)
     fd = os.open(f"/proc/self/fd/{file}", os.O_RDWR if writable else os.O_RDONLY)
     try:
         locks.share(fd, lock.byte, 1)
@@ -61,14 +61,14 @@ def take(file: int, *, writable: bool, passing: bool) -> tuple[Lock, int]:
     return lock, fd
 
 
-def take_for_view(file: int, sizes: Mapping[Hashable, int], *, writable: bool) -> tuple[Lock, int]:
+def take_for_view(file: int, sizes: Mapping[Hashable, int], *, writable: bool) -> tuple[LoanLock, int]:
     """As `take`, for a view of the buffers that have these sizes. The lock may be one that other views hold too."""
     with _mutex:
         views = _views.setdefault(file, deque())
         if len(views) >= _MANY_LOCKS // 2:
             _forget_ended(views, 2)
         if len(views) < _MANY_LOCKS:
-            lock, fd = take(file, writable=writable, passing=False)
+            lock, fd = take(file, writable=writable, temporary=False)
             views.append(lock)
             return lock, fd
         small = sum(sizes.values()) <= _SMALL_VIEW
@@ -76,7 +76,7 @@ def take_for_view(file: int, sizes: Mapping[Hashable, int], *, writable: bool) -
         if key not in _joinable:
             if len(_joinable) == _MOST_JOINABLE:
                 _seal(next(iter(_joinable)))
-            lock, fd = take(file, writable=writable, passing=False)
+            lock, fd = take(file, writable=writable, temporary=False)
             lock.key, _joinable[key] = key, _Joinable(lock, fd)
             views.append(lock)
         joined = _joinable[key]
@@ -92,7 +92,7 @@ def take_for_view(file: int, sizes: Mapping[Hashable, int], *, writable: bool) -
         return joined.lock, fd
 
 
-def settle(nbytes: int, loans: list[Lock]) -> None:
+def settle(nbytes: int, loans: list[LoanLock]) -> None:
     """Let no more views join the loans of a buffer of that size, if it is large, so that `is_held` is exact.
 
     A small one is cheaper to copy than to ask about: a program that views and overwrites it in turn would
@@ -105,13 +105,13 @@ def settle(nbytes: int, loans: list[Lock]) -> None:
                     _seal(lock.key)
 
 
-def settle_all(*, even_crowded: bool) -> None:
+def settle_all(*, even_busy_files: bool) -> None:
     """The small buffers of a file that still has many locks may be left waiting, for the same reason."""
     with _mutex:
         for key, joined in list(_joinable.items()):
             views = _views[joined.lock.file]
             _forget_ended(views, _MANY_LOCKS // 16)
-            if even_crowded or len(views) < _MANY_LOCKS:
+            if even_busy_files or len(views) < _MANY_LOCKS:
                 _seal(key)
 
 
@@ -121,7 +121,7 @@ def _seal(key: Hashable) -> None:
     os.close(joined.fd)
 
 
-def _forget_ended(views: deque[Lock], most_held: int) -> None:
+def _forget_ended(views: deque[LoanLock], most_held: int) -> None:
     """Ask about the oldest in turn, until that many have proved to be held."""
     while views and most_held:
         if (lock := views.popleft()).is_held():

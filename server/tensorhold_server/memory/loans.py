@@ -12,7 +12,7 @@ from tensorhold._common.system.libc import HUGE_PAGE, PAGE
 from tensorhold.v1.tensor_pb2 import Loan
 from tensorhold_server.memory import loan_locks
 from tensorhold_server.memory.buffer import Buffer
-from tensorhold_server.memory.loan_locks import NEIGHBOUR_BYTES, Lock
+from tensorhold_server.memory.loan_locks import NEIGHBOUR_BYTES, LoanLock
 
 _FEW_PAGES = 64 << 10  # bytes
 # Views of different classes of size never share a mapping. Each class has its largest size, and a share of the
@@ -23,38 +23,38 @@ _SHARES = (64, 128, 256)
 _recording = threading.Lock()
 
 
-class _Group(NamedTuple):
+class _MappingGroup(NamedTuple):
     """The buffers of one mapping."""
 
     writable: bool
     starts: dict[Buffer, int]  # in the file, or in the GPU slab
 
 
-def lend(buffers: Sequence[Buffer], fds: list[int], shared: Container[Buffer] = (), *, passing: bool = False) -> Loan:
-    """Lend pinned buffers in as few mappings as will do, those in `shared` for writing.
+def lend(buffers: Sequence[Buffer], fds: list[int], shared: Container[Buffer] = (), *, temporary: bool = False) -> Loan:
+    """Lend referenced buffers in as few mappings as will do, those in `shared` for writing.
 
-    With `passing`, the borrower only copies them. The loan's descriptors are added to `fds`, for the caller to send
+    With `temporary`, the borrower only copies them. The loan's descriptors are added to `fds`, for the caller to send
     and close.
     """
-    return _loan(buffers, _groups(buffers, shared), fds, passing=passing, views=False)
+    return _loan(buffers, _groups(buffers, shared), fds, temporary=temporary, views=False)
 
 
 def lend_views(buffers: Sequence[Buffer], fds: list[int], shared: Container[Buffer] = ()) -> Loan:
     """As `lend`, in so many mappings that a view which outlives the others keeps little besides itself in use."""
     groups = _groups(buffers, shared) if len(buffers) == 1 else _split_groups(buffers, shared)
-    return _loan(buffers, groups, fds, passing=False, views=True)
+    return _loan(buffers, groups, fds, temporary=False, views=True)
 
 
-def _groups(buffers: Iterable[Buffer], shared: Container[Buffer]) -> Iterable[_Group]:
+def _groups(buffers: Iterable[Buffer], shared: Container[Buffer]) -> Iterable[_MappingGroup]:
     groups: dict[tuple[object, bool], dict[Buffer, int]] = {}
     for buffer in buffers:
         slab = buffer.slab
         group = groups.setdefault((slab if slab.host is None else slab.file, buffer in shared), {})
         group[buffer] = slab.file_offset + buffer.offset
-    return [_Group(writable, starts) for (_, writable), starts in groups.items()]
+    return [_MappingGroup(writable, starts) for (_, writable), starts in groups.items()]
 
 
-def _split_groups(buffers: Sequence[Buffer], shared: Container[Buffer]) -> Iterator[_Group]:
+def _split_groups(buffers: Sequence[Buffer], shared: Container[Buffer]) -> Iterator[_MappingGroup]:
     classes: tuple[list[Buffer], ...] = ([], [], [])
     for buffer in dict.fromkeys(buffers):
         classes[(buffer.nbytes > _SMALL) + (buffer.nbytes > _MEDIUM)].append(buffer)
@@ -75,23 +75,25 @@ def _budget(buffers: Sequence[Buffer], most: int) -> int:
     return budget
 
 
-def _split(group: _Group, budget: int) -> Iterator[_Group]:
+def _split(group: _MappingGroup, budget: int) -> Iterator[_MappingGroup]:
     """A buffer over the budget gets a mapping to itself, and the others share with their neighbours."""
     part: dict[Buffer, int] = {}
     left = budget
     for buffer in sorted(group.starts, key=group.starts.__getitem__):
         if buffer.nbytes >= budget:
-            yield _Group(group.writable, {buffer: group.starts[buffer]})
+            yield _MappingGroup(group.writable, {buffer: group.starts[buffer]})
             continue
         part[buffer] = group.starts[buffer]
         if (left := left - buffer.nbytes) <= 0:
-            yield _Group(group.writable, part)
+            yield _MappingGroup(group.writable, part)
             part, left = {}, budget
     if part:
-        yield _Group(group.writable, part)
+        yield _MappingGroup(group.writable, part)
 
 
-def _loan(buffers: Sequence[Buffer], groups: Iterable[_Group], fds: list[int], *, passing: bool, views: bool) -> Loan:
+def _loan(
+    buffers: Sequence[Buffer], groups: Iterable[_MappingGroup], fds: list[int], *, temporary: bool, views: bool
+) -> Loan:
     loan = Loan()
     places: dict[Buffer, tuple[int, int]] = {}
     for index, (writable, starts) in enumerate(groups):
@@ -102,7 +104,7 @@ def _loan(buffers: Sequence[Buffer], groups: Iterable[_Group], fds: list[int], *
                 sizes: dict[object, int] = {buffer: buffer.nbytes for buffer in starts}
                 lock, fd = loan_locks.take_for_view(first.slab.file, sizes, writable=writable)
             else:
-                lock, fd = loan_locks.take(first.slab.file, writable=writable, passing=passing)
+                lock, fd = loan_locks.take(first.slab.file, writable=writable, temporary=temporary)
             fds.append(fd)
             _record(lock, starts)
             if (memory := first.device.export(first.slab)) is not None:
@@ -126,9 +128,9 @@ def _loan(buffers: Sequence[Buffer], groups: Iterable[_Group], fds: list[int], *
     return loan
 
 
-def _record(lock: Lock, buffers: Iterable[Buffer]) -> None:
+def _record(lock: LoanLock, buffers: Iterable[Buffer]) -> None:
     """Look at two older loans of each on the way, so that ended ones do not pile up."""
-    held: set[Lock] = set()
+    held: set[LoanLock] = set()
     with _recording:
         for buffer in buffers:
             loans = buffer.loans = buffer.loans or []

@@ -9,7 +9,7 @@ from tensorhold_server.devices.base import ALIGNMENT, Device
 from tensorhold_server.memory.buffer import Buffer
 from tensorhold_server.memory.slabs import Slabs
 
-OVERDRAFT = 64 << 20  # for passing results, so that a full store can still be read and updated
+OVERDRAFT = 64 << 20  # for temporary results, so that a full store can still be read and updated
 _FREE_NAME_BYTES = 16 << 20  # so that tensors as large as the quota can still have names
 
 
@@ -20,7 +20,7 @@ class Pool:
         self.device, self.limit = device, limit
         self.used = 0
         self.held = 0  # the part of `used` that names hold
-        self.passing = 0  # the part of `used` that may overdraw
+        self.temporary = 0  # the part of `used` that may overdraw
         self.adopted = 0  # the part of `used` that lies in others' slabs
         self.peak = 0  # of `used`, since memory was last returned to the system
         self.name_bytes = 0  # of the server's heap, on the host's pool
@@ -49,23 +49,23 @@ class Pool:
         """What names would count for, with that many more bytes of them."""
         return max(self.name_bytes + more - _FREE_NAME_BYTES, 0)
 
-    def fits(self, nbytes: int, *, passing: bool) -> bool:
-        return not nbytes or self._is_within(self.used + nbytes, self.passing, passing)
+    def fits(self, nbytes: int, *, temporary: bool) -> bool:
+        return not nbytes or self._is_within(self.used + nbytes, self.temporary, temporary)
 
-    def will_fit(self, nbytes: int, own: Container[Buffer], *, passing: bool) -> bool:
+    def will_fit(self, nbytes: int, own: Container[Buffer], *, temporary: bool) -> bool:
         """Whether it will once the reads and saves under way have ended. `own` buffers stay."""
         coming = [buffer for buffer in self.leaving if buffer not in own and not buffer.is_viewed()]
         freed = self.scratch_on_order + total_bytes(coming)
-        freed_passing = self.scratch_on_order + total_bytes(buffer for buffer in coming if buffer.passing)
-        return self._is_within(self.used + nbytes - freed, self.passing - freed_passing, passing)
+        freed_temporary = self.scratch_on_order + total_bytes(buffer for buffer in coming if buffer.temporary)
+        return self._is_within(self.used + nbytes - freed, self.temporary - freed_temporary, temporary)
 
-    def _is_within(self, used: int, overdrawing: int, passing: bool) -> bool:
-        return used <= self.limit + OVERDRAFT and (passing or used - overdrawing <= self.limit)
+    def _is_within(self, used: int, overdrawing: int, temporary: bool) -> bool:
+        return used <= self.limit + OVERDRAFT and (temporary or used - overdrawing <= self.limit)
 
-    def count(self, nbytes: int, *, passing: bool) -> None:
+    def count(self, nbytes: int, *, temporary: bool) -> None:
         self.used += nbytes
-        if passing:
-            self.passing += nbytes
+        if temporary:
+            self.temporary += nbytes
         elif self.used > self.peak:
             self.peak = self.used
 
@@ -76,16 +76,16 @@ class Pool:
         self.held += charge
 
     def settle(self, buffer: Buffer) -> None:
-        """A passing buffer is here to stay."""
-        if buffer.passing:
-            buffer.passing = False
-            self.passing -= buffer.nbytes
+        """A temporary buffer is here to stay."""
+        if buffer.temporary:
+            buffer.temporary = False
+            self.temporary -= buffer.nbytes
 
     def take_over_charge(self, buffer: Buffer) -> None:
         """Count as many bytes again, for its successor. It is about to be freed, and overdraws until then."""
         self.used += buffer.nbytes
-        self.passing += buffer.nbytes
-        buffer.passing = True
+        self.temporary += buffer.nbytes
+        buffer.temporary = True
         self.leaving.add(buffer)
 
     def give(self, buffer: Buffer) -> None:
@@ -94,10 +94,10 @@ class Pool:
         if buffer.base:  # the memory is still the base's
             buffer.base.prefix = None
             return
-        self.count(-buffer.nbytes, passing=buffer.passing)
+        self.count(-buffer.nbytes, temporary=buffer.temporary)
         if prefix := buffer.prefix:
             prefix.base = None
-            self.count(prefix.nbytes, passing=False)
+            self.count(prefix.nbytes, temporary=False)
             self.slabs.hand_over(buffer, prefix)
         elif buffer.on_free:
             self.adopted -= buffer.nbytes

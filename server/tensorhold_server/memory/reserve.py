@@ -16,9 +16,9 @@ from tensorhold._common.system.libc import PAGE
 from tensorhold._common.tensor.dtypes import UINT64
 from tensorhold._common.tensor.index import select
 from tensorhold._common.tensor.spec import make_spec
-from tensorhold_server.devices.base import ALIGNMENT, Slab, Span
+from tensorhold_server.devices.base import ALIGNMENT, DeviceSlab, Span
 from tensorhold_server.memory.buffer import PAGE_ALIGNED_FROM, Buffer
-from tensorhold_server.memory.loan_locks import Lock
+from tensorhold_server.memory.loan_locks import LoanLock
 from tensorhold_server.memory.pool import Pool
 from tensorhold_server.memory.slabs import Arena
 from tensorhold_server.plan.map import plan_bytes, plan_gather
@@ -32,7 +32,7 @@ class Reserve:
         self._pool, self._slabs, self._lock = pool, pool.slabs, lock
         self._compacting = threading.Lock()  # also keeps a slab from being freed while it is being copied from
 
-    def new_slab(self, size: int, *, bounded: bool = True) -> Slab | None:
+    def new_slab(self, size: int, *, bounded: bool = True) -> DeviceSlab | None:
         """None if the device has no room for it, or if it is `bounded` and the pool's reserve limit has none."""
         with self._lock:
             if bounded and self._slabs.reserved + size > self._pool.reserve_limit:
@@ -54,7 +54,7 @@ class Reserve:
             return self._trim(before)
 
     def compact_for(self, size: int, fresh: Container[Buffer]) -> None:
-        """Make room for a new slab. `fresh` buffers are pinned by the caller alone, and have no contents yet."""
+        """Make room for a new slab. `fresh` buffers are referenced by the caller alone, and have no contents yet."""
         excess = self._slabs.reserved + size - self._pool.reserve_limit
         # Go a little further than is needed, or each of the next few slabs would need this again.
         self._compact(excess + self._pool.limit // 64 if excess > 0 else math.inf, _PRESSED, fresh)
@@ -138,7 +138,7 @@ class Reserve:
             self._discard_gaps(arena)
             if arena.free is None or not self._is_wasteful(arena, share):
                 return []
-        held: set[Lock] = set()
+        held: set[LoanLock] = set()
         leaving = [buffer for buffer in arena.buffers if buffer in fresh or _can_move(buffer, held)]
         if len(leaving) < len(arena.buffers) and not arena.slab.discards:
             return []
@@ -172,7 +172,7 @@ class Reserve:
             self._trim(-math.inf)
         return slab is not None
 
-    def _copy(self, sources: Sequence[list[Buffer]], slab: Slab, fresh: Container[Buffer]) -> dict[Buffer, int]:
+    def _copy(self, sources: Sequence[list[Buffer]], slab: DeviceSlab, fresh: Container[Buffer]) -> dict[Buffer, int]:
         """Pack the buffers of some slabs into another, and return their offsets there. Page-aligned ones go first."""
         runs = [[buffer] for source in sources for buffer in source if buffer.room >= PAGE_ALIGNED_FROM]
         runs += [[buffer for buffer in source if buffer.room < PAGE_ALIGNED_FROM] for source in sources]
@@ -200,9 +200,9 @@ class Reserve:
             arena.reserved = reserved
 
 
-def _can_move(buffer: Buffer, held: set[Lock]) -> bool:
+def _can_move(buffer: Buffer, held: set[LoanLock]) -> bool:
     """`held` gathers the loans found to be held, to spare the kernel the same question."""
-    if buffer.pins or buffer.retains or buffer.prefix or not buffer.names:
+    if buffer.references or buffer.retains or buffer.prefix or not buffer.names:
         return False
     if lock := buffer.loan(held):
         held.add(lock)

@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorhold._common.system.libc import HUGE_PAGE, PAGE
-from tensorhold_server.devices.base import ALIGNMENT, Slab
+from tensorhold_server.devices.base import ALIGNMENT, DeviceSlab
 from tensorhold_server.memory.buffer import PAGE_ALIGNED_FROM, Buffer, room_for
 from tensorhold_server.ranges import FreeRanges
 
@@ -26,7 +26,7 @@ _LARGEST_TINY, _TINY_SLABS = 256 << 10, 16
 class Arena:
     """A slab that is in use."""
 
-    slab: Slab
+    slab: DeviceSlab
     free: FreeRanges | None  # where its gaps are offered, if it is shared
     origin: int  # its first byte's place there
     reserved: int  # less than the slab's size once its gaps have been discarded
@@ -68,7 +68,7 @@ class Slabs:
     def __init__(self, pool: "Pool") -> None:
         self.reserved = 0
         self.padding = 0  # the bytes by which buffers are rounded up
-        self.arenas: dict[Slab, Arena] = {}
+        self.arenas: dict[DeviceSlab, Arena] = {}
         self._pool = pool
         self._largest_shared = pool.device.slab_bytes // 4
         self._largest_tiny = _LARGEST_TINY if pool.device.uuid else 0
@@ -102,14 +102,14 @@ class Slabs:
             return self.take_from(self._idle.pop(fit).arena.slab, nbytes)
         return None
 
-    def take_from(self, slab: Slab, nbytes: int) -> Buffer:
+    def take_from(self, slab: DeviceSlab, nbytes: int) -> Buffer:
         room = room_for(nbytes)
         arena = self.begin(slab, self._free_for(room))
         buffer = self._add(arena, Buffer(slab, 0, nbytes, self._pool, arena.place(0)), room)
         self.open(arena)
         return buffer
 
-    def begin(self, slab: Slab, free: FreeRanges | None) -> Arena:
+    def begin(self, slab: DeviceSlab, free: FreeRanges | None) -> Arena:
         """Start to use a slab, which counts as reserved already."""
         arena = self.arenas[slab] = Arena(slab, free, next(self._numbers) * _SPACING, slab.nbytes)
         if free:

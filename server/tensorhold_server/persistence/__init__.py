@@ -5,24 +5,24 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from tensorhold_server.memory import Pins
+from tensorhold_server.memory import References
 from tensorhold_server.persistence import live_files
-from tensorhold_server.persistence.ceiling import Ceiling, read_ceiling
-from tensorhold_server.persistence.commits import CommitLog, Operation
+from tensorhold_server.persistence.commits import CommitLog, LoggedOperation
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.entries import EntryBuilder
+from tensorhold_server.persistence.high_water_mark import HighWaterMark, read_high_water_mark
 from tensorhold_server.persistence.live_files import is_mapped
-from tensorhold_server.persistence.log import Entry, Log, Tail, create_log
+from tensorhold_server.persistence.log import Entry, LogWriter, Tail, create_log
 from tensorhold_server.persistence.replay import Redo
 from tensorhold_server.persistence.restore import Restored, refusing, restore
 from tensorhold_server.store.registry import Registry
 
-__all__ = ["CommitLog", "Entry", "Operation", "is_mapped", "persisted"]
+__all__ = ["CommitLog", "Entry", "LoggedOperation", "is_mapped", "persisted"]
 
 
 @contextmanager
 def persisted(
-    path: Path, registry: Registry, redo: Redo, background: bool = False, refuge: str | None = None
+    path: Path, registry: Registry, redo: Redo, background: bool = False, fallback: str | None = None
 ) -> Iterator[CommitLog]:
     """Lock the directory and fill an empty registry from it. On the way out, make the last checkpoint."""
     with refusing(path):
@@ -30,13 +30,13 @@ def persisted(
     with closing(directory):
         with refusing(path):
             from_the_clock = registry.version
-            restored = restore(directory, registry, redo, refuge)
-            registry.version = max(from_the_clock, registry.version + 1, read_ceiling(directory) + 1)
+            restored = restore(directory, registry, redo, fallback)
+            registry.version = max(from_the_clock, registry.version + 1, read_high_water_mark(directory) + 1)
             directory.take_over()  # the first change: all that could refuse has passed
             for name in restored.log.sealed:  # a killed server may have left its last seal in memory only
                 directory.sync_file(name)
-            log = Log(directory, restored.log.tail or _start_log(directory, restored))
-            ceiling = Ceiling(directory, registry)
+            log = LogWriter(directory, restored.log.tail or _start_log(directory, restored))
+            high_water_mark = HighWaterMark(directory, registry)
             commits = CommitLog(directory, registry, restored.files, restored.dirty, log, background)
             for name in restored.log.freed:
                 directory.remove(name)
@@ -44,7 +44,7 @@ def persisted(
             if _map_live_tensors(directory, log, registry, restored) or restored.moved:
                 commits.checkpoints.make(every_record=restored.moved)
         del restored  # with its mappings of the log
-        with closing(ceiling), closing(log), closing(commits.checkpoints):
+        with closing(high_water_mark), closing(log), closing(commits.checkpoints):
             yield commits
             _delete_unsaved(registry)
 
@@ -57,15 +57,15 @@ def _start_log(directory: Directory, restored: Restored) -> Tail:
     return Tail(number, 0, 0)
 
 
-def _map_live_tensors(directory: Directory, log: Log, registry: Registry, restored: Restored) -> bool:
+def _map_live_tensors(directory: Directory, log: LogWriter, registry: Registry, restored: Restored) -> bool:
     """Give a file of its own to each live host tensor that was saved without one. Returns whether any was."""
     dirty, found = restored.dirty, False
     for name in list(dirty.live):
         value = registry.peek(name)
         assert value is not None
-        with Pins(registry.memory) as pins:
-            pins.retain(value.buffers)
-            builder = EntryBuilder(directory, restored.files, log, pins)
+        with References(registry.memory) as references:
+            references.retain(value.buffers)
+            builder = EntryBuilder(directory, restored.files, log, references)
             for buffer in value.buffers:
                 if not is_mapped(buffer) and live_files.can_be_mapped(buffer, 0):
                     builder.map_live(buffer, value.spec, False)
@@ -80,6 +80,6 @@ def _map_live_tensors(directory: Directory, log: Log, registry: Registry, restor
 def _delete_unsaved(registry: Registry) -> None:
     """They go with the server. As a commit, that moves on the versions of their groups."""
     unsaved = [name for name, value in registry.page("").values.items() if not value.attributes.persists]
-    claim, _ = registry.claim_free(unsaved)
-    with claim:
-        claim.commit({name: None for name, value in claim.group().items() if not value.attributes.persists})
+    lock, _ = registry.write_lock_if_free(unsaved)
+    with lock:
+        lock.commit({name: None for name, value in lock.group().items() if not value.attributes.persists})

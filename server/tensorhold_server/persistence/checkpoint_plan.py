@@ -1,31 +1,31 @@
-"""From a cut to the files that its checkpoint must write."""
+"""From a store snapshot to the files that its checkpoint must write."""
 
 import math
 from collections.abc import Set
 
 from tensorhold_server.memory import Buffer
 from tensorhold_server.persistence import contents
-from tensorhold_server.persistence.cut import Cut, Kept
+from tensorhold_server.persistence.buffer_snapshots import BufferSnapshot
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.file_index import Block, DataFile, FileIndex
 from tensorhold_server.persistence.pacing import paced
 from tensorhold_server.persistence.packing import Packer
 from tensorhold_server.persistence.records import PARTS, record_fields, record_weight
-from tensorhold_server.persistence.snapshots import Snapshot
+from tensorhold_server.persistence.store_snapshot import Kept, StoreSnapshot
 
 
 class CheckpointPlan:
-    """Brings the index up to a cut, and lists the files that this needs."""
+    """Brings the index up to a store snapshot, and lists the files that this needs."""
 
-    def __init__(self, directory: Directory, index: FileIndex, cut: Cut, leaving: Set[DataFile]) -> None:
+    def __init__(self, directory: Directory, index: FileIndex, state: StoreSnapshot, leaving: Set[DataFile]) -> None:
         self.packer = Packer()
-        self.snapshots: dict[Snapshot, Block] = {}  # that are to be written
+        self.snapshots: dict[BufferSnapshot, Block] = {}  # that are to be written
         self.origins: dict[Buffer, Block] = {}
-        self._directory, self._index, self._version = directory, index, cut.version
+        self._directory, self._index, self._version = directory, index, state.version
         self._usable = dict.fromkeys(leaving, False)
         dropped: list[Block] = []
         try:
-            for name, kept in paced(cut.kept.items()):
+            for name, kept in paced(state.kept.items()):
                 found = tuple(self._find(each, kept.value.live) for each in kept.contents) if kept else ()
                 old = index.saved.get(name)
                 if (
@@ -42,7 +42,7 @@ class CheckpointPlan:
         finally:
             index.release(paced(dropped))
 
-    def _find(self, held: Snapshot | Block, live: bool) -> Block | None:
+    def _find(self, held: BufferSnapshot | Block, live: bool) -> Block | None:
         """Where those bytes are on disk already, if anywhere."""
         if isinstance(held, Block):
             return held
@@ -50,8 +50,8 @@ class CheckpointPlan:
         if block is None or held in self.snapshots:
             return self.snapshots.get(held)
         if (file := block.file) not in self._usable:
-            # A file that was logged after the cut is its commit's, which deletes it if the commit is refused.
-            # One that was freed after the cut may be gone already. The log says so, and a restart does without it.
+            # Do not reuse a file that was logged after this version: its commit deletes it if it is refused.
+            # A file that was freed since may be gone already. The log says so, and a restart does without it.
             self._usable[file] = file.logged_at <= self._version < file.freed_at and not is_lost(self._directory, file)
         return block if self._usable[file] and not (live and is_altered(self._index, held.buffer)) else None
 
@@ -59,7 +59,7 @@ class CheckpointPlan:
         value, blocks = kept.value, []
         for part, buffer, each, block in zip(PARTS, value.buffers, kept.contents, found, strict=False):
             if block is None:
-                assert isinstance(each, Snapshot)
+                assert isinstance(each, BufferSnapshot)
                 if each not in self.snapshots:
                     key = f"{part}:{name}"
                     self.snapshots[each] = self.packer.add_array(key, value.spec, each.stamp, each.pieces(), value.live)

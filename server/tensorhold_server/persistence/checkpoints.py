@@ -9,13 +9,13 @@ from contextlib import suppress
 
 from tensorhold._common.errors import FailedPreconditionError, quote
 from tensorhold_server.devices.base import DeviceLostError
-from tensorhold_server.memory import Pins
+from tensorhold_server.memory import References
 from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.checkpoint_plan import CheckpointPlan, is_altered, is_lost
 from tensorhold_server.persistence.directory import RESERVE_BYTES, Directory, is_full
 from tensorhold_server.persistence.dirty import BusyError, DirtySet
 from tensorhold_server.persistence.file_index import DataFile, FileIndex
-from tensorhold_server.persistence.log import Log
+from tensorhold_server.persistence.log import LogWriter
 from tensorhold_server.persistence.manifest import MANIFEST, Manifest
 from tensorhold_server.persistence.writing import create_file, header_of, write_file
 from tensorhold_server.process import stopping
@@ -32,7 +32,9 @@ _SMALL_COST = 16 << 20  # bytes that are written at each interval, however littl
 class Checkpoints:
     """One is made when it would gain more than it costs, so the disk's work follows what has changed."""
 
-    def __init__(self, directory: Directory, registry: Registry, index: FileIndex, dirty: DirtySet, log: Log) -> None:
+    def __init__(
+        self, directory: Directory, registry: Registry, index: FileIndex, dirty: DirtySet, log: LogWriter
+    ) -> None:
         self.failures = 0
         self._directory, self._registry, self._index, self._dirty, self._log = directory, registry, index, dirty, log
         self._running = threading.Lock()
@@ -91,8 +93,8 @@ class Checkpoints:
 
     def _sync_live_files(self, *, checksums: bool = False) -> bool:
         """Returns whether views have changed any live tensor that is not a file."""
-        with Pins(self._registry.memory) as pins:
-            values = self._registry.snapshot(pins, list(self._dirty.live)).values()
+        with References(self._registry.memory) as references:
+            values = self._registry.snapshot(references, list(self._dirty.live)).values()
             buffers = [
                 buffer for value in values if value.live and value.attributes.persists for buffer in value.buffers
             ]
@@ -152,11 +154,11 @@ class Checkpoints:
         directory, index, dirty = self._directory, self._index, self._dirty
         if not self._log.is_empty:
             index.unpublished = True
-            self._log.rotate()  # first, so that the new file has every commit after the cut
-        with dirty.cut(itertools.chain.from_iterable(file.users for file in leaving)) as cut:
+            self._log.rotate()  # first, so that the new file has every commit after the store snapshot
+        with dirty.snapshot_store(itertools.chain.from_iterable(file.users for file in leaving)) as state:
             self._log.sync(self._log.appended)  # late writes, and the files of commits that were not waited for
-            plan = CheckpointPlan(directory, index, cut, leaving)
-            cut.close(but=plan.snapshots)
+            plan = CheckpointPlan(directory, index, state, leaving)
+            state.close(but=plan.snapshots)
             # Asked first, so that one which cannot fit does not take the space that commits could use.
             directory.check_free(sum(block.nbytes for block in plan.snapshots.values()))
             for new in plan.packer.files:
@@ -166,12 +168,12 @@ class Checkpoints:
                 raise FailedPreconditionError(stopping.failure)
             if index.unpublished:
                 listings = [file.listing for file in index.files.values()]
-                directory.publish(Manifest(cut.version, listings, self._log.number, cut.deletions))
+                directory.publish(Manifest(state.version, listings, self._log.number, state.deletions))
                 index.unpublished = False
         with self._registry.between_commits, dirty.lock:
-            dirty.gain += dirty.origins.checkpointed(cut.version, plan.origins)
+            dirty.gain += dirty.origins.checkpointed(state.version, plan.origins)
         for name, blocks in list(index.logged.items()):
-            if blocks[0].file.logged_at <= cut.version:
+            if blocks[0].file.logged_at <= state.version:
                 index.unlog(name)
 
     def _failure(self, cause: str) -> FailedPreconditionError:

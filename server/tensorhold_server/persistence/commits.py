@@ -17,18 +17,18 @@ from google.protobuf.message import Message
 
 from tensorhold._common.errors import FailedPreconditionError, TensorholdError, UnavailableError, quote
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Buffer, Pins
+from tensorhold_server.memory import Buffer, References
 from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.checkpoints import Checkpoints
 from tensorhold_server.persistence.directory import RESERVE_BYTES, Directory, is_full
 from tensorhold_server.persistence.dirty import DirtySet
 from tensorhold_server.persistence.entries import EntryBuilder
 from tensorhold_server.persistence.file_index import ALONE_BYTES, FileIndex
-from tensorhold_server.persistence.log import Entry, Log
+from tensorhold_server.persistence.log import Entry, LogWriter
 from tensorhold_server.persistence.log_format import Kind, make_record
 from tensorhold_server.persistence.records import PARTS, to_json
 from tensorhold_server.process.alarm import Alarm
-from tensorhold_server.store.registry import Changes, Claim, Registry
+from tensorhold_server.store.registry import Changes, Registry, WriteLock
 from tensorhold_server.store.value import Value
 
 _BACKGROUND_SECONDS = 0.05  # that commits gather for a sync, when nobody waits for it
@@ -38,7 +38,7 @@ _BYTES_A_SECOND = 128 << 20
 _REPLAY_BYTES = 8 << 10  # what replaying any record counts as
 
 
-class Operation(NamedTuple):
+class LoggedOperation(NamedTuple):
     """A request that gives the same bits when it is run again, on the value that its name had and on its operand."""
 
     method: str  # the name of the request's type
@@ -48,13 +48,19 @@ class Operation(NamedTuple):
     operand: Operand | None = None
 
     @classmethod
-    def of(cls, request: Message, name: str, diff: bool = False, operand: Operand | None = None) -> "Operation":
+    def of(cls, request: Message, name: str, diff: bool = False, operand: Operand | None = None) -> "LoggedOperation":
         return cls(request.DESCRIPTOR.name, request.SerializeToString(), name, diff, operand)
 
 
 class CommitLog:
     def __init__(
-        self, directory: Directory, registry: Registry, index: FileIndex, dirty: DirtySet, log: Log, background: bool
+        self,
+        directory: Directory,
+        registry: Registry,
+        index: FileIndex,
+        dirty: DirtySet,
+        log: LogWriter,
+        background: bool,
     ) -> None:
         self.checkpoints = Checkpoints(directory, registry, index, dirty, log)
         self.log, self.before_write = log, dirty.snapshots.before_write
@@ -70,9 +76,14 @@ class CommitLog:
         return self._refusals + self.checkpoints.failures
 
     def commit(
-        self, pins: Pins, claim: Claim, changes: Changes, sources: Collection[str] = (), zeros: Collection[Buffer] = ()
+        self,
+        references: References,
+        lock: WriteLock,
+        changes: Changes,
+        sources: Collection[str] = (),
+        zeros: Collection[Buffer] = (),
     ) -> tuple[int, Entry | None]:
-        """Commit new values, which may share the buffers of the claimed `sources`.
+        """Commit new values, which may share the buffers of the locked `sources`.
 
         Returns the store's version, and what to wait for.
         """
@@ -83,30 +94,35 @@ class CommitLog:
             elif (old := self._registry.peek(name)) and old.attributes.persists:
                 saved[name] = None
         if not saved:
-            return claim.commit(changes), None if changes else self.latest()
-        beside = self._claim_other_holders(saved, changes, sources)
+            return lock.commit(changes), None if changes else self.latest()
+        beside = self._lock_other_holders(saved, changes, sources)
 
         def build(builder: EntryBuilder) -> None:
             builder.share(self._holders(changes, sources, beside.names if beside else ()))
             records = {name: value and builder.fields(name, value, zeros) for name, value in saved.items()}
             builder.entry.deletes = not any(saved.values())
-            builder.entry.urgent = builder.entry.deletes or claim.confirmed  # or bytes may have changed in place
+            builder.entry.urgent = builder.entry.deletes or lock.confirmed  # or bytes may have changed in place
             builder.finish(Kind.VALUES, {"tensors": records})
 
-        with beside or nullcontext(), self._prepare(pins, build, saved) as builder:
+        with beside or nullcontext(), self._prepare(references, build, saved) as builder:
             for value in filter(None, saved.values()):
                 if value.live:
                     self._use_live_files(builder, value)
             work = sum(buffer.nbytes for buffer in zeros) / (4 << 30)
-            return claim.commit(changes, partial(self._append, builder, work, ())), builder.entry
+            return lock.commit(changes, partial(self._append, builder, work, ())), builder.entry
 
     @contextmanager
     def operation(
-        self, pins: Pins, claim: Claim, operation: Operation, sources: Collection[str] = (), seconds: float = 0
+        self,
+        references: References,
+        lock: WriteLock,
+        operation: LoggedOperation,
+        sources: Collection[str] = (),
+        seconds: float = 0,
     ) -> Iterator[Callable[[Value], Entry]]:
         """Log an operation in place of its result. The block may change bytes, and then calls what this yields.
 
-        The operand may be a buffer of the claimed `sources`. `seconds` is how long it has taken so far.
+        The operand may be a buffer of the locked `sources`. `seconds` is how long it has taken so far.
         """
         method, request, name, diff, operand = operation
         old = self._registry.peek(name)
@@ -118,20 +134,20 @@ class CommitLog:
             builder.finish(Kind.REQUEST, head, request)
             builder.origins.clear()  # no name takes the operand's file
 
-        with self._prepare(pins, build, (name,)) as builder, self._dirty.writing_in_place(name):
+        with self._prepare(references, build, (name,)) as builder, self._dirty.writing_in_place(name):
             started = time.perf_counter() - seconds
 
             def commit(value: Value) -> Entry:
                 read = {*(old.buffers if old else ())} - {value.buffer(diff)} | {*([operand.buffer] if operand else ())}
-                claim.commit({name: value}, partial(self._append, builder, time.perf_counter() - started, read))
+                lock.commit({name: value}, partial(self._append, builder, time.perf_counter() - started, read))
                 return builder.entry
 
             yield commit
 
-    def check_room(self, pins: Pins, buffers: Collection[Buffer]) -> None:
+    def check_room(self, references: References, buffers: Collection[Buffer]) -> None:
         """Refuse now a write that is to change these live buffers in place, and only then be logged by `commit`."""
         nbytes = sum(buffer.nbytes for buffer in buffers if not live_files.is_mapped(buffer))
-        self._prepare(pins, lambda _: self._directory.check_free(nbytes), ()).discard()
+        self._prepare(references, lambda _: self._directory.check_free(nbytes), ()).discard()
 
     def latest(self) -> Entry:
         """What to wait for when a write finds its work done already, perhaps by a commit that is not yet synced."""
@@ -154,29 +170,31 @@ class CommitLog:
         self.checkpoints.save_live_tensors()
         return version
 
-    def _claim_other_holders(self, saved: Changes, *claimed: Collection[str]) -> Claim | None:
+    def _lock_other_holders(self, saved: Changes, *locked: Collection[str]) -> WriteLock | None:
         """A copy of an unsaved value may share its memory with a saved name. If the log wrote those bytes again, a
         restart would hold them twice, and might not fit in the quota. Writers of such names are never waited for.
         """
         names = {each.saved_as for value in saved.values() if value for each in value.buffers if each.names > 1}
-        if names and (names := names.difference(("",), *claimed)):
-            return self._registry.claim_free(names)[0]
+        if names and (names := names.difference(("",), *locked)):
+            return self._registry.write_lock_if_free(names)[0]
         return None
 
-    def _holders(self, *claimed: Iterable[str]) -> Iterator[tuple[Buffer, tuple[str, str]]]:
+    def _holders(self, *locked: Iterable[str]) -> Iterator[tuple[Buffer, tuple[str, str]]]:
         """The buffers that a restart could take from these names, each with its name and part."""
-        for name in itertools.chain(*claimed):
+        for name in itertools.chain(*locked):
             if (value := self._registry.peek(name)) and value.attributes.persists:
                 for part, buffer in zip(PARTS, value.buffers, strict=False):
                     # A live buffer may have been written in place just now.
                     if not value.live or live_files.is_mapped(buffer) or buffer.stamp in self._dirty.live[name]:
                         yield buffer, (name, part)
 
-    def _prepare(self, pins: Pins, build: Callable[[EntryBuilder], object], names: Collection[str]) -> EntryBuilder:
+    def _prepare(
+        self, references: References, build: Callable[[EntryBuilder], object], names: Collection[str]
+    ) -> EntryBuilder:
         """An entry whose files are written and whose room is reserved. Use it in a `with`."""
         snapshots, made_room = self._dirty.snapshots if self._background else None, False
         while True:
-            builder = EntryBuilder(self._directory, self._index, self.log, pins, snapshots)
+            builder = EntryBuilder(self._directory, self._index, self.log, references, snapshots)
             try:
                 build(builder)
                 builder.reserve(self._freeing_bytes(names))

@@ -14,11 +14,11 @@ from tensorhold._common.protocol.wire import Bytes
 from tensorhold_server.persistence.log_format import LOG_FILE
 from tensorhold_server.persistence.manifest import DATA_FILE, MANIFEST, DamageError, Manifest, decode, encode
 
-CEILING = "tensorhold-version"
+HIGH_WATER_MARK = "tensorhold-version"
 RESERVE_BYTES = 8 << 20
 _RESERVE = "tensorhold-reserve"
 _NEXT_MANIFEST = "tensorhold-manifest.tmp"
-_EXPECTED = {MANIFEST, _NEXT_MANIFEST, CEILING, _RESERVE, "token", "lost+found"}
+_EXPECTED = {MANIFEST, _NEXT_MANIFEST, HIGH_WATER_MARK, _RESERVE, "token", "lost+found"}
 _BUFFER_BYTES = 256 << 10
 
 

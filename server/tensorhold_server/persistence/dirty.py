@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 from tensorhold._common.errors import FailedPreconditionError
 from tensorhold_server.memory import Buffer
-from tensorhold_server.persistence.cut import Cut
+from tensorhold_server.persistence.buffer_snapshots import BufferSnapshots
 from tensorhold_server.persistence.file_index import ALONE_BYTES, DataFile, FileIndex
 from tensorhold_server.persistence.live_files import is_mapped
 from tensorhold_server.persistence.origins import Origins
 from tensorhold_server.persistence.pacing import batches
 from tensorhold_server.persistence.records import record_weight
-from tensorhold_server.persistence.snapshots import Snapshots
+from tensorhold_server.persistence.store_snapshot import StoreSnapshot
 from tensorhold_server.store.registry import Changes, Registry
 from tensorhold_server.store.value import Value
 
@@ -26,7 +26,7 @@ class DirtySet:
     def __init__(self, registry: Registry, index: FileIndex) -> None:
         self.lock = threading.Lock()
         self.origins = Origins()
-        self.snapshots = Snapshots(registry.memory)
+        self.snapshots = BufferSnapshots(registry.memory)
         self.live: dict[str, tuple[int, ...]] = {}  # saved live tensors, and their buffers' stamps at the last commit
         self.cost = 0  # the bytes that a checkpoint would write
         self.gain = 0  # the bytes that it would free, with the time that it would save a restart counted as bytes
@@ -35,7 +35,7 @@ class DirtySet:
         self._in_place: set[str] = set()  # names that are being written
         self._late_one_ended = threading.Condition(self.lock)
         self._timeout = _FIRST_TIMEOUT_SECONDS
-        self._cut: Cut | None = None
+        self._store_snapshot: StoreSnapshot | None = None
 
     def __len__(self) -> int:
         return len(self._costs)
@@ -48,8 +48,8 @@ class DirtySet:
             old = self._registry.peek(name)
             lost += old.buffers if old else ()
             gained += value.buffers if value else ()
-            if self._cut:
-                self._cut.keep(name, old)
+            if self._store_snapshot:
+                self._store_snapshot.keep(name, old)
             if value and value.attributes.persists:
                 self._mark(name, old, value)
             elif old and old.attributes.persists:
@@ -68,21 +68,21 @@ class DirtySet:
     def writing_in_place(self, name: str) -> Iterator[None]:
         """From before the first byte changes until after the commit, with the name's write lock held."""
         with self.lock:
-            if self._cut:
-                self._cut.keep(name, self._registry.peek(name))
+            if self._store_snapshot:
+                self._store_snapshot.keep(name, self._registry.peek(name))
             self._in_place.add(name)
         try:
             yield
         finally:
             with self.lock:
                 self._in_place.remove(name)
-                if self._cut and name in self._cut.late:
-                    self._cut.late.remove(name)
-                    self._cut.keep(name, self._registry.peek(name))
+                if self._store_snapshot and name in self._store_snapshot.late:
+                    self._store_snapshot.late.remove(name)
+                    self._store_snapshot.keep(name, self._registry.peek(name))
                     self._late_one_ended.notify()
 
     @contextmanager
-    def cut(self, also: Iterable[str]) -> Iterator[Cut]:
+    def snapshot_store(self, also: Iterable[str]) -> Iterator[StoreSnapshot]:
         """The changed names and some others, all kept. If the block fails, they still count as changed."""
         for names in batches(also, _BATCH):
             with self.lock:
@@ -91,10 +91,12 @@ class DirtySet:
             self._include((*self.live, *self._in_place))
             costs, gain, self._costs, self.cost, self.gain = self._costs, self.gain, {}, 0, 0
             version, deletions = self._registry.version, self._registry.saved_deletions()
-            cut = self._cut = Cut(version, deletions, costs, set(self._in_place), self.origins, self.snapshots)
+            state = self._store_snapshot = StoreSnapshot(
+                version, deletions, costs, set(self._in_place), self.origins, self.snapshots
+            )
         try:
-            self._keep_all(cut)
-            yield cut
+            self._keep_all(state)
+            yield state
         except BaseException:
             with self.lock:
                 self._costs = costs | self._costs
@@ -102,24 +104,24 @@ class DirtySet:
             raise
         finally:
             with self.lock:
-                self._cut = None
-            cut.close()
+                self._store_snapshot = None
+            state.close()
 
     def _include(self, names: Iterable[str]) -> None:
         for name in names:
             self._costs.setdefault(name, 0)
 
-    def _keep_all(self, cut: Cut) -> None:
+    def _keep_all(self, state: StoreSnapshot) -> None:
         with self.lock:
-            # A late write may itself be waiting for memory that this cut keeps, so the wait has an end.
-            if not self._late_one_ended.wait_for(lambda: not cut.late, self._timeout):
+            # A late write may itself be waiting for memory that this store snapshot keeps, so the wait has an end.
+            if not self._late_one_ended.wait_for(lambda: not state.late, self._timeout):
                 self._timeout *= 2
                 raise BusyError("a long write in place was under way")
         self._timeout = _FIRST_TIMEOUT_SECONDS
-        for names in batches(cut.names, _BATCH):
+        for names in batches(state.names, _BATCH):
             with self.lock:
                 for name in names:
-                    cut.keep(name, self._registry.peek(name))
+                    state.keep(name, self._registry.peek(name))
 
     def _mark(self, name: str, old: Value | None, value: Value | None) -> None:
         cost = 0
@@ -135,4 +137,4 @@ class DirtySet:
 
 
 class BusyError(FailedPreconditionError):
-    """The cut was given up, and another may be tried at once."""
+    """The store snapshot was given up, and another may be tried at once."""

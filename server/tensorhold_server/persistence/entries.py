@@ -6,15 +6,15 @@ from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 from tensorhold._common.tensor.spec import Spec
-from tensorhold_server.memory import Buffer, Pins
+from tensorhold_server.memory import Buffer, References
 from tensorhold_server.persistence import contents, live_files
+from tensorhold_server.persistence.buffer_snapshots import BufferSnapshot, BufferSnapshots
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.file_index import ALONE_BYTES, Block, DataFile, FileIndex
-from tensorhold_server.persistence.log import Entry, Log
-from tensorhold_server.persistence.log_format import Kind, Record, make_record
+from tensorhold_server.persistence.log import Entry, LogWriter
+from tensorhold_server.persistence.log_format import Kind, LogRecord, make_record
 from tensorhold_server.persistence.packing import NewArray, NewFile, Packer
 from tensorhold_server.persistence.records import PARTS, record_fields, to_json
-from tensorhold_server.persistence.snapshots import Snapshot, Snapshots
 from tensorhold_server.persistence.writing import create_file, header_of, write_file
 from tensorhold_server.store.value import Value
 
@@ -36,18 +36,29 @@ class EntryBuilder:
     """
 
     def __init__(
-        self, directory: Directory, index: FileIndex, log: Log, pins: Pins, background: Snapshots | None = None
+        self,
+        directory: Directory,
+        index: FileIndex,
+        log: LogWriter,
+        references: References,
+        background: BufferSnapshots | None = None,
     ) -> None:
         """With `background`, files are written later, from snapshots."""
         self.entry = Entry()
         self.files: list[NewFile] = []
         self.origins: dict[Buffer, Block] = {}
         self.mapped: dict[Buffer, Buffer] = {}  # live files, by the buffers that they are to replace
-        self._directory, self._index, self._log, self._pins, self._background = directory, index, log, pins, background
+        self._directory, self._index, self._log, self._pins, self._background = (
+            directory,
+            index,
+            log,
+            references,
+            background,
+        )
         self._sources: dict[Buffer, tuple[int, list[object]]] = {}
         self._holders: Iterable[tuple[Buffer, tuple[str, str]]] = ()
         self._new: list[_New] = []
-        self._snapshots: list[Snapshot] = []
+        self._snapshots: list[BufferSnapshot] = []
 
     def __enter__(self) -> Self:
         return self
@@ -164,8 +175,8 @@ class EntryBuilder:
 
 
 def _write_later(
-    directory: Directory, files: Sequence[tuple[NewFile, bytes]], snapshots: Sequence[Snapshot], last: int
-) -> list[Record]:
+    directory: Directory, files: Sequence[tuple[NewFile, bytes]], snapshots: Sequence[BufferSnapshot], last: int
+) -> list[LogRecord]:
     """A file that is freed within the same frame is passed over, so a stream of overwrites cannot outrun the disk."""
     try:
         needed = [(new, header) for new, header in files if new.file.freed_at > last]
@@ -179,5 +190,5 @@ def _write_later(
     return [_file_record(new.file) for new, _ in needed]
 
 
-def _file_record(file: DataFile) -> Record:
+def _file_record(file: DataFile) -> LogRecord:
     return make_record(Kind.FILE, to_json(file.listing._asdict()))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorhold_server.persistence.manifest import Listing, new_file_name
-from tensorhold_server.persistence.records import Place, record_weight
+from tensorhold_server.persistence.records import ArrayPlace, record_weight
 from tensorhold_server.store.value import Value
 
 PACK_BYTES = 8 << 20  # of a file that small arrays and records share
@@ -64,15 +64,15 @@ class Block:
     uses: int = 0
 
     @property
-    def place(self) -> Place:
-        return Place(self.file.name, self.key)
+    def place(self) -> ArrayPlace:
+        return ArrayPlace(self.file.name, self.key)
 
     @property
     def weight(self) -> int:
         return self.nbytes + len(self.key) + 64
 
 
-class Saved(NamedTuple):
+class SavedTensor(NamedTuple):
     file: DataFile  # of its record
     weight: int
     version: int
@@ -87,7 +87,7 @@ class FileIndex:
 
     def __init__(self) -> None:
         self.files: dict[str, DataFile] = {}  # of the checkpoint
-        self.saved: dict[str, Saved] = {}
+        self.saved: dict[str, SavedTensor] = {}
         self.blocks: dict[int, Block] = {}  # by stamp, in those files and in the log's
         self.logged: dict[str, Sequence[Block]] = {}  # by file: those that commits have written, or are writing
         self.unpublished = False  # whether it differs from the manifest on disk
@@ -105,7 +105,7 @@ class FileIndex:
                 self._forget(block)
 
     def add(self, name: str, value: Value, file: DataFile, blocks: Sequence[Block]) -> None:
-        saved = self.saved[name] = Saved(file, record_weight(name, value), value.version, tuple(blocks))
+        saved = self.saved[name] = SavedTensor(file, record_weight(name, value), value.version, tuple(blocks))
         file.count(saved.weight)
         for block in blocks:
             if not block.uses:

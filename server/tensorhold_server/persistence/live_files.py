@@ -13,8 +13,8 @@ from xxhash import xxh3_64
 
 from tensorhold._common.sizes import round_up
 from tensorhold._common.system import libc
-from tensorhold_server.devices.base import Slab
-from tensorhold_server.memory import Buffer, Pins
+from tensorhold_server.devices.base import DeviceSlab
+from tensorhold_server.memory import Buffer, References
 from tensorhold_server.persistence import contents
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.file_index import Block
@@ -35,7 +35,7 @@ def is_mapped(buffer: Buffer) -> bool:
     return buffer.on_free is not None
 
 
-def map_file(pins: Pins, directory: Directory, block: Block, replacing: Buffer | None = None) -> Buffer:
+def map_file(references: References, directory: Directory, block: Block, replacing: Buffer | None = None) -> Buffer:
     """A buffer over a live file's array."""
     assert block.file.size is not None
     fd, offset, nbytes = directory.descriptor(block.file.name, os.O_RDWR), block.file.size - block.nbytes, block.nbytes
@@ -47,9 +47,9 @@ def map_file(pins: Pins, directory: Directory, block: Block, replacing: Buffer |
         raise
     with _lock:
         _open.add(fd)
-    slab = Slab(nbytes=room, host=libc.bytes_at(address, room), file=fd, file_offset=offset)
+    slab = DeviceSlab(nbytes=room, host=libc.bytes_at(address, room), file=fd, file_offset=offset)
     try:
-        return pins.adopt(slab, nbytes, partial(_unmap, fd, address, room), replacing)
+        return references.adopt(slab, nbytes, partial(_unmap, fd, address, room), replacing)
     except BaseException:
         _unmap(fd, address, room)
         raise

@@ -9,12 +9,12 @@ from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentEr
 from tensorhold._common.sizes import format_size
 from tensorhold._common.system import parallel
 from tensorhold._common.tensor.safetensors_format import Header, read_header
-from tensorhold_server.memory import Buffer, Memory, Pins, Pool
+from tensorhold_server.memory import Allocator, Buffer, Pool, References
 from tensorhold_server.persistence import contents, live_files
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.file_index import ALONE_BYTES, Block, DataFile
 from tensorhold_server.persistence.manifest import DamageError, Listing
-from tensorhold_server.persistence.records import Place, Record, decode_records
+from tensorhold_server.persistence.records import ArrayPlace, TensorRecord, decode_records
 
 _ALTERED = "does not match its checksum"
 
@@ -22,7 +22,7 @@ _ALTERED = "does not match its checksum"
 class Opened(NamedTuple):
     file: DataFile
     header: Header | None  # None if the log says that its contents no longer matter
-    records: dict[str, Record]  # those that still count
+    records: dict[str, TensorRecord]  # those that still count
 
 
 class Wanted(NamedTuple):
@@ -32,22 +32,22 @@ class Wanted(NamedTuple):
 
 
 class Loader:
-    def __init__(self, directory: Directory, memory: Memory, freed: Mapping[str, int], refuge: str | None) -> None:
-        """`refuge` is the device for tensors whose own is missing."""
+    def __init__(self, directory: Directory, memory: Allocator, freed: Mapping[str, int], fallback: str | None) -> None:
+        """`fallback` is the device for tensors whose own is missing."""
         self.moved = False  # whether any has gone there
         self._directory, self._memory, self._freed = directory, memory, freed
-        self._refuge = memory.pool(refuge) if refuge else None
+        self._fallback = memory.pool(fallback) if fallback else None
 
     def pool(self, device: str, name: str) -> Pool:
         if pool := self._memory.pools.get(device):
             return pool
-        if self._refuge is None:
+        if self._fallback is None:
             raise FailedPreconditionError(
                 f"{quote(name)} was saved on {device}, which this server lacks. Nothing was changed. Start "
                 f"with --device {device}, or with --restore-to cpu to load such tensors there"
             )
         self.moved = True
-        return self._refuge
+        return self._fallback
 
     def open(self, listing: Listing) -> Opened:
         name, size, checksum, header_checksum, superseded, live = listing
@@ -72,8 +72,13 @@ class Loader:
         return Opened(file, header, records)
 
     def load(
-        self, pins: Pins, files: Mapping[str, Opened], wanted: Mapping[Place, Wanted], *, passing: bool = False
-    ) -> dict[Place, tuple[Buffer, Block]]:
+        self,
+        references: References,
+        files: Mapping[str, Opened],
+        wanted: Mapping[ArrayPlace, Wanted],
+        *,
+        temporary: bool = False,
+    ) -> dict[ArrayPlace, tuple[Buffer, Block]]:
         """The array of a freed file gets a buffer with any contents: the log goes on to delete all that holds it."""
         for place, (name, _, nbytes) in wanted.items():
             opened = files.get(place.file)
@@ -82,7 +87,7 @@ class Loader:
                 raise DamageError(quote(place.file), f"lacks the array of {quote(name)}")
         blocks = {place: Block(files[place.file].file, place.key, each.nbytes, 0) for place, each in wanted.items()}
         mapped = {place for place in wanted if files[place.file].file.live and files[place.file].header}
-        buffers = self._allocate(pins, wanted, blocks, mapped, passing)
+        buffers = self._allocate(references, wanted, blocks, mapped, temporary)
         unread = [opened for opened in files.values() if opened.header and not opened.file.live]
         largest = [opened.file.size or 0 if opened.file.alone else 0 for opened in unread]
         parallel.run_by_size(lambda position: self._read(unread[position], buffers), largest)
@@ -92,28 +97,28 @@ class Loader:
 
     def _allocate(
         self,
-        pins: Pins,
-        wanted: Mapping[Place, Wanted],
-        blocks: Mapping[Place, Block],
-        mapped: Collection[Place],
-        passing: bool,
-    ) -> dict[Place, Buffer]:
-        by_pool: dict[Pool, dict[Place, int]] = {}
+        references: References,
+        wanted: Mapping[ArrayPlace, Wanted],
+        blocks: Mapping[ArrayPlace, Block],
+        mapped: Collection[ArrayPlace],
+        temporary: bool,
+    ) -> dict[ArrayPlace, Buffer]:
+        by_pool: dict[Pool, dict[ArrayPlace, int]] = {}
         for place, (name, device, nbytes) in wanted.items():
             by_pool.setdefault(self.pool(device, name), {})[place] = nbytes
-        buffers: dict[Place, Buffer] = {}
+        buffers: dict[ArrayPlace, Buffer] = {}
         for pool, sizes in by_pool.items():
             plain, needed = [place for place in sizes if place not in mapped], pool.used + sum(sizes.values())
             try:
-                allocated = pins.allocate_many(pool, [sizes[place] for place in plain], passing=passing)
+                allocated = references.allocate_many(pool, [sizes[place] for place in plain], temporary=temporary)
                 buffers.update(zip(plain, allocated, strict=True))
                 for place in sizes.keys() & mapped:
-                    buffers[place] = live_files.map_file(pins, self._directory, blocks[place])
+                    buffers[place] = live_files.map_file(references, self._directory, blocks[place])
             except OutOfMemoryError:
                 raise shortage(pool, needed) from None
         return buffers
 
-    def _read(self, opened: Opened, buffers: Mapping[Place, Buffer]) -> None:
+    def _read(self, opened: Opened, buffers: Mapping[ArrayPlace, Buffer]) -> None:
         assert opened.header is not None
         name, checksum = opened.file.name, xxh3_64()
         with self._directory.open(name) as stream:
@@ -123,7 +128,7 @@ class Loader:
 
             checksum.update(stream.read(opened.header.nbytes))
             for key, spec in opened.header.arrays.items():
-                if (buffer := buffers.get(Place(name, key))) is None:
+                if (buffer := buffers.get(ArrayPlace(name, key))) is None:
                     opened.file.worn = True
                     checksum.update(stream.read(spec.nbytes))  # a small one: a large one goes with its file
                 else:

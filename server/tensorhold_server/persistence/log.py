@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tensorhold._common.errors import UnavailableError, quote
 from tensorhold_server.persistence.directory import Directory, write_all
-from tensorhold_server.persistence.log_format import FRAME, Record, encode_frame, log_name
+from tensorhold_server.persistence.log_format import FRAME, LogRecord, encode_frame, log_name
 from tensorhold_server.process import stopping
 
 _DELETE_BYTES = 256 << 10  # of room that only deletes may take, so that they work on a full disk
@@ -31,9 +31,9 @@ class Tail(NamedTuple):
 class Entry:
     """All that one commit adds to the log."""
 
-    records: list[Record] = field(default_factory=list)
+    records: list[LogRecord] = field(default_factory=list)
     # What must reach the disk before the records do. Each step is told the last version of their frame.
-    deferred: list[Callable[[int], Sequence[Record]]] = field(default_factory=list)
+    deferred: list[Callable[[int], Sequence[LogRecord]]] = field(default_factory=list)
     reserved: int = 0  # bytes
     deletes: bool = False  # and does nothing else
     urgent: bool = False  # it may take the room that is kept for deletes
@@ -51,7 +51,7 @@ def create_log(directory: Directory, number: int, nbytes: int = _DELETE_BYTES + 
     directory.sync()
 
 
-class Log:
+class LogWriter:
     """Room is reserved before a commit, so a full disk refuses the write while it has changed nothing.
 
     If writing or syncing fails all the same, memory holds commits that the disk may lack, and the kernel may have

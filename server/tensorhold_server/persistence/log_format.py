@@ -34,7 +34,7 @@ class Kind(enum.IntEnum):
     FREED = 4  # data files whose contents no longer matter after this commit
 
 
-class Record(NamedTuple):
+class LogRecord(NamedTuple):
     kind: int
     head: Bytes  # JSON
     blob: Bytes = b""
@@ -55,14 +55,16 @@ def log_name(number: int) -> str:
     return f"tensorhold-{number:016x}.log"
 
 
-def make_record(kind: Kind, head: str, blob: bytes = b"") -> Record:
+def make_record(kind: Kind, head: str, blob: bytes = b"") -> LogRecord:
     text = head.encode()
     return (
-        Record(kind, text, blob) if len(text) < _DEFLATE_FROM else Record(kind | _DEFLATED, zlib.compress(text), blob)
+        LogRecord(kind, text, blob)
+        if len(text) < _DEFLATE_FROM
+        else LogRecord(kind | _DEFLATED, zlib.compress(text), blob)
     )
 
 
-def encode_frame(number: int, offset: int, records: Iterable[tuple[int, Record]]) -> bytes:
+def encode_frame(number: int, offset: int, records: Iterable[tuple[int, LogRecord]]) -> bytes:
     """Each record comes with its commit's version. A frame with none seals its file."""
     parts: list[Bytes] = []
     for version, (kind, head, blob) in records:
@@ -106,7 +108,7 @@ def has_frame(content: bytes | mmap, number: int, offset: int = 0) -> bool:
     return False
 
 
-def records(body: memoryview) -> Iterator[tuple[int, Record]]:
+def records(body: memoryview) -> Iterator[tuple[int, LogRecord]]:
     """Those of one frame, with their versions. Raises ValueError if it is not as `encode_frame` made it."""
     offset = 0
     while offset < len(body):
@@ -119,4 +121,4 @@ def records(body: memoryview) -> Iterator[tuple[int, Record]]:
             found = zlib.decompress(text) if kind & _DEFLATED else text
         except (struct.error, zlib.error) as error:
             raise ValueError(error) from None
-        yield version, Record(Kind(kind & ~_DEFLATED), found, body[head + head_bytes : offset])
+        yield version, LogRecord(Kind(kind & ~_DEFLATED), found, body[head + head_bytes : offset])

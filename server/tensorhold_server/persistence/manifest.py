@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 from tensorhold._common.errors import FailedPreconditionError
-from tensorhold_server.store.deletions import Saved
+from tensorhold_server.store.deletions import SavedDeletions
 
 FORMAT = 2
 MANIFEST = "manifest.json"
@@ -36,7 +36,7 @@ class Manifest(NamedTuple):
     version: int
     files: Sequence[Listing]
     log: int | None = None  # the number of its first file; format 1 has none
-    deletions: Saved | None = None
+    deletions: SavedDeletions | None = None
 
 
 def new_file_name() -> str:

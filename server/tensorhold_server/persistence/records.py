@@ -16,12 +16,12 @@ _PLAIN = Attributes()
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
 
 
-class Place(NamedTuple):
+class ArrayPlace(NamedTuple):
     file: str
     key: str
 
 
-class Record(NamedTuple):
+class TensorRecord(NamedTuple):
     spec: Spec
     device: str
     version: int
@@ -48,11 +48,11 @@ def record_fields(value: Value, places: Sequence[object]) -> dict[str, object]:
     return fields
 
 
-def parse_record(fields: dict[str, Any]) -> Record:
+def parse_record(fields: dict[str, Any]) -> TensorRecord:
     spec = _spec(fields["dtype"], tuple(fields["shape"]), fields.get("layout"))
     places = [fields[part] for part in PARTS if part in fields]
     live, metadata = fields.get("live", False), fields.get("metadata", {})
-    return Record(spec, fields["device"], fields.get("version", 0), live, metadata, places)
+    return TensorRecord(spec, fields["device"], fields.get("version", 0), live, metadata, places)
 
 
 def record_weight(name: str, value: Value) -> int:
@@ -66,9 +66,9 @@ def as_metadata(records: Iterable[tuple[str, Mapping[str, object]]]) -> dict[str
     return {"tensors": "{" + ",".join(f"{to_json(name)}:{to_json(fields)}" for name, fields in records) + "}"}
 
 
-def decode_records(metadata: Mapping[str, str]) -> dict[str, Record]:
+def decode_records(metadata: Mapping[str, str]) -> dict[str, TensorRecord]:
     records = {name: parse_record(fields) for name, fields in json.loads(metadata["tensors"]).items()}
-    return {name: each._replace(places=[Place(*place) for place in each.places]) for name, each in records.items()}
+    return {name: each._replace(places=[ArrayPlace(*place) for place in each.places]) for name, each in records.items()}
 
 
 @lru_cache(maxsize=4096)

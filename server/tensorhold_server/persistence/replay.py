@@ -13,21 +13,21 @@ from tensorhold._common.errors import FailedPreconditionError, OutOfMemoryError,
 from tensorhold._common.protocol.wire import Bytes
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Buffer, Pins, Pool
+from tensorhold_server.memory import Buffer, Pool, References
 from tensorhold_server.persistence import log_format
-from tensorhold_server.persistence.commits import Operation
+from tensorhold_server.persistence.commits import LoggedOperation
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.dirty import DirtySet
 from tensorhold_server.persistence.file_index import Block, FileIndex
 from tensorhold_server.persistence.loading import Loader, Wanted
 from tensorhold_server.persistence.log import Tail
-from tensorhold_server.persistence.log_format import Kind, Record, log_name
+from tensorhold_server.persistence.log_format import Kind, LogRecord, log_name
 from tensorhold_server.persistence.manifest import DATA_FILE, DamageError, Listing, Manifest
-from tensorhold_server.persistence.records import Place, parse_record
-from tensorhold_server.store.registry import Changes, Claim, Registry
+from tensorhold_server.persistence.records import ArrayPlace, parse_record
+from tensorhold_server.store.registry import Changes, Registry, WriteLock
 from tensorhold_server.store.value import Value
 
-Redo: TypeAlias = Callable[[Pins, Claim, Operation, Callable[[str], Pool]], Value]
+Redo: TypeAlias = Callable[[References, WriteLock, LoggedOperation, Callable[[str], Pool]], Value]
 """Runs a logged operation, and gives the value to commit. Its last argument finds a device by its name."""
 
 
@@ -52,7 +52,7 @@ class LogContents:
                 elif record.kind == Kind.FREED:
                     self.freed.update(dict.fromkeys(map(_data_file, _head(record)), version))
 
-    def records(self) -> Iterator[tuple[int, int, Record]]:
+    def records(self) -> Iterator[tuple[int, int, LogRecord]]:
         """Each with the number of its file and its version."""
         for number, body in self._frames:
             with _understood(number, None):
@@ -84,36 +84,40 @@ class Replay:
         count = 0
         for number, version, record in log.records():
             if record.kind in (Kind.VALUES, Kind.REQUEST):
-                with _understood(number, version), Pins(self._registry.memory) as pins:
+                with _understood(number, version), References(self._registry.memory) as references:
                     step = self._values if record.kind == Kind.VALUES else self._operation
-                    step(pins, log, version, _head(record), record.blob)
+                    step(references, log, version, _head(record), record.blob)
                 count += 1
         self._dirty.gain += log.nbytes
         return count
 
-    def _values(self, pins: Pins, log: LogContents, version: int, head: dict[str, Any], blob: Bytes) -> None:
-        buffers, origins = self._buffers(pins, log, version, min(head["tensors"]), head["buffers"], blob)
+    def _values(
+        self, references: References, log: LogContents, version: int, head: dict[str, Any], blob: Bytes
+    ) -> None:
+        buffers, origins = self._buffers(references, log, version, min(head["tensors"]), head["buffers"], blob)
         changes = {name: None if each is None else _value(each, buffers) for name, each in head["tensors"].items()}
-        with self._registry.claim(changes) as claim:
-            self._commit(claim, version, changes, ())
+        with self._registry.write_lock(changes) as lock:
+            self._commit(lock, version, changes, ())
         self._dirty.origins.blocks.update(origins)
 
-    def _operation(self, pins: Pins, log: LogContents, version: int, head: dict[str, Any], blob: Bytes) -> None:
+    def _operation(
+        self, references: References, log: LogContents, version: int, head: dict[str, Any], blob: Bytes
+    ) -> None:
         name = head["name"]
         old = self._registry.peek(name)
         if old and old.version >= version:  # it was under way when the checkpoint began, which then waited for it
             self._registry.version = max(self._registry.version, version)
             return
-        buffers, _ = self._buffers(pins, log, version, name, head["buffers"], blob, passing=True)
+        buffers, _ = self._buffers(references, log, version, name, head["buffers"], blob, temporary=True)
         source = None if head["operand"] is None else _value(head["operand"], buffers)
-        operand = source and Operand(source.spec, source.data)
-        operation = Operation(head["method"], bytes(blob[: head["request"]]), name, head["diff"], operand)
-        with self._registry.claim((name,)) as claim:
-            value = self._redo(pins, claim, operation, partial(self._loader.pool, name=name))
+        operand = Operand(source.spec, source.data) if source else None
+        operation = LoggedOperation(head["method"], bytes(blob[: head["request"]]), name, head["diff"], operand)
+        with self._registry.write_lock((name,)) as lock:
+            value = self._redo(references, lock, operation, partial(self._loader.pool, name=name))
             read = {*(old.buffers if old else ())} - {value.buffer(operation.diff)}
-            self._commit(claim, version, {name: value}, [*read, *buffers])
+            self._commit(lock, version, {name: value}, [*read, *buffers])
 
-    def _commit(self, claim: Claim, version: int, changes: Changes, read: Sequence[Buffer]) -> None:
+    def _commit(self, lock: WriteLock, version: int, changes: Changes, read: Sequence[Buffer]) -> None:
         def note(version: int, changes: Changes) -> None:
             self._dirty.origins.note_reads(read, version)
             self._dirty.gain += sum(file.size or 0 for file in self._dirty.note(changes))
@@ -121,23 +125,23 @@ class Replay:
         if version <= self._registry.version:
             raise ValueError("its version is out of order")
         self._registry.version = version - 1
-        claim.commit(changes, note)
+        lock.commit(changes, note)
 
     def _buffers(
         self,
-        pins: Pins,
+        references: References,
         log: LogContents,
         version: int,
         name: str,
         sources: list[list[Any]],
         blob: Bytes,
         *,
-        passing: bool = False,
+        temporary: bool = False,
     ) -> tuple[list[Buffer], dict[Buffer, Block]]:
         """Those of one commit, and the files that the large ones came from."""
-        wanted = {Place(*at): Wanted(name, device, size) for device, size, kind, *at in sources if kind == "file"}
+        wanted = {ArrayPlace(*at): Wanted(name, device, size) for device, size, kind, *at in sources if kind == "file"}
         files = {file: self._loader.open(_listing(log, file)) for file in {place.file for place in wanted}}
-        loaded = self._loader.load(pins, files, wanted, passing=passing) if wanted else {}
+        loaded = self._loader.load(references, files, wanted, temporary=temporary) if wanted else {}
         by_file: dict[str, list[Block]] = {}
         for place, (_, block) in loaded.items():
             if place.file not in log.freed:
@@ -148,21 +152,23 @@ class Replay:
         buffers = []
         for device, nbytes, kind, *at in sources:
             if kind == "file":
-                buffers.append(loaded[Place(*at)][0])
+                buffers.append(loaded[ArrayPlace(*at)][0])
             elif kind == "same":
-                buffers.append(self._same(pins, *at))
+                buffers.append(self._same(references, *at))
             elif kind == "zeros":
-                buffers.append(moves.zeros(pins, self._loader.pool(device, name), nbytes, passing=passing))
+                buffers.append(moves.zeros(references, self._loader.pool(device, name), nbytes, temporary=temporary))
             else:
-                buffers.append(buffer := pins.allocate(self._loader.pool(device, name), nbytes, passing=passing))
+                buffers.append(
+                    buffer := references.allocate(self._loader.pool(device, name), nbytes, temporary=temporary)
+                )
                 buffer.device.write(buffer, 0, np.frombuffer(blob, np.uint8, nbytes, *at))
         return buffers, {buffer: block for buffer, block in loaded.values() if block.file.alone}
 
-    def _same(self, pins: Pins, name: str, part: str) -> Buffer:
+    def _same(self, references: References, name: str, part: str) -> Buffer:
         value = self._registry.peek(name)
         if not value or not (buffer := value.buffer(part == "diff")):
             raise ValueError(f"it refers to the {part} of {name!r}, which is not there")
-        pins.retain((buffer,))
+        references.retain((buffer,))
         return buffer
 
 
@@ -185,7 +191,7 @@ def _data_file(name: str) -> str:
     return name
 
 
-def _head(record: Record) -> Any:
+def _head(record: LogRecord) -> Any:
     return json.loads(str(record.head, "utf-8"))
 
 

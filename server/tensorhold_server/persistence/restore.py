@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tensorhold._common.errors import FailedPreconditionError, OutOfMemoryError, quote
 from tensorhold._common.sizes import format_size
-from tensorhold_server.memory import Pins
+from tensorhold_server.memory import References
 from tensorhold_server.persistence import contents
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.dirty import DirtySet
@@ -48,11 +48,11 @@ def refusing(path: Path) -> Iterator[None]:
         ) from None
 
 
-def restore(directory: Directory, registry: Registry, redo: Redo, refuge: str | None) -> Restored:
+def restore(directory: Directory, registry: Registry, redo: Redo, fallback: str | None) -> Restored:
     """Load the checkpoint into an empty registry, and replay the log. It only reads the directory."""
     manifest, index = directory.read_manifest(), FileIndex()
     dirty, logged = DirtySet(registry, index), LogContents(directory, manifest)
-    loader = Loader(directory, registry.memory, logged.freed, refuge)
+    loader = Loader(directory, registry.memory, logged.freed, fallback)
     _load_checkpoint(manifest, loader, registry, index, dirty)
     commits = Replay(registry, index, dirty, loader, redo).run(logged)
     nbytes = format_size(sum(pool.held for pool in registry.memory.pools.values()))
@@ -69,8 +69,8 @@ def _load_checkpoint(manifest: Manifest, loader: Loader, registry: Registry, ind
         for name, (_, record) in records.items()
         for place in record.places
     }
-    with Pins(registry.memory) as pins:
-        loaded, values = loader.load(pins, files, wanted), {}
+    with References(registry.memory) as references:
+        loaded, values = loader.load(references, files, wanted), {}
         for name, (file, record) in records.items():
             buffers, blocks = zip(*(loaded[place] for place in record.places), strict=True)
             values[name] = record.value(buffers)

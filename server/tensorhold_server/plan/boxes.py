@@ -68,14 +68,14 @@ class Axis(NamedTuple):
         return tuple(far - near for near, far in zip(here, there, strict=True))
 
 
-Loop: TypeAlias = tuple[int, Shape]  # an extent, and the strides of the three walks
+_Level: TypeAlias = tuple[int, Shape]  # an extent, and the strides of the three walks
 
 
 class _Piece(NamedTuple):
     """A part of one axis along which all three walks are evenly strided."""
 
     offsets: Shape
-    loops: tuple[Loop, ...]
+    loops: tuple[_Level, ...]
     pad: int = 0
 
 
@@ -156,7 +156,7 @@ def _group(runs: Sequence[_Piece]) -> Iterator[_Piece]:
         first = end
 
 
-def _simplify(loops: Sequence[Loop], offsets: list[int]) -> list[Loop]:
+def _simplify(loops: Sequence[_Level], offsets: list[int]) -> list[_Level]:
     """Make `dst` run forwards (moving `offsets` to suit), in its memory order, in as few loops as will do."""
     forwards = []
     for extent, strides in loops:
@@ -165,7 +165,7 @@ def _simplify(loops: Sequence[Loop], offsets: list[int]) -> list[Loop]:
             strides = tuple(-stride for stride in strides)
         if extent > 1:
             forwards.append((extent, strides))
-    merged: list[Loop] = []
+    merged: list[_Level] = []
     for extent, strides in sorted(forwards, key=lambda loop: (-loop[1][1], -abs(loop[1][0]))):
         if merged and merged[-1][1] == tuple(extent * stride for stride in strides):
             extent *= merged.pop()[0]

@@ -1,4 +1,4 @@
-"""Reduce plans. A device sweeps one axis into partial states, and merges what is left."""
+"""Reduce plans. A device reduces one axis into partial states, and merges what is left."""
 
 import itertools
 import math
@@ -47,10 +47,10 @@ def state_types(kind: Kind, wide: DType) -> tuple[DType, ...]:
     return (wide,)
 
 
-class Sweep(NamedTuple):
+class ReducePass(NamedTuple):
     """For each index of `shape`, reduce the `length` elements that lie `stride` apart from there.
 
-    The device cuts `length` into chunks, by this sweep's numbers alone, and has a state for each. Offsets and
+    The device cuts `length` into chunks, by this pass's numbers alone, and has a state for each. Offsets and
     strides are positive and in elements, `strides` falls, and nothing is empty. `shape` may have no axes.
     """
 
@@ -77,20 +77,20 @@ class Sweep(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A sweep, and where its states belong. `out` and `tag` walk the sweep's `shape`."""
+    """A pass, and where its states belong. `out` and `tag` walk the pass's `shape`."""
 
-    sweep: Sweep
+    reduce_pass: ReducePass
     out: Walk  # among a part's outputs; states along an axis of stride 0 merge
-    tag: Walk  # with `tag_stride`, turns a position in the sweep into one among all reduced elements
+    tag: Walk  # with `tag_stride`, turns a position in the pass into one among all reduced elements
     tag_stride: int
     first: bool  # no earlier step reached these outputs
 
     def gives_whole_outputs(self, reduced: int) -> bool:
-        """Whether its sweep takes all `reduced` elements of each output, and has the outputs in order."""
-        return self.sweep.length == reduced and self.out.strides == dense_steps(self.sweep.shape)
+        """Whether its pass takes all `reduced` elements of each output, and has the outputs in order."""
+        return self.reduce_pass.length == reduced and self.out.strides == dense_steps(self.reduce_pass.shape)
 
 
-class Part(NamedTuple):
+class ReducePart(NamedTuple):
     """The steps that give some consecutive outputs. A reduction of no elements has none."""
 
     start: int
@@ -116,7 +116,7 @@ class ReducePlan:
             results = tuple(make_spec(spec.dtype, (outputs,)) for spec in self.results)
             yield replace(self, ranges=ranges, results=results)
 
-    def parts(self, limit: int) -> Iterator[Part]:
+    def parts(self, limit: int) -> Iterator[ReducePart]:
         """Work in pieces of at most `limit` states, so that merging needs bounded memory."""
         whole = _short_part(self, limit)
         return self._parts(limit) if whole is None else iter([whole])
@@ -126,44 +126,46 @@ class ReducePlan:
         kept = [axis for axis in range(len(self.ranges)) if axis not in self.axes]
         for tile in tiles([len(self.ranges[axis]) for axis in kept], limit):
             ranges = list(self.ranges)
-            for axis, cut in zip(kept, tile, strict=True):
-                ranges[axis] = ranges[axis][cut]
+            for axis, piece in zip(kept, tile, strict=True):
+                ranges[axis] = ranges[axis][piece]
             yield tuple(ranges), math.prod(len(ranges[axis]) for axis in kept)
 
-    def _parts(self, limit: int) -> Iterator[Part]:
+    def _parts(self, limit: int) -> Iterator[ReducePart]:
         start = 0
         for ranges, outputs in self._tiles(limit):
             boxes = _boxes(self.src, ranges, self.axes, self.kind in ("argmin", "argmax"))
-            yield Part(start, outputs, (step for box in boxes for step in self._steps(box, limit)))
+            yield ReducePart(start, outputs, (step for box in boxes for step in self._steps(box, limit)))
             start += outputs
 
     def _steps(self, box: Box, limit: int) -> Iterator[Step]:
         loops = sorted(range(len(box.shape)), key=lambda loop: -box.src.strides[loop])
-        # Sweeping the longest reduced loop leaves the fewest states to merge.
+        # Reducing the longest reduced loop leaves the fewest states to merge.
         reducing = [loop for loop in reversed(loops) if box.dst.strides[loop] == 0]
-        swept = max(reducing, key=box.shape.__getitem__, default=None)
+        longest = max(reducing, key=box.shape.__getitem__, default=None)
         length, stride, tag_stride = 1, 1, 0
-        if swept is not None:
-            loops.remove(swept)
-            length, stride, tag_stride = box.shape[swept], box.src.strides[swept], box.tag.strides[swept]
+        if longest is not None:
+            loops.remove(longest)
+            length, stride, tag_stride = box.shape[longest], box.src.strides[longest], box.tag.strides[longest]
         for tile in tiles([box.shape[loop] for loop in loops], limit):
-            cuts = list(zip(loops, tile, strict=True))
-            long = [(loop, cut.stop - cut.start) for loop, cut in cuts if cut.stop - cut.start > 1]
+            slices = list(zip(loops, tile, strict=True))
+            long = [(loop, piece.stop - piece.start) for loop, piece in slices if piece.stop - piece.start > 1]
             src, out, tag = (
                 Walk(
-                    walk.offset + sum(cut.start * walk.strides[loop] for loop, cut in cuts),
+                    walk.offset + sum(piece.start * walk.strides[loop] for loop, piece in slices),
                     tuple(walk.strides[loop] for loop, _ in long),
                 )
                 for walk in (box.src, box.dst, box.tag)
             )
             shape = tuple(extent for _, extent in long)
-            first = box.tag.offset == 0 and not any(cut.start for loop, cut in cuts if loop in reducing)
-            sweep = Sweep(self.kind, self.src.dtype, self.wide, src.offset, shape, src.strides, length, stride)
-            yield Step(sweep, out, tag, tag_stride, first)
+            first = box.tag.offset == 0 and not any(piece.start for loop, piece in slices if loop in reducing)
+            reduce_pass = ReducePass(
+                self.kind, self.src.dtype, self.wide, src.offset, shape, src.strides, length, stride
+            )
+            yield Step(reduce_pass, out, tag, tag_stride, first)
 
 
 @lru_cache(maxsize=1024)
-def _short_part(plan: ReducePlan, limit: int) -> Part | None:
+def _short_part(plan: ReducePlan, limit: int) -> ReducePart | None:
     """Most plans are one part of a few steps, which is worth keeping."""
     parts = list(itertools.islice(plan._parts(limit), 2))
     if len(parts) != 1:
@@ -173,12 +175,12 @@ def _short_part(plan: ReducePlan, limit: int) -> Part | None:
 
 
 @lru_cache(maxsize=1024)
-def single_sweep(plan: ReducePlan) -> Sweep | None:
-    """The sweep that has one state for each output, in their order, where there is such a one."""
+def single_pass(plan: ReducePlan) -> ReducePass | None:
+    """The pass that has one state for each output, in their order, where there is such a one."""
     part = _short_part(plan, max(plan.src.size, 1))
     if part is None or len(steps := tuple(part.steps)) != 1:
         return None
-    return steps[0].sweep if steps[0].gives_whole_outputs(plan.reduced) else None
+    return steps[0].reduce_pass if steps[0].gives_whole_outputs(plan.reduced) else None
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""One handler for each RPC, shared by both doors."""
+"""One handler for each RPC, shared by both transports."""
 
 import logging
 from collections.abc import Callable
@@ -7,20 +7,20 @@ from typing import Any, TypeAlias
 from tensorhold._common.errors import InvalidArgumentError, OutOfMemoryError, TensorholdError, UnavailableError
 from tensorhold._common.protocol import wire
 from tensorhold_server.devices.base import DeviceLostError
-from tensorhold_server.memory import Pins
+from tensorhold_server.memory import References
 from tensorhold_server.process import stopping
 from tensorhold_server.service import downloads, launches, names, operations, updates, upkeep, uploads
-from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.replay import redo
 
-__all__ = ["Call", "Serve", "Store", "redo", "serve"]
+__all__ = ["Call", "Serve", "ServerState", "redo", "serve"]
 
-Serve: TypeAlias = Callable[[Store, wire.Method, Call], wire.Stream]
+Serve: TypeAlias = Callable[[ServerState, wire.Method, Call], wire.Stream]
 
 log = logging.getLogger(__name__)
 
 # A handler returns its response, perhaps serialized, or a wire.Stream of serialized ones.
-_HANDLERS: dict[str, Callable[[Store, Call, Any], Any]] = {
+_HANDLERS: dict[str, Callable[[ServerState, Call, Any], Any]] = {
     "Create": names.create,
     "CopyFromHost": uploads.copy_from_host,
     "CopyToHost": downloads.copy_to_host,
@@ -38,10 +38,10 @@ _HANDLERS: dict[str, Callable[[Store, Call, Any], Any]] = {
 }
 
 
-def serve(store: Store, method: wire.Method, call: Call) -> wire.Stream:
+def serve(store: ServerState, method: wire.Method, call: Call) -> wire.Stream:
     """Run one call. It raises only TensorholdError, and holds no memory by its last response."""
     try:
-        with Pins(store.memory, call.pause) as call.pins:
+        with References(store.memory, call.pause) as call.references:
             if (raw := call.receive()) is None:
                 raise InvalidArgumentError(f"the {method.name} call sent no request")
             if method.uploads:

@@ -1,4 +1,4 @@
-"""What a handler is given: the store, and one call through either door."""
+"""What a handler is given: the store, and one call through either transport."""
 
 import secrets
 import time
@@ -7,39 +7,39 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tensorhold._common.protocol.wire import Bytes
-from tensorhold_server.memory import Memory, Pins
+from tensorhold_server.memory import Allocator, References
 from tensorhold_server.persistence import CommitLog, Entry
 from tensorhold_server.settings import Settings
 from tensorhold_server.store.lifetimes import Lifetimes
 from tensorhold_server.store.registry import Registry
 from tensorhold_server.store.watches import Watches
-from tensorhold_server.user_kernels.workers import Workers
+from tensorhold_server.user_kernels.workers import WorkerPool
 
 
 @dataclass
-class Store:
+class ServerState:
     settings: Settings
-    memory: Memory
+    memory: Allocator
     registry: Registry
     watches: Watches
     lifetimes: Lifetimes
     disk: CommitLog | None = None  # None saves nothing
-    workers: Workers | None = None  # None runs no kernels
+    workers: WorkerPool | None = None  # None runs no kernels
     socket: str = ""
     instance: str = field(default_factory=secrets.token_hex)
 
 
 class Call(ABC):
-    """A door's side of one call. Errors in its methods are UnavailableError: the client has gone."""
+    """A transport's side of one call. Errors in its methods are UnavailableError: the client has gone."""
 
-    __slots__ = ("data", "fds", "owner", "pins", "unsynced")
+    __slots__ = ("data", "fds", "owner", "references", "unsynced")
 
     lends: bool  # whether descriptors can travel
-    pins: Pins
+    references: References
 
     def __init__(self) -> None:
         self.data: Bytes = b""  # the `data` field of the latest request
-        self.fds: list[int] = []  # to go with the next response; the door closes them
+        self.fds: list[int] = []  # to go with the next response; the transport closes them
         self.owner = ""  # of a value that this call made
         self.unsynced: Entry | None = None  # what must be on disk before the call is answered
 
@@ -71,10 +71,10 @@ class Call(ABC):
         """The caller's process, if it sent it."""
         return None
 
-    def reply_early(self, response: bytes, *, patient: bool = False) -> None:
-        """Where the call lends: answer at once. With `patient`, the client may take its time over the next request."""
+    def reply_early(self, response: bytes, *, untimed: bool = False) -> None:
+        """Where the call lends: answer at once. With `untimed`, the client may take its time over the next request."""
         raise NotImplementedError
 
     def await_signal(self) -> None:
-        """Where the call lends: wait until the client hands over a slot of a window."""
+        """Where the call lends: wait until the client hands over a slot of a staging ring."""
         raise NotImplementedError

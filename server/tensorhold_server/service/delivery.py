@@ -1,4 +1,4 @@
-"""How the arrays of a read reach the client: in messages, as a loan, or through a window."""
+"""How the arrays of a read reach the client: in messages, as a loan, or through a staging ring."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -12,8 +12,8 @@ from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Loan
 from tensorhold_server.devices.base import Device, Span
 from tensorhold_server.engine.results import Result
-from tensorhold_server.memory import Buffer, Pins, Pool, loans
-from tensorhold_server.service import windows
+from tensorhold_server.memory import Buffer, Pool, References, loans
+from tensorhold_server.service import staging_rings
 from tensorhold_server.service.call import Call
 
 Item: TypeAlias = Buffer | Result
@@ -28,19 +28,19 @@ def lend(call: Call, heads: list[bytes], buffers: Sequence[Buffer], shared: Coll
 
 
 def deliver(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.Stream:
-    """Send buffers for the client to keep. On the same host it copies large ones out of a loan, or a window."""
+    """Send buffers for the client to keep. On the same host it copies large ones out of a loan, or a staging ring."""
     nbytes = wire.total_bytes(buffers)
     if not call.lends or nbytes <= wire.LEND_ABOVE:
         return wire.stream(heads, _chunks(buffers, {}), nbytes)
     if all(buffer.slab.host is not None for buffer in buffers):
-        return _lending(heads, partial(loans.lend, buffers, call.fds, passing=True))
+        return _lending(heads, partial(loans.lend, buffers, call.fds, temporary=True))
     return _in_pieces(call, heads, buffers, {})
 
 
 def compute_and_deliver(call: Call, heads: list[bytes], items: Sequence[Item]) -> wire.Stream:
     """As `deliver`, where some are yet to be computed. That is done whole where there is room to spare."""
     if len(items) == 1 and not isinstance(only := items[0], Buffer) and only.nbytes <= wire.LEND_ABOVE:
-        only.write(outputs := call.pins.scratch(only.pool, [spec.nbytes for spec in only.specs]))
+        only.write(outputs := call.references.scratch(only.pool, [spec.nbytes for spec in only.specs]))
         return deliver(call, heads, outputs)  # the commonest case, without the cost of the general one
     results: dict[Pool, list[Result]] = {}
     for item in items:
@@ -49,8 +49,8 @@ def compute_and_deliver(call: Call, heads: list[bytes], items: Sequence[Item]) -
     if not all(map(_is_made_whole, results.values())):
         return _in_pieces(call, heads, items, {pool: _scratch_bytes(pool, each) for pool, each in results.items()})
     made = {
-        pool: iter(call.pins.scratch(pool, [spec.nbytes for result in results[pool] for spec in result.specs]))
-        for pool in _host_last(call.pins, results)
+        pool: iter(call.references.scratch(pool, [spec.nbytes for result in results[pool] for spec in result.specs]))
+        for pool in _host_last(call.references, results)
     }
     buffers = []
     for item in items:
@@ -73,32 +73,32 @@ def _scratch_bytes(pool: Pool, results: Sequence[Result]) -> int:
     return max(piece, *(result.least_scratch for result in results))
 
 
-def _host_last(pins: Pins, pools: Collection[Pool]) -> Collection[Pool]:
+def _host_last(references: References, pools: Collection[Pool]) -> Collection[Pool]:
     """All readers take scratch memory in this order, so that none waits for one that waits for it."""
     if len(pools) < 2:
         return pools
-    return sorted(pools, key=lambda pool: (pool is pins.memory.host, pool.device.name))
+    return sorted(pools, key=lambda pool: (pool is references.memory.host, pool.device.name))
 
 
 def _in_pieces(call: Call, heads: list[bytes], items: Sequence[Item], needs: Mapping[Pool, int]) -> wire.Stream:
     """`needs` is the size of the scratch buffer on each device that has results to compute."""
-    pins, host, nbytes = call.pins, call.pins.memory.host, wire.total_bytes(items)
+    references, host, nbytes = call.references, call.references.memory.host, wire.total_bytes(items)
     sizes = {pool: [need] for pool, need in needs.items()}
     if call.lends:
-        window = windows.plan(nbytes, host)
-        sizes.setdefault(host, []).append(window.nbytes)
-    taken = {pool: pins.scratch(pool, sizes[pool]) for pool in _host_last(pins, sizes)}
+        ring = staging_rings.plan(nbytes, host)
+        sizes.setdefault(host, []).append(ring.nbytes)
+    taken = {pool: references.scratch(pool, sizes[pool]) for pool in _host_last(references, sizes)}
     scratch = {pool: taken[pool][0] for pool in needs}
     if not call.lends:
         return wire.stream(heads, _chunks(items, scratch), nbytes)
 
-    def through_the_window() -> wire.Stream:
+    def through_the_ring() -> wire.Stream:
         yield from heads[:-1]
         offer, devices = partial(_with_loan, heads[-1]), {item.device for item in items}
-        _fill(window.turns(call, taken[host][-1], devices, offer, filling=True), _spans(items, scratch))
+        _fill(ring.slots(call, taken[host][-1], devices, offer, filling=True), _spans(items, scratch))
         return b""
 
-    return through_the_window()
+    return through_the_ring()
 
 
 def _spans(items: Iterable[Item], scratch: Mapping[Pool, Buffer]) -> Iterator[tuple[Device, Span]]:

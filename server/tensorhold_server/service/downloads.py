@@ -12,10 +12,10 @@ from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers, results
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Buffer, Memory, Pins, Pool
+from tensorhold_server.memory import Allocator, Buffer, Pool, References
 from tensorhold_server.plan.reduce import ReducePlan
 from tensorhold_server.service import delivery, reads, writes
-from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.fields import Ref, check_batch, parse_ref
 from tensorhold_server.store.registry import Group, check_version, require
 from tensorhold_server.store.value import Value
@@ -23,7 +23,7 @@ from tensorhold_server.store.value import Value
 _Found: TypeAlias = list[tuple[str, bool, Value]]  # each name, whether its diff is meant, and its value
 
 
-def copy_to_host(store: Store, call: Call, request: pb.CopyToHostRequest) -> wire.Stream:
+def copy_to_host(store: ServerState, call: Call, request: pb.CopyToHostRequest) -> wire.Stream:
     form = request.WhichOneof("form")
     lending = form == "view" and call.lends and not request.view.copy
     if form == "view" and request.dtype:
@@ -39,7 +39,7 @@ def copy_to_host(store: Store, call: Call, request: pb.CopyToHostRequest) -> wir
         spec, item = value.spec, value.buffer(diff)
         if item is None or converts or (spec.layout and spec.layout.split and not form):
             with attempt("read", name):
-                spec, result = _converted(call.pins, value, item, request)
+                spec, result = _converted(call.references, value, item, request)
             items.append(result)
             computed = name
         else:
@@ -51,14 +51,14 @@ def copy_to_host(store: Store, call: Call, request: pb.CopyToHostRequest) -> wir
         return delivery.compute_and_deliver(call, _paged(parts), items)
 
 
-def reduced(store: Store, call: Call, ref: Ref, planned: Callable[[Spec], ReducePlan]) -> wire.Stream:
-    with Pins(store.memory) as both:  # only the part that is reduced stays pinned
+def reduced(store: ServerState, call: Call, ref: Ref, planned: Callable[[Spec], ReducePlan]) -> wire.Stream:
+    with References(store.memory) as both:  # only the part that is reduced stays referenced
         value = reads.current(store, both, ref)
         plan = planned(value.spec)
         if (buffer := value.buffer(ref.diff)) is None and value.spec.size:
             result = results.of_zeros(store.memory.host, plan)
         else:
-            call.pins.add((buffer := buffer or value.data,))
+            call.references.add((buffer := buffer or value.data,))
             result = results.Reduced(buffer, plan)
     head = reads.tensor_head(ref.name, value) + b"".join(map(reads.array_head, plan.results))
     return delivery.compute_and_deliver(call, [head], [result])
@@ -71,10 +71,10 @@ def _views(call: Call, parts: list[bytes], found: _Found, view: pb.CopyToHostReq
     for name, diff, value in found:
         buffer = value.data
         if buffer.pool not in homes:
-            homes[buffer.pool] = _view_pool(call.pins.memory, buffer.pool, view)
+            homes[buffer.pool] = _view_pool(call.references.memory, buffer.pool, view)
         if diff or homes[buffer.pool] is not buffer.pool:
             with attempt("view", name):
-                buffer = _viewed(call.pins, value, diff, homes[buffer.pool])
+                buffer = _viewed(call.references, value, diff, homes[buffer.pool])
         if value.live:
             live.add(buffer)
         parts.append(reads.tensor_head(name, value) + reads.array_head(value.spec))
@@ -91,7 +91,7 @@ def _paged(parts: list[bytes]) -> list[bytes]:
     return parts if len(parts) == 1 else list(map(b"".join, wire.pages(parts, len)))
 
 
-def _snapshot(store: Store, call: Call, request: pb.CopyToHostRequest, lending: bool) -> tuple[_Found, int]:
+def _snapshot(store: ServerState, call: Call, request: pb.CopyToHostRequest, lending: bool) -> tuple[_Found, int]:
     """What was asked for, and for a prefix, its version."""
     prefix = request.prefix if request.HasField("prefix") else None
     asked = request.tensors
@@ -106,7 +106,7 @@ def _snapshot(store: Store, call: Call, request: pb.CopyToHostRequest, lending: 
         newer = partial(_newer, store, call, names, prefix, request.wait.newer_than)
         group = reads.wait_for(store, call, names if prefix is None else [prefix], request.wait, newer)
     else:
-        group = store.registry.group_snapshot(call.pins, names, prefix)
+        group = store.registry.group_snapshot(call.references, names, prefix)
     if request.HasField("if_version"):
         check_version(group.version, request.if_version)
     if prefix is not None:
@@ -115,24 +115,24 @@ def _snapshot(store: Store, call: Call, request: pb.CopyToHostRequest, lending: 
     return [(name, diff, require(group.values.get(name), name, version)) for name, diff, version in refs], 0
 
 
-def _newer(store: Store, call: Call, names: list[str], prefix: str | None, version: int) -> Group | None:
-    with Pins(store.memory) as pins:  # so that a waiter holds nothing
-        group = store.registry.group_snapshot(pins, names, prefix)
+def _newer(store: ServerState, call: Call, names: list[str], prefix: str | None, version: int) -> Group | None:
+    with References(store.memory) as references:  # so that a waiter holds nothing
+        group = store.registry.group_snapshot(references, names, prefix)
         if group.version <= version or not all(name in group.values for name in names):
             return None
-        call.pins.add([buffer for value in group.values.values() for buffer in value.buffers])
+        call.references.add([buffer for value in group.values.values() for buffer in value.buffers])
         return group
 
 
 def _converted(
-    pins: Pins, value: Value, buffer: Buffer | None, request: pb.CopyToHostRequest
+    references: References, value: Value, buffer: Buffer | None, request: pb.CopyToHostRequest
 ) -> tuple[Spec, delivery.Item]:
     """The form that the request asks for, of one of the value's buffers. None is an unwritten diff."""
     spec = value.spec
     dtype = parse_dtype(request.dtype, 1) if request.dtype else spec.dtype
     numbers.check_cast(spec.dtype, dtype)
     if buffer is None and dtype != spec.dtype and spec.dtype.name == "float8_e8m0fnu":  # its bytes of zero are not 0
-        buffer = reads.operand_of(pins, value, True).buffer
+        buffer = reads.operand_of(references, value, True).buffer
     if request.HasField("index"):
         picked = select(spec.shape, parse_index_message(request.index, spec))
         wanted = make_spec(dtype, picked.shape)
@@ -144,7 +144,7 @@ def _converted(
     else:
         wanted = (spec.with_layout(request.layout) if request.layout else spec.logical()).with_dtype(dtype)
     if buffer is None:
-        return wanted, results.Filled(pins.memory.host, (wanted,))
+        return wanted, results.Filled(references.memory.host, (wanted,))
     return wanted, buffer if wanted == spec else results.Reordered(Operand(spec, buffer), wanted)
 
 
@@ -152,17 +152,19 @@ def _is_all_in_order(picked: Selection, spec: Spec) -> bool:
     return picked.rows is None and picked.ranges == tuple(map(range, spec.storage_shape))
 
 
-def _viewed(pins: Pins, value: Value, diff: bool, pool: Pool) -> Buffer:
+def _viewed(references: References, value: Value, diff: bool, pool: Pool) -> Buffer:
     if value.live and pool is not value.data.pool:
         raise FailedPreconditionError(
             f"it is live on {value.data.device.name}, and a view on {pool.device.name} would be a copy that "
             "misses later writes. Use copy_to_host, view it on its own device, or make it with device='cpu'"
         )
     buffer = value.buffer(diff)
-    return moves.zeros(pins, pool, value.spec.nbytes) if buffer is None else moves.mirror(pins, buffer, pool)
+    return (
+        moves.zeros(references, pool, value.spec.nbytes) if buffer is None else moves.mirror(references, buffer, pool)
+    )
 
 
-def _view_pool(memory: Memory, home: Pool, view: pb.CopyToHostRequest.View) -> Pool:
+def _view_pool(memory: Allocator, home: Pool, view: pb.CopyToHostRequest.View) -> Pool:
     if view.device:
         return reads.lending_pool(memory, view.device)
     if not view.on_gpu:

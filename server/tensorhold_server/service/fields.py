@@ -54,7 +54,7 @@ def parse_attributes(call: Call, parent: Any) -> Attributes:
 
 
 def result_name(target: pb.Target) -> str:
-    """An unlisted name is only for a result that will go by itself."""
+    """A nameless result must be one that will go by itself."""
     if target.attributes.owner or target.attributes.HasField("ttl_seconds"):
         check_name(target.name.removeprefix(NAMELESS))
         return target.name

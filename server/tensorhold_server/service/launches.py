@@ -12,10 +12,10 @@ from tensorhold._common.tensor.dtypes import BOOL, UINT8
 from tensorhold.v1 import kernel_pb2 as pb
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Buffer, Memory, Pins, Pool
+from tensorhold_server.memory import Allocator, Buffer, Pool, References
 from tensorhold_server.plan.map import plan_reorder
 from tensorhold_server.service import reads, writes
-from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.fields import Ref, first_page, parse_ref
 from tensorhold_server.store.registry import require
 from tensorhold_server.store.value import Value
@@ -23,7 +23,7 @@ from tensorhold_server.user_kernels.job import Argument, Definition, Job, Outcom
 from tensorhold_server.user_kernels.staging import Slot, staged
 
 
-class _Part(NamedTuple):
+class _TensorPart(NamedTuple):
     """A tensor's data or its diff, to read or to write. Mentions of the same part share one pointer."""
 
     name: str
@@ -34,8 +34,8 @@ class _Part(NamedTuple):
 class _Arguments:
     def __init__(self, request: pb.LaunchRequest) -> None:
         self.mentions: list[tuple[int, Ref]] = []  # of tensors, with their parameters' positions
-        self.parts: dict[_Part, int] = {}  # and their regions' numbers
-        self.kept: set[_Part] = set()  # those whose contents the kernel sees
+        self.parts: dict[_TensorPart, int] = {}  # and their regions' numbers
+        self.kept: set[_TensorPart] = set()  # those whose contents the kernel sees
         parameters = request.kernel.parameters
         if len(request.arguments) != len(parameters):
             raise InvalidArgumentError(f"it takes {len(parameters)} arguments, not {len(request.arguments)}")
@@ -62,13 +62,13 @@ class _Arguments:
 
     def _region(self, position: int, kind: int, ref: Ref) -> int:
         self.mentions.append((position, ref))
-        part = _Part(ref.name, ref.diff, kind != IN)
+        part = _TensorPart(ref.name, ref.diff, kind != IN)
         if kind != OUT:
             self.kept.add(part)
         return self.parts.setdefault(part, len(self.parts))
 
 
-def launch(store: Store, call: Call, request: pb.LaunchRequest) -> pb.LaunchResponse:
+def launch(store: ServerState, call: Call, request: pb.LaunchRequest) -> pb.LaunchResponse:
     kernel, only_compile = request.kernel, not request.global_size and not request.arguments
     with attempt("compile" if only_compile else "launch", kernel.name):
         if store.workers is None:
@@ -81,31 +81,31 @@ def launch(store: Store, call: Call, request: pb.LaunchRequest) -> pb.LaunchResp
             return pb.LaunchResponse(lists=_compile(store, call, kernel, _likely_pool(store.memory, kernel)).lists)
         launches.check_range(request)
         arguments = _Arguments(request)
-        with store.registry.claim({part.name for part in arguments.parts if part.written}, None, call) as claim:
+        with store.registry.write_lock({part.name for part in arguments.parts if part.written}, None, call) as lock:
             values, pool = _resolve(store, call, request, arguments)
             if 0 in request.global_size:
                 outcome = _compile(store, call, kernel, pool)
             else:
                 outcome, results = _run(store, call, request, arguments, values, pool)
-                writes.confirm_live(store, call, claim, [values[part.name] for part in results])
-                changes = _successors(call.pins, values, results)
-                writes.commit(store, call, claim, changes)
+                writes.confirm_live(store, call, lock, [values[part.name] for part in results])
+                changes = _successors(call.references, values, results)
+                writes.commit(store, call, lock, changes)
                 values |= changes
     tensors = first_page(values)
     return pb.LaunchResponse(tensors=tensors, elapsed_seconds=outcome.elapsed, lists=outcome.lists)
 
 
-def _likely_pool(memory: Memory, kernel: pb.Kernel) -> Pool:
+def _likely_pool(memory: Allocator, kernel: pb.Kernel) -> Pool:
     """Where no tensor says which dialect the source is in."""
     is_cuda = "__global__" in kernel.source
     return next((pool for name, pool in memory.pools.items() if name.startswith("cuda") == is_cuda), memory.default)
 
 
 def _resolve(
-    store: Store, call: Call, request: pb.LaunchRequest, arguments: _Arguments
+    store: ServerState, call: Call, request: pb.LaunchRequest, arguments: _Arguments
 ) -> tuple[dict[str, Value], Pool]:
-    """The tensors at one moment, pinned and checked, and their device."""
-    values = store.registry.snapshot(call.pins, dict.fromkeys(part.name for part in arguments.parts))
+    """The tensors at one moment, referenced and checked, and their device."""
+    values = store.registry.snapshot(call.references, dict.fromkeys(part.name for part in arguments.parts))
     for position, ref in arguments.mentions:
         value = require(values.get(ref.name), ref.name, ref.if_version)
         wanted = parse_dtype(request.kernel.parameters[position].dtype)
@@ -115,47 +115,54 @@ def _resolve(
     return values, pools.pop()
 
 
-def _compile(store: Store, call: Call, kernel: pb.Kernel, pool: Pool) -> Outcome:
+def _compile(store: ServerState, call: Call, kernel: pb.Kernel, pool: Pool) -> Outcome:
     assert store.workers is not None
     check = _watch(store, call)
-    with store.workers.hired(pool.device.name, check) as worker:
+    with store.workers.acquire(pool.device.name, check) as worker:
         return worker.run(Job(_definition(kernel), [], [], [], [], []), (), check)
 
 
 def _run(
-    store: Store, call: Call, request: pb.LaunchRequest, arguments: _Arguments, values: Mapping[str, Value], pool: Pool
-) -> tuple[Outcome, dict[_Part, Buffer]]:
+    store: ServerState,
+    call: Call,
+    request: pb.LaunchRequest,
+    arguments: _Arguments,
+    values: Mapping[str, Value],
+    pool: Pool,
+) -> tuple[Outcome, dict[_TensorPart, Buffer]]:
     assert store.workers is not None
-    slots: dict[_Part, Slot] = {}
+    slots: dict[_TensorPart, Slot] = {}
     for part in arguments.parts:
         value = values[part.name]
         buffer, nbytes = value.buffer(part.diff), value.spec.nbytes
-        result = call.pins.allocate(pool, nbytes, passing=value.live and bool(buffer)) if part.written else None
+        result = call.references.allocate(pool, nbytes, temporary=value.live and bool(buffer)) if part.written else None
         slots[part] = Slot(nbytes, buffer if part in arguments.kept else None, result)
     sizes = map(list, (request.global_size, request.local_size, request.offset))
     check = _watch(store, call)
     with (
-        store.workers.hired(pool.device.name, check) as worker,
-        staged(call.pins, pool, list(slots.values()), worker.trays) as (regions, fds),
+        store.workers.acquire(pool.device.name, check) as worker,
+        staged(call.references, pool, list(slots.values()), worker.staging_slabs) as (regions, fds),
     ):
         job = Job(_definition(request.kernel), arguments.values, regions, *sizes)
         outcome = worker.run(job, fds, check)
     return outcome, {part: slot.result for part, slot in slots.items() if slot.result}
 
 
-def _successors(pins: Pins, values: Mapping[str, Value], results: Mapping[_Part, Buffer]) -> dict[str, Value]:
+def _successors(
+    references: References, values: Mapping[str, Value], results: Mapping[_TensorPart, Buffer]
+) -> dict[str, Value]:
     """Commit straight after, since live tensors are written here."""
     for part, result in results.items():
         spec = values[part.name].spec
         if spec.dtype == BOOL:  # a kernel may store any byte for true
             result.device.map(plan_reorder(spec.with_dtype(UINT8), spec, None, None, None), result, result)
-        moves.clear_padding(pins, Operand(spec, result))
+        moves.clear_padding(references, Operand(spec, result))
     changes: dict[str, Value] = {}
     for part, result in results.items():
         value = changes.get(part.name, values[part.name])
         if value.live and (buffer := value.buffer(part.diff)):
             moves.copy_bytes(result, buffer)
-            pins.memory.written(buffer)
+            references.memory.written(buffer)
         else:
             buffer = result
         changes[part.name] = writes.with_buffer(value, part.diff, buffer)
@@ -172,7 +179,7 @@ def _definition(kernel: pb.Kernel) -> Definition:
     return Definition(kernel.source.removeprefix("\N{BYTE ORDER MARK}"), kernel.name, signature)
 
 
-def _watch(store: Store, call: Call) -> Callable[[], None]:
+def _watch(store: ServerState, call: Call) -> Callable[[], None]:
     """A check that raises once the client has gone or the server is stopping."""
     armed = False
 

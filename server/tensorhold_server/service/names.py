@@ -8,15 +8,15 @@ from tensorhold._common.protocol.messages import check_name, if_version, parse_s
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves
 from tensorhold_server.service import fields, reads, writes
-from tensorhold_server.service.call import Call, Store
-from tensorhold_server.store.registry import ONE_NAME, Claim, check_version, require
+from tensorhold_server.service.call import Call, ServerState
+from tensorhold_server.store.registry import ONE_NAME, WriteLock, check_version, require
 from tensorhold_server.store.value import Value
-from tensorhold_server.store.watches import Event
+from tensorhold_server.store.watches import CommitEvent
 
 _PAGE_TENSORS = 2000
 
 
-def create(store: Store, call: Call, request: pb.CreateRequest) -> pb.CreateResponse:
+def create(store: ServerState, call: Call, request: pb.CreateRequest) -> pb.CreateResponse:
     with attempt("create", request.name):
         name, spec, pool = (
             check_name(request.name),
@@ -24,23 +24,23 @@ def create(store: Store, call: Call, request: pb.CreateRequest) -> pb.CreateResp
             store.memory.pool(request.device),
         )
         fields.parse_attributes(call, request)  # refuse bad ones before the work
-        with store.registry.claim((name,), None, call) as claim:
-            value = claim.get(name)
+        with store.registry.write_lock((name,), None, call) as lock:
+            value = lock.get(name)
             if value is None:
-                data = moves.zeros(call.pins, pool, spec.nbytes)
+                data = moves.zeros(call.references, pool, spec.nbytes)
                 value = Value(spec, data, None, fields.parse_attributes(call, request), request.live)
-                writes.commit(store, call, claim, {name: value}, (data,))
+                writes.commit(store, call, lock, {name: value}, (data,))
             elif not request.exist_ok:
                 raise AlreadyExistsError("it exists. Pass exist_ok=True to use it, or put to replace it")
             elif (value.spec, value.live) != (spec, request.live) or (request.device and value.data.pool is not pool):
                 found = f"{'live ' * value.live}{value.spec} on {value.data.device.name}"
                 raise AlreadyExistsError(f"it exists as {found}, which is not what was asked for")
             elif value.attributes.persists:
-                writes.commit(store, call, claim, {})  # whoever made it may still be waiting for the disk
+                writes.commit(store, call, lock, {})  # whoever made it may still be waiting for the disk
     return pb.CreateResponse(tensor=fields.describe(name, value))
 
 
-def commit(store: Store, call: Call, request: pb.CommitRequest) -> pb.CommitResponse:
+def commit(store: ServerState, call: Call, request: pb.CommitRequest) -> pb.CommitResponse:
     fields.check_batch(len(request.copies) + len(request.deletes))
     prefix = request.delete_prefix if request.HasField("delete_prefix") else None
     if prefix is not None:
@@ -48,14 +48,14 @@ def commit(store: Store, call: Call, request: pb.CommitRequest) -> pb.CommitResp
     deletes = [fields.parse_ref(ref) for ref in request.deletes]
     names = {ref.name for ref in deletes}
     names.update(name for copy in request.copies for name in (copy.source.name, copy.into.name))
-    with store.registry.claim(names, prefix, call) as claim:
-        doomed = {} if prefix is None else claim.group()
+    with store.registry.write_lock(names, prefix, call) as lock:
+        doomed = {} if prefix is None else lock.group()
         for ref in deletes:
             with attempt("delete", ref.name):
                 if ref.diff:
                     raise InvalidArgumentError("a diff goes with its tensor. Fill it with 0 instead")
-                if claim.get(ref.name) or not request.missing_ok:
-                    doomed[ref.name] = require(claim.get(ref.name), ref.name, ref.if_version)
+                if lock.get(ref.name) or not request.missing_ok:
+                    doomed[ref.name] = require(lock.get(ref.name), ref.name, ref.if_version)
         if (required := if_version(request)) is not None:
             check_version(store.registry.group([ref.name for ref in deletes], prefix).version, required)
         written: dict[str, Value] = {}
@@ -63,19 +63,19 @@ def commit(store: Store, call: Call, request: pb.CommitRequest) -> pb.CommitResp
             with attempt("rename" if copy.rename else "copy", copy.source.name):
                 if copy.into.name in written:
                     raise InvalidArgumentError(f"the commit writes {quote(copy.into.name)} twice")
-                written[check_name(copy.into.name)] = _copied(call, claim, copy)
+                written[check_name(copy.into.name)] = _copied(call, lock, copy)
         moved = [copy.source.name for copy in request.copies if copy.rename]
         if len(set(moved)) < len(moved):
             raise InvalidArgumentError("the commit renames one tensor twice")
-        version = writes.commit(store, call, claim, {**dict.fromkeys([*doomed, *moved]), **written})
+        version = writes.commit(store, call, lock, {**dict.fromkeys([*doomed, *moved]), **written})
     tensor = fields.describe(*written.popitem()) if len(written) == 1 else None
     return pb.CommitResponse(version=version, tensor=tensor, deleted=len(doomed))
 
 
-def _copied(call: Call, claim: Claim, copy: pb.CommitRequest.Copy) -> Value:
+def _copied(call: Call, lock: WriteLock, copy: pb.CommitRequest.Copy) -> Value:
     ref = fields.parse_ref(copy.source)
-    source = writes.claimed(call.pins, claim, ref)
-    claim.get(copy.into.name, if_version(copy.into))
+    source = writes.locked_value(call.references, lock, ref)
+    lock.get(copy.into.name, if_version(copy.into))
     if ref.diff:
         raise InvalidArgumentError("a diff is copied by Reorder, and not renamed")
     if copy.into.name == ref.name and (copy.rename or source.live):
@@ -84,7 +84,7 @@ def _copied(call: Call, claim: Claim, copy: pb.CommitRequest.Copy) -> Value:
         return Value(source.spec, source.data, source.diff, source.attributes, source.live)
     data, diff = source.data, source.diff
     if source.live:
-        data, diff = moves.clone(call.pins, data), diff and moves.clone(call.pins, diff)
+        data, diff = moves.clone(call.references, data), diff and moves.clone(call.references, diff)
     attributes = fields.parse_attributes(call, copy.into)
     return Value(
         source.spec,
@@ -94,7 +94,7 @@ def _copied(call: Call, claim: Claim, copy: pb.CommitRequest.Copy) -> Value:
     )
 
 
-def list_tensors(store: Store, call: Call, request: pb.ListRequest) -> pb.ListResponse:
+def list_tensors(store: ServerState, call: Call, request: pb.ListRequest) -> pb.ListResponse:
     if request.HasField("tensor"):
         ref = fields.parse_ref(request.tensor)
 
@@ -115,7 +115,7 @@ def list_tensors(store: Store, call: Call, request: pb.ListRequest) -> pb.ListRe
     return pb.ListResponse(tensors=page, next_page_token=page[-1].name if len(page) < len(found) else "")
 
 
-def watch(store: Store, call: Call, request: pb.WatchRequest) -> wire.Stream:
+def watch(store: ServerState, call: Call, request: pb.WatchRequest) -> wire.Stream:
     prefix = request.prefix
     seen = request.since if request.HasField("since") else store.registry.version
     with store.watches.subscribe([prefix], call.waker(), seen) as subscription:
@@ -126,7 +126,7 @@ def watch(store: Store, call: Call, request: pb.WatchRequest) -> wire.Stream:
             if horizon > seen:
                 values, version = store.registry.page(prefix)
                 changed = [name for name, value in values.items() if value.version > seen]
-                yield from _responses(Event(version, changed, []), lost=True)
+                yield from _responses(CommitEvent(version, changed, []), lost=True)
                 seen = version
             elif event is None:
                 reads.sleep(store, call)
@@ -136,10 +136,10 @@ def watch(store: Store, call: Call, request: pb.WatchRequest) -> wire.Stream:
                     [name for name in names if name.startswith(prefix)] for names in (event.changed, event.deleted)
                 )
                 if changed or deleted:
-                    yield from _responses(Event(seen, changed, deleted))
+                    yield from _responses(CommitEvent(seen, changed, deleted))
 
 
-def _responses(event: Event, lost: bool = False) -> Iterator[bytes]:
+def _responses(event: CommitEvent, lost: bool = False) -> Iterator[bytes]:
     names = [(name, False) for name in event.changed] + [(name, True) for name in event.deleted]
     pages = list(wire.pages(names, lambda item: 4 * len(item[0]) + 4))
     for page in pages:

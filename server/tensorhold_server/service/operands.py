@@ -10,11 +10,11 @@ from tensorhold._common.tensor.index import Index
 from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Pins
+from tensorhold_server.memory import References
 from tensorhold_server.service.upload_stream import HostArray
 
 
-def as_declared(pins: Pins, source: Operand, array: HostArray, like: Spec | None = None) -> Operand:
+def as_declared(references: References, source: Operand, array: HostArray, like: Spec | None = None) -> Operand:
     """A stored source, in the layout that its declaration gives."""
     if not (array.layout or array.shape):
         return source
@@ -22,28 +22,28 @@ def as_declared(pins: Pins, source: Operand, array: HostArray, like: Spec | None
     with suppress(InvalidArgumentError):  # it has no layout, or other letters
         reordered = source.spec.with_layout(array.layout)
     if reordered is not None:
-        return moves.reorder(pins, source, reordered, passing=True)
-    plain, buffer = logical(pins, source)
+        return moves.reorder(references, source, reordered, temporary=True)
+    plain, buffer = logical(references, source)
     spec = array._replace(plain=plain).spec(like)
     if spec.split_axis is not None:  # what becomes padding must be zeroed, and not in the source
-        buffer = moves.clone(pins, buffer, passing=True)
-        moves.clear_padding(pins, Operand(spec, buffer))
+        buffer = moves.clone(references, buffer, temporary=True)
+        moves.clear_padding(references, Operand(spec, buffer))
     return Operand(spec, buffer)
 
 
-def logical(pins: Pins, operand: Operand) -> Operand:
+def logical(references: References, operand: Operand) -> Operand:
     """Without its letters and blocks. Only blocks take a copy."""
     spec = operand.spec.logical()
     if operand.spec.split_axis is None:
         return Operand(spec, operand.buffer)
-    return moves.reorder(pins, operand, spec, passing=True)
+    return moves.reorder(references, operand, spec, temporary=True)
 
 
 def same_letters(one: Spec, other: Spec) -> bool:
     return one.layout is not None and other.layout is not None and set(one.layout.axes) == set(other.layout.axes)
 
 
-def matched(pins: Pins, operand: Operand, tensor: Spec, index: Index | None) -> Operand:
+def matched(references: References, operand: Operand, tensor: Spec, index: Index | None) -> Operand:
     """The operand with its axes where `tensor[index]` has the same letters, if that has them all."""
     spec = operand.spec
     if spec.layout is None or tensor.layout is None:
@@ -57,7 +57,7 @@ def matched(pins: Pins, operand: Operand, tensor: Spec, index: Index | None) -> 
         return operand
     order = "".join(spare + [letter for letter in letters if letter in extents])
     if order != str(spec.layout):
-        operand = moves.reorder(pins, operand, spec.with_layout(order), passing=True)
+        operand = moves.reorder(references, operand, spec.with_layout(order), temporary=True)
     return Operand(make_spec(spec.dtype, tuple(extents.get(letter, 1) for letter in letters)), operand.buffer)
 
 

@@ -16,48 +16,50 @@ from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Pins, Pool
+from tensorhold_server.memory import Pool, References
 from tensorhold_server.plan.reduce import ReducePlan, plan_reduce
 from tensorhold_server.service import downloads, writes
-from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.fields import describe, parse_axes, parse_ref
-from tensorhold_server.store.registry import Claim
+from tensorhold_server.store.registry import WriteLock
 from tensorhold_server.store.value import Value
 
 Transform: TypeAlias = pb.ReshapeRequest | pb.ReorderRequest
 FindPool: TypeAlias = Callable[[str], Pool]
 
 
-def reshape(store: Store, call: Call, request: pb.ReshapeRequest) -> pb.ReshapeResponse:
+def reshape(store: ServerState, call: Call, request: pb.ReshapeRequest) -> pb.ReshapeResponse:
     with attempt("resize" if request.resize else "reshape", request.tensor.name):
         return pb.ReshapeResponse(tensor=_transform(store, call, request))
 
 
-def reorder(store: Store, call: Call, request: pb.ReorderRequest) -> pb.ReorderResponse:
+def reorder(store: ServerState, call: Call, request: pb.ReorderRequest) -> pb.ReorderResponse:
     with attempt("reorder", request.tensor.name):
         return pb.ReorderResponse(tensor=_transform(store, call, request))
 
 
-def _transform(store: Store, call: Call, request: Transform) -> TensorInfo:
-    ref, pins = parse_ref(request.tensor), call.pins
+def _transform(store: ServerState, call: Call, request: Transform) -> TensorInfo:
+    ref, references = parse_ref(request.tensor), call.references
     if request.HasField("into"):
         return writes.derive(
-            store, call, ref, request.into, partial(new_form, pins, request, store.memory.pool), request
+            store, call, ref, request.into, partial(new_form, references, request, store.memory.pool), request
         )
     if not request.in_place:
         raise InvalidArgumentError("the request sets neither `into` nor `in_place`")
     if ref.diff:
         raise InvalidArgumentError("a diff follows its tensor's spec: change the tensor instead")
-    with writes.claim_to_rewrite(store, call, ref) as claim:
+    with writes.lock_to_rewrite(store, call, ref) as lock:
         started = time.perf_counter()
-        value = transformed(pins, request, store.memory.pool, claim, writes.claimed(pins, claim, ref))
-        writes.commit_result(store, call, claim, value, request, time.perf_counter() - started)
+        value = transformed(references, request, store.memory.pool, lock, writes.locked_value(references, lock, ref))
+        writes.commit_result(store, call, lock, value, request, time.perf_counter() - started)
     return describe(ref.name, value)
 
 
-def transformed(pins: Pins, request: Transform, find_pool: FindPool, claim: Claim, value: Value) -> Value:
+def transformed(
+    references: References, request: Transform, find_pool: FindPool, lock: WriteLock, value: Value
+) -> Value:
     """The successor that a request in place gives. It depends on nothing but these arguments."""
-    make = partial(new_form, pins, request, find_pool, claim=None if value.live else claim)
+    make = partial(new_form, references, request, find_pool, lock=None if value.live else lock)
     spec, data = make(Operand(value.spec, value.data))
     if value.live and data is not value.data:
         raise FailedPreconditionError("it is live, so its storage never moves. Ask for a new tensor instead")
@@ -65,19 +67,26 @@ def transformed(pins: Pins, request: Transform, find_pool: FindPool, claim: Clai
 
 
 def new_form(
-    pins: Pins, request: Transform, find_pool: FindPool, src: Operand, is_diff: bool = False, claim: Claim | None = None
+    references: References,
+    request: Transform,
+    find_pool: FindPool,
+    src: Operand,
+    is_diff: bool = False,
+    lock: WriteLock | None = None,
 ) -> Operand:
-    """A diff follows its tensor. With a claim, the result replaces the operand, and may take over its memory."""
+    """A diff follows its tensor. With a write lock, the result replaces the operand, and may take over its memory."""
     if isinstance(request, pb.ReorderRequest):
-        return _reorder(pins, request, src, find_pool(request.device) if request.device else src.buffer.pool, is_diff)
+        return _reorder(
+            references, request, src, find_pool(request.device) if request.device else src.buffer.pool, is_diff
+        )
     spec = _reshaped(src.spec, tuple(request.shape), request.layout, request.resize)
     if spec == src.spec or (spec.size == src.spec.size and src.spec.split_axis is None):
         return Operand(spec, src.buffer)
-    resized = partial(moves.resized, pins, src, spec)
-    if claim is None or not moves.is_prefix(src.spec, spec):
+    resized = partial(moves.resized, references, src, spec)
+    if lock is None or not moves.is_prefix(src.spec, spec):
         return Operand(spec, resized())
-    buffer = writes.seized_or_copied(pins, claim, request.tensor.name, src.buffer, resized)
-    return Operand(spec, pins.prefix(buffer, spec.nbytes) if buffer is src.buffer else buffer)
+    buffer = writes.exclusive_or_copied(references, lock, request.tensor.name, src.buffer, resized)
+    return Operand(spec, references.prefix(buffer, spec.nbytes) if buffer is src.buffer else buffer)
 
 
 def _reshaped(spec: Spec, shape: Shape, layout: str, resize: bool) -> Spec:
@@ -100,7 +109,7 @@ def _reshaped(spec: Spec, shape: Shape, layout: str, resize: bool) -> Spec:
     return result
 
 
-def _reorder(pins: Pins, request: pb.ReorderRequest, src: Operand, pool: Pool, is_diff: bool) -> Operand:
+def _reorder(references: References, request: pb.ReorderRequest, src: Operand, pool: Pool, is_diff: bool) -> Operand:
     spec, order = src.spec, None
     if request.HasField("axes"):
         order = parse_axes(spec, request.axes)
@@ -113,8 +122,8 @@ def _reorder(pins: Pins, request: pb.ReorderRequest, src: Operand, pool: Pool, i
         raise InvalidArgumentError(f"it holds {spec.dtype}, so scale and bias need a dtype, such as 'float32'")
     channel_axis(src.spec, len(request.scale), len(request.bias))  # before parsing what may be millions
     scale, bias = ([] if is_diff else list(map(parse_scalar, each)) for each in (request.scale, request.bias))
-    affine, channel = numbers.for_reorder(pins, src, spec.dtype, scale, bias)
-    return moves.reorder(pins, src, spec, pool, order=order, affine=affine, channel=channel)
+    affine, channel = numbers.for_reorder(references, src, spec.dtype, scale, bias)
+    return moves.reorder(references, src, spec, pool, order=order, affine=affine, channel=channel)
 
 
 def _permuted(spec: Spec, order: Shape) -> Spec:
@@ -124,7 +133,7 @@ def _permuted(spec: Spec, order: Shape) -> Spec:
     return make_spec(spec.dtype, tuple(spec.shape[axis] for axis in order), layout)
 
 
-def reduce(store: Store, call: Call, request: pb.ReduceRequest) -> wire.Stream:
+def reduce(store: ServerState, call: Call, request: pb.ReduceRequest) -> wire.Stream:
     ref = parse_ref(request.tensor)
 
     def planned(spec: Spec) -> ReducePlan:
@@ -138,7 +147,7 @@ def reduce(store: Store, call: Call, request: pb.ReduceRequest) -> wire.Stream:
     def make(src: Operand) -> Operand:
         if request.op == pb.REDUCE_OP_STATS:
             raise InvalidArgumentError("stats gives six arrays, which one name cannot hold")
-        return moves.reduce(call.pins, src.buffer, planned(src.spec))[0]
+        return moves.reduce(call.references, src.buffer, planned(src.spec))[0]
 
     with attempt("reduce", ref.name):
         if request.HasField("into"):

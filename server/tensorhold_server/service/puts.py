@@ -10,11 +10,11 @@ from tensorhold._common.tensor.spec import Spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Pins
+from tensorhold_server.memory import References
 from tensorhold_server.service import fields, operands, reads, writes
-from tensorhold_server.service.call import Call, Store
-from tensorhold_server.service.upload_stream import HostArray, Upload
-from tensorhold_server.store.registry import Claim, check_version
+from tensorhold_server.service.call import Call, ServerState
+from tensorhold_server.service.upload_stream import HostArray, UploadStream
+from tensorhold_server.store.registry import WriteLock, check_version
 from tensorhold_server.store.value import Attributes, Value
 
 Put: TypeAlias = pb.CopyFromHostRequest.Put
@@ -36,7 +36,7 @@ _read_options = operator.attrgetter(*_Options._fields)
 _DEFAULTS = _Options()
 
 
-def put(store: Store, call: Call, upload: Upload, message: Put | None) -> bytes:
+def put(store: ServerState, call: Call, upload: UploadStream, message: Put | None) -> bytes:
     options = _DEFAULTS if message is None else _Options(*_read_options(message))
     names = [options.prefix + name for name in upload.names] if options.prefix else upload.names
     one = len(names) == 1
@@ -49,26 +49,28 @@ def put(store: Store, call: Call, upload: Upload, message: Put | None) -> bytes:
         required = None if message is None else if_version(message)
         prefix = options.prefix if options.replace or (options.prefix and required is not None) else None
         sources = [array.source.name for array in upload.arrays if array.source]
-        with store.registry.claim(names + sources if prefix is None else sources, prefix, call) as claim:
+        with store.registry.write_lock(names + sources if prefix is None else sources, prefix, call) as lock:
             for name, array in zip(names, upload.arrays, strict=True):
                 if array.if_version is not None:
-                    claim.get(name, array.if_version)
+                    lock.get(name, array.if_version)
             doomed: dict[str, None] = {}
             if required is not None or options.replace:
                 group = store.registry.group(names, prefix)
                 check_version(group.version, required)
                 doomed = dict.fromkeys(group.values if options.replace else ())
-            arrays = _gather(call.pins, claim, names, upload.arrays, received, options)
+            arrays = _gather(call.references, lock, names, upload.arrays, received, options)
             values = _new_values(
-                call.pins, names, upload.arrays, arrays, fields.parse_attributes(call, message), options.live
+                call.references, names, upload.arrays, arrays, fields.parse_attributes(call, message), options.live
             )
-            version = writes.commit(store, call, claim, {**doomed, **values} if doomed else values)
+            version = writes.commit(store, call, lock, {**doomed, **values} if doomed else values)
     return fields.upload_response(version, fields.described(names[0], values[names[0]]) if one else None)
 
 
-def _receive(store: Store, call: Call, upload: Upload, names: list[str], options: _Options) -> list[Operand]:
+def _receive(
+    store: ServerState, call: Call, upload: UploadStream, names: list[str], options: _Options
+) -> list[Operand]:
     """Each array whose bytes are sent, in its final form and place."""
-    pins, pool = call.pins, store.memory.pool(options.device)
+    references, pool = call.references, store.memory.pool(options.device)
     converts = bool(options.store_as or options.dtype)
     sent = []
     for place, array in enumerate(upload.arrays):
@@ -86,20 +88,25 @@ def _receive(store: Store, call: Call, upload: Upload, names: list[str], options
     stored = [_stored_spec(spec, options) for spec in sent] if converts else sent
 
     staging = upload.staging_pool(pool)
-    passing = staging is not pool or (converts and all(map(operator.ne, sent, stored)))
-    buffers = pins.allocate_many(staging, [spec.nbytes for spec in sent], passing=passing)
+    temporary = staging is not pool or (converts and all(map(operator.ne, sent, stored)))
+    buffers = references.allocate_many(staging, [spec.nbytes for spec in sent], temporary=temporary)
     upload.fill(buffers)
 
     received = list(map(Operand, sent, buffers))
     for place, operand in enumerate(received):
         if operand.spec.layout or converts or staging is not pool:
-            moves.clear_padding(pins, operand)
-            received[place] = moves.reorder(pins, operand, stored[place], pool)
+            moves.clear_padding(references, operand)
+            received[place] = moves.reorder(references, operand, stored[place], pool)
     return received
 
 
 def _gather(
-    pins: Pins, claim: Claim, names: list[str], arrays: list[HostArray], received: list[Operand], options: _Options
+    references: References,
+    lock: WriteLock,
+    names: list[str],
+    arrays: list[HostArray],
+    received: list[Operand],
+    options: _Options,
 ) -> list[_Array]:
     """All of the arrays: those received, and those that come from a stored tensor or from an earlier array."""
     gathered: list[_Array] = []
@@ -107,28 +114,33 @@ def _gather(
     for name, array in zip(names, arrays, strict=True):
         if array.source:
             with attempt("put", name):
-                gathered.append(_from_source(pins, claim, array, options))
+                gathered.append(_from_source(references, lock, array, options))
         elif array.same_as is None:
             gathered.append((next(sent), None))
         else:
             (spec, buffer), metadata = gathered[array.same_as]
-            gathered.append((Operand(spec, moves.clone(pins, buffer) if options.live else buffer), metadata))
+            gathered.append((Operand(spec, moves.clone(references, buffer) if options.live else buffer), metadata))
     return gathered
 
 
-def _from_source(pins: Pins, claim: Claim, array: HostArray, options: _Options) -> _Array:
+def _from_source(references: References, lock: WriteLock, array: HostArray, options: _Options) -> _Array:
     assert array.source is not None
-    source = writes.claimed(pins, claim, array.source)
-    operand = operands.as_declared(pins, reads.operand_of(pins, source, array.source.diff), array)
-    pool = pins.memory.pool(options.device, source.data.pool)
-    spec, buffer = moves.reorder(pins, operand, _stored_spec(operand.spec, options), pool)
+    source = writes.locked_value(references, lock, array.source)
+    operand = operands.as_declared(references, reads.operand_of(references, source, array.source.diff), array)
+    pool = references.memory.pool(options.device, source.data.pool)
+    spec, buffer = moves.reorder(references, operand, _stored_spec(operand.spec, options), pool)
     if (source.live or options.live) and buffer in source.buffers:  # live storage is written where it lies
-        buffer = moves.clone(pins, buffer)
+        buffer = moves.clone(references, buffer)
     return Operand(spec, buffer), source.attributes.metadata
 
 
 def _new_values(
-    pins: Pins, names: list[str], arrays: list[HostArray], gathered: list[_Array], attributes: Attributes, live: bool
+    references: References,
+    names: list[str],
+    arrays: list[HostArray],
+    gathered: list[_Array],
+    attributes: Attributes,
+    live: bool,
 ) -> dict[str, Value]:
     values: dict[str, Value] = {}
     for name, array, (operand, inherited) in zip(names, arrays, gathered, strict=True):
@@ -142,7 +154,7 @@ def _new_values(
         elif value is None or value.spec != operand.spec:
             raise InvalidArgumentError(f"the diff of {quote(name)} must come after the tensor, with its spec")
         else:
-            value.diff = moves.moved(pins, operand, value.data.pool).buffer
+            value.diff = moves.moved(references, operand, value.data.pool).buffer
     return values
 
 

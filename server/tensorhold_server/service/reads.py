@@ -12,8 +12,8 @@ from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Memory, Pins, Pool
-from tensorhold_server.service.call import Call, Store
+from tensorhold_server.memory import Allocator, Pool, References
+from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.fields import Ref, described
 from tensorhold_server.store.registry import require
 from tensorhold_server.store.value import Value
@@ -24,26 +24,26 @@ _TENSORS = pb.CopyToHostResponse.TENSORS_FIELD_NUMBER
 _ARRAYS = pb.CopyToHostResponse.ARRAYS_FIELD_NUMBER
 
 
-def current(store: Store, pins: Pins, ref: Ref) -> Value:
-    return require(store.registry.snapshot(pins, (ref.name,)).get(ref.name), ref.name, ref.if_version)
+def current(store: ServerState, references: References, ref: Ref) -> Value:
+    return require(store.registry.snapshot(references, (ref.name,)).get(ref.name), ref.name, ref.if_version)
 
 
-def read(store: Store, call: Call, ref: Ref) -> tuple[Value, Operand]:
-    """A tensor's current value, and the part of it that `ref` means. Only that part stays pinned."""
-    with Pins(store.memory) as both:
+def read(store: ServerState, call: Call, ref: Ref) -> tuple[Value, Operand]:
+    """A tensor's current value, and the part of it that `ref` means. Only that part stays referenced."""
+    with References(store.memory) as both:
         value = current(store, both, ref)
         if buffer := value.buffer(ref.diff):
-            call.pins.add((buffer,))
-    return value, operand_of(call.pins, value, ref.diff)
+            call.references.add((buffer,))
+    return value, operand_of(call.references, value, ref.diff)
 
 
-def operand_of(pins: Pins, value: Value, diff: bool) -> Operand:
-    buffer = value.buffer(diff) or moves.zeros(pins, value.data.pool, value.spec.nbytes, passing=True)
+def operand_of(references: References, value: Value, diff: bool) -> Operand:
+    buffer = value.buffer(diff) or moves.zeros(references, value.data.pool, value.spec.nbytes, temporary=True)
     return Operand(value.spec, buffer)
 
 
 def wait_for(
-    store: Store, call: Call, prefixes: Collection[str], wait: pb.Wait, look: Callable[[], Found | None]
+    store: ServerState, call: Call, prefixes: Collection[str], wait: pb.Wait, look: Callable[[], Found | None]
 ) -> Found:
     """Look after each commit under the prefixes, until something is found."""
     if (found := look()) is not None:
@@ -61,7 +61,7 @@ def wait_for(
     return found
 
 
-def sleep(store: Store, call: Call, timeout: float | None = None) -> None:
+def sleep(store: ServerState, call: Call, timeout: float | None = None) -> None:
     if store.watches.closed:
         raise UnavailableError("the server is stopping")
     call.sleep(None if timeout is None else min(timeout, 86400))
@@ -77,7 +77,7 @@ def array_head(spec: Spec) -> bytes:
     return wire.nested(_ARRAYS, spec_message(make_spec(spec.dtype, spec.storage_shape)).SerializeToString())
 
 
-def lending_pool(memory: Memory, name: str) -> Pool:
+def lending_pool(memory: Allocator, name: str) -> Pool:
     pool = memory.pool(name)
     if not pool.lends:
         raise FailedPreconditionError(f"the memory of {pool.device.name} cannot be lent. Ask for it on cpu")

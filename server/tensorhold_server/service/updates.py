@@ -11,13 +11,13 @@ from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers, patches
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.engine.patches import Patch
-from tensorhold_server.memory import Pins
-from tensorhold_server.persistence import Operation, is_mapped
+from tensorhold_server.memory import References
+from tensorhold_server.persistence import LoggedOperation, is_mapped
 from tensorhold_server.plan.map import plan_bytes
 from tensorhold_server.service import operands, reads, writes
-from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.fields import Ref, describe, parse_ref
-from tensorhold_server.store.registry import Claim
+from tensorhold_server.store.registry import WriteLock
 from tensorhold_server.store.value import Value
 
 Assign: TypeAlias = pb.CopyFromHostRequest.Assign
@@ -32,25 +32,25 @@ _OPERATORS: dict[int, numbers.Operator] = {
 _ACTIONS = {"add": "add to", "fill": "fill", "scale": "scale"}
 
 
-def update(store: Store, call: Call, request: pb.UpdateRequest) -> pb.UpdateResponse:
-    ref, op, pins = parse_ref(request.tensor), request.WhichOneof("op") or "", call.pins
+def update(store: ServerState, call: Call, request: pb.UpdateRequest) -> pb.UpdateResponse:
+    ref, op, references = parse_ref(request.tensor), request.WhichOneof("op") or "", call.references
     source = None
     if op in ("add", "arithmetic") and (message := getattr(request, op)).HasField("tensor"):
         source = parse_ref(message.tensor)
 
-    with attempt(_ACTIONS.get(op, "update"), ref.name), writes.claim_to_rewrite(store, call, ref, source) as claim:
-        value, operand, live = writes.claimed(pins, claim, ref), None, False
+    with attempt(_ACTIONS.get(op, "update"), ref.name), writes.lock_to_rewrite(store, call, ref, source) as lock:
+        value, operand, live = writes.locked_value(references, lock, ref), None, False
         if source:
-            other = writes.claimed(pins, claim, source)
-            operand, live = reads.operand_of(pins, other, source.diff), other.live
-        value = write(store, call, claim, ref, value, request, operand, live=live)
+            other = writes.locked_value(references, lock, source)
+            operand, live = reads.operand_of(references, other, source.diff), other.live
+        value = write(store, call, lock, ref, value, request, operand, live=live)
     return pb.UpdateResponse(tensor=describe(ref.name, value))
 
 
 def write(
-    store: Store,
+    store: ServerState,
     call: Call,
-    claim: Claim,
+    lock: WriteLock,
     ref: Ref,
     value: Value,
     request: Request,
@@ -59,25 +59,27 @@ def write(
     live: bool,
 ) -> Value:
     """Apply a request and commit it. `live` says that the operand may be a live tensor's storage."""
-    pins, disk = call.pins, store.disk
+    references, disk = call.references, store.disk
     if disk is None or not value.attributes.persists or (value.live and any(map(is_mapped, value.buffers))):
         if value.live:
-            writes.confirm_live(store, call, claim, (value,))
+            writes.confirm_live(store, call, lock, (value,))
         # A buffer that is not saved now may have been a moment ago, and a checkpoint may still be reading it.
-        value = apply(pins, claim, ref, value, request, operand, disk.before_write if disk else None)
-        writes.commit(store, call, claim, {ref.name: value})
+        value = apply(references, lock, ref, value, request, operand, disk.before_write if disk else None)
+        writes.commit(store, call, lock, {ref.name: value})
         return value
     if operand and live:  # views may write it at any moment, and the log must have the bytes that were used
-        operand = operand._replace(buffer=moves.clone(pins, operand.buffer, passing=True))
-    with disk.operation(pins, claim, Operation.of(request, ref.name, ref.diff, operand), claim.names) as finish:
-        value = apply(pins, claim, ref, value, request, operand, disk.before_write)
+        operand = operand._replace(buffer=moves.clone(references, operand.buffer, temporary=True))
+    with disk.operation(
+        references, lock, LoggedOperation.of(request, ref.name, ref.diff, operand), lock.names
+    ) as finish:
+        value = apply(references, lock, ref, value, request, operand, disk.before_write)
         call.unsynced = finish(value)
     return value
 
 
 def apply(
-    pins: Pins,
-    claim: Claim,
+    references: References,
+    lock: WriteLock,
     ref: Ref,
     value: Value,
     request: Request,
@@ -86,30 +88,30 @@ def apply(
 ) -> Value:
     """The successor that a write in place gives. It depends on nothing but these arguments. Commit straight after."""
     if isinstance(request, pb.UpdateRequest) and request.HasField("step"):
-        return _stepped(pins, claim, ref, value, request.step, preserve)
-    patch = _patch(pins, value, request, operand)
+        return _stepped(references, lock, ref, value, request.step, preserve)
+    patch = _patch(references, value, request, operand)
     if operand and patch.src is value.buffer(ref.diff):
         # The operand is the buffer being written. That is safe only if each element reads just itself.
         elementwise = operand.spec == value.spec and not _is_indexed(request)
-        patch = patch._replace(src=None if elementwise else moves.clone(pins, operand.buffer, passing=True))
-    return writes.patched(pins, claim, ref, value, patch, preserve)
+        patch = patch._replace(src=None if elementwise else moves.clone(references, operand.buffer, temporary=True))
+    return writes.patched(references, lock, ref, value, patch, preserve)
 
 
-def _patch(pins: Pins, value: Value, request: Request, operand: Operand | None) -> Patch:
+def _patch(references: References, value: Value, request: Request, operand: Operand | None) -> Patch:
     spec, pool = value.spec, value.data.pool
 
     def assigning(source: Operand, index: Index | None, alpha: numbers.Number | None) -> Patch:
-        return patches.assign(pins, spec, pool, operands.matched(pins, source, spec, index), index, alpha)
+        return patches.assign(references, spec, pool, operands.matched(references, source, spec, index), index, alpha)
 
     if not isinstance(request, pb.UpdateRequest):
         assert operand is not None
         if request.operator:
             operator = _parse_operator(request.operator)
-            return patches.operate(pins, spec, pool, operator, operands.matched(pins, operand, spec, None))
+            return patches.operate(references, spec, pool, operator, operands.matched(references, operand, spec, None))
         return assigning(operand, _index(request, spec), parse_scalar(request.add) if request.HasField("add") else None)
     match request.WhichOneof("op"):
         case "fill":
-            return patches.fill(pins, spec, pool, parse_scalar(request.fill))
+            return patches.fill(references, spec, pool, parse_scalar(request.fill))
         case "scale":
             return patches.scale(spec, parse_scalar(request.scale))
         case "add":
@@ -118,16 +120,25 @@ def _patch(pins: Pins, value: Value, request: Request, operand: Operand | None) 
                 number = parse_scalar(request.add.scalar)
                 if is_float(spec.dtype):  # the product may fit a narrow type where the number does not
                     number, alpha = number * alpha, 1
-                operand = moves.constant(pins, pool, numbers.scalar(number, spec.dtype))
+                operand = moves.constant(references, pool, numbers.scalar(number, spec.dtype))
             return assigning(operand, _index(request.add, spec), alpha)
         case "arithmetic":
-            other = operands.matched(pins, operand, spec, None) if operand else parse_scalar(request.arithmetic.scalar)
-            return patches.operate(pins, spec, pool, _parse_operator(request.arithmetic.operator), other)
+            other = (
+                operands.matched(references, operand, spec, None)
+                if operand
+                else parse_scalar(request.arithmetic.scalar)
+            )
+            return patches.operate(references, spec, pool, _parse_operator(request.arithmetic.operator), other)
     raise InvalidArgumentError("the request sets no op")
 
 
 def _stepped(
-    pins: Pins, claim: Claim, ref: Ref, value: Value, step: pb.UpdateRequest.Step, preserve: writes.Preserve | None
+    references: References,
+    lock: WriteLock,
+    ref: Ref,
+    value: Value,
+    step: pb.UpdateRequest.Step,
+    preserve: writes.Preserve | None,
 ) -> Value:
     if ref.diff:
         raise InvalidArgumentError("a diff has no diff of its own")
@@ -136,9 +147,9 @@ def _stepped(
         return value.successor(value.spec, value.data, None)
     if preserve and step.zero_diff and value.live:
         preserve(value.diff, plan_bytes(value.diff.nbytes))
-    value = writes.patched(pins, claim, ref, value, patch, preserve)
+    value = writes.patched(references, lock, ref, value, patch, preserve)
     if step.zero_diff:
-        value.diff = moves.clear(pins, value.diff) if value.live and value.diff else None
+        value.diff = moves.clear(references, value.diff) if value.live and value.diff else None
     return value
 
 

@@ -3,21 +3,21 @@
 from tensorhold._common.errors import FailedPreconditionError
 from tensorhold._common.protocol import limits
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.store.registry import MAX_TENSORS
 from tensorhold_server.store.watches import LOG_COMMITS
 
-_SWEPT_FOR_INFO = 256  # loans
+_COLLECTED_FOR_INFO = 256  # loans
 
 
-def renew(store: Store, call: Call, request: pb.RenewRequest) -> pb.RenewResponse:
+def renew(store: ServerState, call: Call, request: pb.RenewRequest) -> pb.RenewResponse:
     if request.release:
         store.lifetimes.release(request.owner)
     return pb.RenewResponse(held=store.lifetimes.renew(request.owner), lease_seconds=store.lifetimes.lease_seconds)
 
 
-def info(store: Store, call: Call, request: pb.InfoRequest) -> pb.InfoResponse:
-    store.memory.sweep(_SWEPT_FOR_INFO)
+def info(store: ServerState, call: Call, request: pb.InfoRequest) -> pb.InfoResponse:
+    store.memory.collect_loans(_COLLECTED_FOR_INFO)
     stated = {name.lower(): value for name, value in vars(limits).items() if name.isupper()}
     return pb.InfoResponse(
         instance=store.instance,
@@ -39,7 +39,7 @@ def info(store: Store, call: Call, request: pb.InfoRequest) -> pb.InfoResponse:
     )
 
 
-def flush(store: Store, call: Call, request: pb.FlushRequest) -> pb.FlushResponse:
+def flush(store: ServerState, call: Call, request: pb.FlushRequest) -> pb.FlushResponse:
     if store.disk is None:
         raise FailedPreconditionError("cannot flush: this server keeps no data directory (--no-persist)")
     call.will_block()

@@ -15,7 +15,7 @@ from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Loan, TensorInfo
 from tensorhold_server.memory import Buffer, Pool, loans
-from tensorhold_server.service import fields, reads, windows
+from tensorhold_server.service import fields, reads, staging_rings
 from tensorhold_server.service.call import Call
 
 _CACHED_BYTES = 256  # of a declaration
@@ -82,7 +82,7 @@ def _parse_array(serialized: bytes) -> HostArray:
 _parse_common_array = lru_cache(maxsize=4096)(_parse_array)
 
 
-class Upload:
+class UploadStream:
     __slots__ = ("_call", "_latest", "_lend_on", "arrays", "names")
 
     def __init__(self, call: Call, first: pb.CopyFromHostRequest) -> None:
@@ -90,7 +90,7 @@ class Upload:
         self._call, self._latest = call, first
         self.names: list[str] = []
         self.arrays: list[HostArray] = []
-        metadata_room = call.pins.memory.host.limit + _METADATA_SLACK
+        metadata_room = call.references.memory.host.limit + _METADATA_SLACK
         while True:
             declared = self._latest.arrays
             fields.check_batch(len(self.names) + len(declared))
@@ -110,12 +110,12 @@ class Upload:
         """Where the client asks for a loan, if it does."""
         if self._lend_on and not self._call.lends:
             raise FailedPreconditionError("only the local socket lends memory: send the bytes in `data`")
-        return reads.lending_pool(self._call.pins.memory, self._lend_on) if self._lend_on else None
+        return reads.lending_pool(self._call.references.memory, self._lend_on) if self._lend_on else None
 
     def staging_pool(self, destination: Pool) -> Pool:
         """Where the buffers to `fill` should lie. Bytes from the host go straight to any device."""
         lender = self.lending_pool()
-        return destination if lender is None or lender is self._call.pins.memory.host else lender
+        return destination if lender is None or lender is self._call.references.memory.host else lender
 
     def fill(self, buffers: Sequence[Buffer], tensor: TensorInfo | None = None) -> None:
         """Return once the client has filled the buffers and committed."""
@@ -128,9 +128,9 @@ class Upload:
         lends_them = lender is not None and all(buffer.pool is lender for buffer in buffers)
         writer = wire.ScatterWriter(() if lends_them else buffers, _write)
         if lends_them:
-            call.reply_early(offer(loans.lend(buffers, call.fds, set(buffers))), patient=True)
+            call.reply_early(offer(loans.lend(buffers, call.fds, set(buffers))), untimed=True)
         elif lender is not None:
-            for slot in windows.turns(call, buffers, offer, filling=False):
+            for slot in staging_rings.slots(call, buffers, offer, filling=False):
                 writer.feed(slot.data)
         writer.feed(call.data)
         while not self._latest.commit:

@@ -6,17 +6,17 @@ from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves, patches
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Pins, Pool
-from tensorhold_server.service import fields, merges, operands, puts, reads, updates, writes
-from tensorhold_server.service.call import Call, Store
+from tensorhold_server.memory import Pool, References
+from tensorhold_server.service import fields, live_edits, operands, puts, reads, updates, writes
+from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.updates import Assign
-from tensorhold_server.service.upload_stream import Upload
-from tensorhold_server.store.registry import Claim, require
+from tensorhold_server.service.upload_stream import UploadStream
+from tensorhold_server.store.registry import WriteLock, require
 from tensorhold_server.store.value import Value
 
 
-def copy_from_host(store: Store, call: Call, request: pb.CopyFromHostRequest) -> bytes:
-    upload, mode = Upload(call, request), request.WhichOneof("mode")
+def copy_from_host(store: ServerState, call: Call, request: pb.CopyFromHostRequest) -> bytes:
+    upload, mode = UploadStream(call, request), request.WhichOneof("mode")
     if mode is None or mode == "put":
         return puts.put(store, call, upload, request.put if mode else None)
     if mode == "merge" and len(upload.names) != 2:
@@ -30,17 +30,19 @@ def copy_from_host(store: Store, call: Call, request: pb.CopyFromHostRequest) ->
         if mode == "assign":
             tensor = _assign(store, call, upload, ref, seen, request.assign)
         elif mode == "merge":
-            tensor = merges.merge(store, call, upload, ref, request.merge.since, request.merge.digest)
+            tensor = live_edits.merge(store, call, upload, ref, request.merge.since, request.merge.digest)
         elif (lender := upload.lending_pool()) is None:
             raise InvalidArgumentError("an edit is made in lent memory, so it needs `lend_on`")
         else:
-            edit = merges.edit if seen.live else _edit
+            edit = live_edits.edit if seen.live else _edit
             tensor = edit(store, call, upload, ref, lender, request.edit.keep)
     return fields.upload_response(tensor.version, tensor.SerializeToString())
 
 
-def _assign(store: Store, call: Call, upload: Upload, ref: fields.Ref, seen: Value, assign: Assign) -> TensorInfo:
-    array, pins, indexed = upload.arrays[0], call.pins, assign.HasField("index")
+def _assign(
+    store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, seen: Value, assign: Assign
+) -> TensorInfo:
+    array, references, indexed = upload.arrays[0], call.references, assign.HasField("index")
     if assign.operator and (indexed or assign.HasField("add")):
         raise InvalidArgumentError("an `operator` is for the whole tensor, and takes neither `index` nor `add`")
     whole = not (indexed or assign.operator or assign.HasField("add"))
@@ -49,40 +51,42 @@ def _assign(store: Store, call: Call, upload: Upload, ref: fields.Ref, seen: Val
         spec = array.spec(like)
         if whole:
             _as_whole(spec, seen.spec)  # refuse it before the transfer
-        buffer = pins.allocate(upload.staging_pool(seen.data.pool), spec.nbytes, passing=not whole or seen.live)
+        buffer = references.allocate(upload.staging_pool(seen.data.pool), spec.nbytes, temporary=not whole or seen.live)
         upload.fill([buffer])
-        moves.clear_padding(pins, staged := Operand(spec, buffer))
+        moves.clear_padding(references, staged := Operand(spec, buffer))
     else:
         upload.fill([])
 
-    with writes.claim_to_rewrite(store, call, ref, array.source) as claim:
-        value = writes.claimed(pins, claim, ref)
+    with writes.lock_to_rewrite(store, call, ref, array.source) as lock:
+        value = writes.locked_value(references, lock, ref)
         if array.source is None:
             operand, live = staged, False
         else:
-            source = writes.claimed(pins, claim, array.source)
-            operand = operands.as_declared(pins, reads.operand_of(pins, source, array.source.diff), array, like)
+            source = writes.locked_value(references, lock, array.source)
+            operand = operands.as_declared(
+                references, reads.operand_of(references, source, array.source.diff), array, like
+            )
             live = source.live and operand.buffer in source.buffers
         if whole:
-            value = _replace_elements(store, call, claim, ref, value, operand, live=live)
+            value = _replace_elements(store, call, lock, ref, value, operand, live=live)
         else:
-            value = updates.write(store, call, claim, ref, value, assign, operand, live=live)
+            value = updates.write(store, call, lock, ref, value, assign, operand, live=live)
     return fields.describe(ref.name, value)
 
 
 def _replace_elements(
-    store: Store, call: Call, claim: Claim, ref: fields.Ref, value: Value, source: Operand, *, live: bool
+    store: ServerState, call: Call, lock: WriteLock, ref: fields.Ref, value: Value, source: Operand, *, live: bool
 ) -> Value:
     """Commit the successor with all new elements. It may take the source's own buffer, if neither is live."""
-    pins, spec = call.pins, value.spec
-    operand = source if operands.same_letters(source.spec, spec) else operands.logical(pins, source)
+    references, spec = call.references, value.spec
+    operand = source if operands.same_letters(source.spec, spec) else operands.logical(references, source)
     operand = Operand(_as_whole(operand.spec, spec), operand.buffer)
     if value.live:
-        return updates.write(store, call, claim, ref, value, Assign(), operand, live=live)
-    buffer = moves.reorder(pins, patches.writable(pins, operand, spec.dtype), spec, value.data.pool).buffer
+        return updates.write(store, call, lock, ref, value, Assign(), operand, live=live)
+    buffer = moves.reorder(references, patches.writable(references, operand, spec.dtype), spec, value.data.pool).buffer
     if buffer is source.buffer and live:
-        buffer = moves.clone(pins, buffer)
-    writes.commit(store, call, claim, {ref.name: (value := writes.with_buffer(value, ref.diff, buffer))})
+        buffer = moves.clone(references, buffer)
+    writes.commit(store, call, lock, {ref.name: (value := writes.with_buffer(value, ref.diff, buffer))})
     return value
 
 
@@ -96,16 +100,18 @@ def _as_whole(spec: Spec, tensor: Spec) -> Spec:
     return fitting.with_dtype(spec.dtype)
 
 
-def _edit(store: Store, call: Call, upload: Upload, ref: fields.Ref, lender: Pool, keep: bool) -> TensorInfo:
-    with Pins(store.memory) as pins:  # the old value is not held while the client works
-        value = reads.current(store, pins, ref)
+def _edit(
+    store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, lender: Pool, keep: bool
+) -> TensorInfo:
+    with References(store.memory) as references:  # the old value is not held while the client works
+        value = reads.current(store, references, ref)
         if keep and (old := value.buffer(ref.diff)):
-            buffer = moves.clone(call.pins, old, lender)
+            buffer = moves.clone(call.references, old, lender)
         else:
-            buffer = moves.zeros(call.pins, lender, value.spec.nbytes)
+            buffer = moves.zeros(call.references, lender, value.spec.nbytes)
     upload.fill([buffer], fields.describe(ref.name, value))
-    moves.clear_padding(call.pins, edited := Operand(value.spec, buffer))
-    with writes.claim_to_rewrite(store, call, ref) as claim:
-        value = writes.claimed(call.pins, claim, ref._replace(if_version=value.version))
-        value = _replace_elements(store, call, claim, ref, value, edited, live=False)
+    moves.clear_padding(call.references, edited := Operand(value.spec, buffer))
+    with writes.lock_to_rewrite(store, call, ref) as lock:
+        value = writes.locked_value(call.references, lock, ref._replace(if_version=value.version))
+        value = _replace_elements(store, call, lock, ref, value, edited, live=False)
     return fields.describe(ref.name, value)

@@ -1,4 +1,4 @@
-"""The one write path: validate, allocate and stage; then, under a claim, check the version and commit."""
+"""The one write path: validate, allocate and stage; then, under a write lock, check the version and commit."""
 
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -13,13 +13,13 @@ from tensorhold.v1.tensor_pb2 import Target, TensorInfo
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.engine.patches import Patch
-from tensorhold_server.memory import Buffer, Pins
-from tensorhold_server.persistence import Operation
+from tensorhold_server.memory import Buffer, References
+from tensorhold_server.persistence import LoggedOperation
 from tensorhold_server.plan.map import MapPlan
-from tensorhold_server.service.call import Call, Store
+from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.fields import Ref, describe, parse_attributes, result_name
 from tensorhold_server.service.reads import read
-from tensorhold_server.store.registry import Changes, Claim, require
+from tensorhold_server.store.registry import Changes, WriteLock, require
 from tensorhold_server.store.value import Value
 
 _COPY_BYTES_A_SECOND = 5e9
@@ -31,26 +31,28 @@ Preserve: TypeAlias = Callable[[Buffer, MapPlan], None]
 """Called before a plan writes a buffer in place, so that a checkpoint can keep what it has yet to save."""
 
 
-def commit(store: Store, call: Call, claim: Claim, changes: Changes, zeros: Collection[Buffer] = ()) -> int:
+def commit(store: ServerState, call: Call, lock: WriteLock, changes: Changes, zeros: Collection[Buffer] = ()) -> int:
     """The call is answered once the disk has them. Naming the buffers that are all `zeros` spares it their bytes."""
     if store.disk is None:
-        return claim.commit(changes)
-    version, call.unsynced = store.disk.commit(call.pins, claim, changes, claim.names, zeros)
+        return lock.commit(changes)
+    version, call.unsynced = store.disk.commit(call.references, lock, changes, lock.names, zeros)
     return version
 
 
-def commit_result(store: Store, call: Call, claim: Claim, value: Value, request: Message, seconds: float) -> None:
-    """Commit what a request has made of the one claimed name. The log takes the request, and not the result."""
-    (name,) = claim.names
+def commit_result(
+    store: ServerState, call: Call, lock: WriteLock, value: Value, request: Message, seconds: float
+) -> None:
+    """Commit what a request has made of the one locked name. The log takes the request, and not the result."""
+    (name,) = lock.names
     if store.disk is None or not value.attributes.persists or all(buffer.names for buffer in value.buffers):
-        commit(store, call, claim, {name: value})
+        commit(store, call, lock, {name: value})
         return
-    with store.disk.operation(call.pins, claim, Operation.of(request, name), (), seconds) as finish:
+    with store.disk.operation(call.references, lock, LoggedOperation.of(request, name), (), seconds) as finish:
         call.unsynced = finish(value)
 
 
 def derive(
-    store: Store,
+    store: ServerState,
     call: Call,
     ref: Ref,
     target: Target,
@@ -61,85 +63,90 @@ def derive(
     name = result_name(target)
     parse_attributes(call, target)  # refuse bad ones before the work
 
-    # Read under the claim. The source may be the target, and a client that gives up on a nameless result may
-    # delete it straight away. Nor may a pin be held while waiting for a claim, whose holder may wait for that pin.
-    with store.registry.claim((name,), None, call) as claim:
-        claim.get(name, if_version(target))
+    # Take the target's write lock before reading the source, for three reasons. If the source is also the target, no
+    # other write may be lost. A client that gives up on a nameless result may delete it at once, and that delete must
+    # come after this commit. And the lock's holder may be waiting for the source's readers to finish.
+    with store.registry.write_lock((name,), None, call) as lock:
+        lock.get(name, if_version(target))
         source, operand = read(store, call, ref)
         started = time.perf_counter()
         spec, buffer = make(operand)
         if source.live and buffer is operand.buffer:
-            buffer = moves.clone(call.pins, buffer)
+            buffer = moves.clone(call.references, buffer)
         value = Value(spec, buffer, None, parse_attributes(call, target))
         if store.disk is None or not (value.attributes.persists and source.attributes.persists) or source.live:
-            commit(store, call, claim, {name: value})
+            commit(store, call, lock, {name: value})
             return describe(name, value)
 
         # The log can refer to the source only if that is still as it was read. Its writers are never waited for.
-        beside, busy = store.registry.claim_free({ref.name} - {name})
+        beside, busy = store.registry.write_lock_if_free({ref.name} - {name})
         with beside:
             unchanged = not busy and store.registry.peek(ref.name) is source and operand.buffer in source.buffers
             sources = (ref.name,) if unchanged else ()
             if request is None or not unchanged or buffer is operand.buffer:
-                _, call.unsynced = store.disk.commit(call.pins, claim, {name: value}, sources)
+                _, call.unsynced = store.disk.commit(call.references, lock, {name: value}, sources)
             else:
-                operation, seconds = Operation.of(request, name, False, operand), time.perf_counter() - started
-                with store.disk.operation(call.pins, claim, operation, sources, seconds) as finish:
+                operation, seconds = LoggedOperation.of(request, name, False, operand), time.perf_counter() - started
+                with store.disk.operation(call.references, lock, operation, sources, seconds) as finish:
                     call.unsynced = finish(value)
     return describe(name, value)
 
 
-def claim_to_rewrite(store: Store, call: Call, ref: Ref, source: Ref | None = None) -> Claim:
+def lock_to_rewrite(store: ServerState, call: Call, ref: Ref, source: Ref | None = None) -> WriteLock:
     """So that no other write to the name, or to `source`, comes between reading them and committing."""
-    return store.registry.claim((ref.name, source.name) if source else (ref.name,), None, call)
+    return store.registry.write_lock((ref.name, source.name) if source else (ref.name,), None, call)
 
 
-def confirm_live(store: Store, call: Call, claim: Claim, values: Iterable[Value]) -> None:
+def confirm_live(store: ServerState, call: Call, lock: WriteLock, values: Iterable[Value]) -> None:
     """Call it before changing live values' bytes outside a logged operation, since that cannot be taken back."""
     saved = [buffer for value in values if value.live and value.attributes.persists for buffer in value.buffers]
     if store.disk and saved:
-        store.disk.check_room(call.pins, saved)
-    claim.confirm()
+        store.disk.check_room(call.references, saved)
+    lock.confirm()
 
 
-def claimed(pins: Pins, claim: Claim, ref: Ref) -> Value:
-    """A claimed name's value, to work on. Its buffers stay where they lie, and no write counts this as a read."""
-    value = require(claim.get(ref.name), ref.name, ref.if_version)
-    pins.retain(value.buffers)
+def locked_value(references: References, lock: WriteLock, ref: Ref) -> Value:
+    """A locked name's value, to work on. Its buffers stay where they lie, and no write counts this as a read."""
+    value = require(lock.get(ref.name), ref.name, ref.if_version)
+    references.retain(value.buffers)
     return value
 
 
-def with_storage(store: Store, call: Call, ref: Ref) -> Ref:
-    """Give a live tensor a real diff if `ref` means that, since a loan of passing zeros would lose its writes."""
+def with_storage(store: ServerState, call: Call, ref: Ref) -> Ref:
+    """Give a live tensor a real diff if `ref` means that, since a loan of temporary zeros would lose its writes."""
     if ref.diff and (value := store.registry.peek(ref.name)) and value.live and value.diff is None:
-        with claim_to_rewrite(store, call, ref) as claim:
-            value = claimed(call.pins, claim, ref)
+        with lock_to_rewrite(store, call, ref) as lock:
+            value = locked_value(call.references, lock, ref)
             if value.diff is None:
-                diff = moves.zeros(call.pins, value.data.pool, value.spec.nbytes)
-                commit(store, call, claim, {ref.name: (value := with_buffer(value, True, diff))}, (diff,))
+                diff = moves.zeros(call.references, value.data.pool, value.spec.nbytes)
+                commit(store, call, lock, {ref.name: (value := with_buffer(value, True, diff))}, (diff,))
         return ref if ref.if_version is None else ref._replace(if_version=value.version)
     return ref
 
 
-def patched(pins: Pins, claim: Claim, ref: Ref, value: Value, patch: Patch, preserve: Preserve | None) -> Value:
+def patched(
+    references: References, lock: WriteLock, ref: Ref, value: Value, patch: Patch, preserve: Preserve | None
+) -> Value:
     """Run the patch: in place if nobody else can see the buffer, else on a copy. Commit straight after."""
     buffer = old = value.buffer(ref.diff)
     if preserve and old and old.names == 1:
         preserve(old, patch.plan)  # which may take a while, so it comes before readers are held up
     if buffer is None:
-        buffer = moves.zeros(pins, value.data.pool, value.spec.nbytes)
+        buffer = moves.zeros(references, value.data.pool, value.spec.nbytes)
     elif not value.live:
-        buffer = seized_or_copied(pins, claim, ref.name, buffer, partial(moves.clone, pins, buffer))
+        buffer = exclusive_or_copied(references, lock, ref.name, buffer, partial(moves.clone, references, buffer))
     if buffer is old:
         if preserve:
             preserve(buffer, patch.plan)  # in case another name shared it a moment ago
-        claim.confirm()
+        lock.confirm()
     buffer.device.map(patch.plan, patch.src or buffer, buffer)
-    pins.memory.written(buffer)
+    references.memory.written(buffer)
     return with_buffer(value, ref.diff, buffer)
 
 
-def seized_or_copied(pins: Pins, claim: Claim, name: str, buffer: Buffer, copy: Callable[[], Buffer]) -> Buffer:
+def exclusive_or_copied(
+    references: References, lock: WriteLock, name: str, buffer: Buffer, copy: Callable[[], Buffer]
+) -> Buffer:
     """The buffer itself if nobody else can see it, and else `copy()`. With no room for that, wait for reads to end.
 
     Reads that overlap might never leave a gap, so from time to time new ones are held up. They are held for an
@@ -147,23 +154,23 @@ def seized_or_copied(pins: Pins, claim: Claim, name: str, buffer: Buffer, copy: 
     """
     started = time.monotonic()
     hold = min(buffer.nbytes / _COPY_BYTES_A_SECOND, _MOST_SECONDS_TO_SPARE_A_COPY)
-    while not claim.seize(name, buffer, hold):
+    while not lock.make_exclusive(name, buffer, hold):
         try:
             return copy()
         except OutOfMemoryError as error:
             waited = time.monotonic() - started
-            if obstacle := _lasting_obstacle(pins, buffer, waited):
+            if obstacle := _lasting_obstacle(references, buffer, waited):
                 raise OutOfMemoryError(f"{obstacle}, so it must be copied first, but {error}") from None
         until = time.monotonic() + 3 * hold
-        while pins.memory.holders(buffer).reads and time.monotonic() < until:
-            claim.caller.check()
+        while references.memory.holders(buffer).reads and time.monotonic() < until:
+            lock.caller.check()
             time.sleep(_POLL_SECONDS)
         hold = max(waited / 8, _POLL_SECONDS)
     return buffer
 
 
-def _lasting_obstacle(pins: Pins, buffer: Buffer, waited: float) -> str | None:
-    holders = pins.memory.holders(buffer)
+def _lasting_obstacle(references: References, buffer: Buffer, waited: float) -> str | None:
+    holders = references.memory.holders(buffer)
     if holders.views:
         return "a view of it is open, which must not change"
     if holders.names:

@@ -21,7 +21,7 @@ _REMEMBERED = 1024  # names
 _Marks: TypeAlias = tuple[tuple[int, int], ...]  # (length, version); the longer, the older
 
 
-class Saved(TypedDict):
+class SavedDeletions(TypedDict):
     """It can pass through JSON."""
 
     marks: Mapping[str, Iterable[Iterable[int]]]
@@ -60,10 +60,10 @@ class Deletions:
         """The version of the last deletion of any name."""
         return next(reversed(self._latest.values()), self._forgotten)
 
-    def save(self) -> Saved:
-        return Saved(marks=self._marks.copy(), latest=dict(self._latest), forgotten=self._forgotten)
+    def save(self) -> SavedDeletions:
+        return SavedDeletions(marks=self._marks.copy(), latest=dict(self._latest), forgotten=self._forgotten)
 
-    def restore(self, saved: Saved, version: int) -> None:
+    def restore(self, saved: SavedDeletions, version: int) -> None:
         """A name that was saved with marks and is not there now counts as deleted at this version."""
         self._marks = {name: tuple((n, v) for n, v in marks) for name, marks in saved["marks"].items()}
         self._latest = OrderedDict(sorted(saved["latest"].items(), key=lambda item: (item[1], item[0])))

@@ -12,7 +12,7 @@ from typing import TypeAlias
 from sortedcontainers import SortedList
 
 from tensorhold_server.process.alarm import Alarm, LeaseClock
-from tensorhold_server.store.registry import Changes, Claim, Registry
+from tensorhold_server.store.registry import Changes, Registry, WriteLock
 from tensorhold_server.store.value import Attributes, Value
 
 _Doomed: TypeAlias = Callable[[Attributes], bool]
@@ -99,9 +99,9 @@ class Lifetimes:
 
     def _delete(self, names: Collection[str], doomed: _Doomed) -> None:
         """Names that a write holds are left to a thread that waits for that write, so that they delay no others."""
-        claim, busy = self._registry.claim_free(names)
-        with claim:
-            _delete_claimed(claim, doomed)
+        lock, busy = self._registry.write_lock_if_free(names)
+        with lock:
+            _delete_locked(lock, doomed)
         for held in busy:
             waiter = threading.Thread(target=self._delete_in_turn, args=(held, doomed), name="late expiry", daemon=True)
             try:
@@ -110,8 +110,8 @@ class Lifetimes:
                 self._delete_in_turn(held, doomed)
 
     def _delete_in_turn(self, names: Collection[str], doomed: _Doomed) -> None:
-        with self._registry.claim(names) as claim:
-            _delete_claimed(claim, doomed)
+        with self._registry.write_lock(names) as lock:
+            _delete_locked(lock, doomed)
 
     def _watch_processes(self) -> None:
         while True:
@@ -123,9 +123,9 @@ class Lifetimes:
                 self._alarm.by(0)
 
 
-def _delete_claimed(claim: Claim, doomed: _Doomed) -> None:
-    """Ask again under the claim: by now a name may hold a successor."""
-    claim.commit({name: None for name, value in claim.group().items() if doomed(value.attributes)})
+def _delete_locked(lock: WriteLock, doomed: _Doomed) -> None:
+    """Ask again under the write lock: by now a name may hold a successor."""
+    lock.commit({name: None for name, value in lock.group().items() if doomed(value.attributes)})
 
 
 _NONE = Attributes()

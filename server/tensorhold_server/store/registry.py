@@ -1,6 +1,6 @@
 """Names, their values and the version counter.
 
-Readers take a snapshot, which pins what it holds. Writers first claim the names that they touch, so the
+Readers take a snapshot, which references what it holds. Writers first lock the names that they touch, so the
 lock itself is held only for moments, and a long write delays only other writers of the same names.
 """
 
@@ -15,10 +15,10 @@ from sortedcontainers import SortedList
 
 from tensorhold._common.errors import NotFoundError, OutOfMemoryError, VersionConflictError, quote
 from tensorhold._common.protocol.messages import NAMELESS
-from tensorhold_server.memory import Buffer, Memory, Pins
+from tensorhold_server.memory import Allocator, Buffer, References
 from tensorhold_server.store import deletions
 from tensorhold_server.store.value import Value, heap_bytes
-from tensorhold_server.store.write_locks import Caller, OwnWork, Scope, WriteLocks
+from tensorhold_server.store.write_locks import Caller, InternalCaller, Scope, WriteLockTable
 
 MAX_TENSORS = 2_000_000
 ONE_NAME = "This call takes one name, and not a prefix"
@@ -73,15 +73,15 @@ def require(value: Value | None, name: str, if_version: int | None = None) -> Va
 
 
 class Registry:
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Allocator) -> None:
         self.memory = memory
         # A commit takes over a microsecond, so a counter that starts from the clock never repeats.
         self.version = time.time_ns() // 1000
         self.observers: list[Observer] = []
         self._values: dict[str, Value] = {}
-        self._sorted: SortedList[str] = SortedList()  # without the unnamed
+        self._sorted: SortedList[str] = SortedList()  # without the nameless
         self._deletions = deletions.Deletions(self._sorted)
-        self._write_locks = WriteLocks()
+        self._write_locks = WriteLockTable()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._being_written: set[str] = set()  # in place
@@ -91,7 +91,7 @@ class Registry:
         return len(self._sorted)
 
     def peek(self, name: str) -> Value | None:
-        """For its description only: its buffers are not pinned."""
+        """For its description only: its buffers are not referenced."""
         return self._values.get(name)
 
     def page(self, prefix: str, after: str = "", count: int | None = None) -> Page:
@@ -100,35 +100,39 @@ class Registry:
             names = itertools.islice(self._under(prefix, after), count)
             return Page({name: self._values[name] for name in names}, self.version)
 
-    def snapshot(self, pins: Pins, names: Collection[str] = (), prefix: str | None = None) -> dict[str, Value]:
+    def snapshot(
+        self, references: References, names: Collection[str] = (), prefix: str | None = None
+    ) -> dict[str, Value]:
         """Those of the names that exist, or all under the prefix, as of one moment."""
         with self._lock:
-            return self._pin(pins, names, prefix)
+            return self._reference(references, names, prefix)
 
-    def group_snapshot(self, pins: Pins, names: Collection[str] = (), prefix: str | None = None) -> Group:
+    def group_snapshot(self, references: References, names: Collection[str] = (), prefix: str | None = None) -> Group:
         """A snapshot, with the group's version at that moment."""
         with self._lock:
-            values = self._pin(pins, names, prefix)
+            values = self._reference(references, names, prefix)
             return Group(values, self._group_version(values, names, prefix))
 
     def group(self, names: Collection[str] = (), prefix: str | None = None) -> Group:
-        """For their descriptions only, unless they are claimed."""
+        """For their descriptions only, unless they are locked."""
         with self._lock:
             values = self._find(names, prefix)
             return Group(values, self._group_version(values, names, prefix))
 
-    def claim(self, names: Collection[str] = (), prefix: str | None = None, caller: Caller | None = None) -> "Claim":
+    def write_lock(
+        self, names: Collection[str] = (), prefix: str | None = None, caller: Caller | None = None
+    ) -> "WriteLock":
         """Use it in a `with`. If the caller gives up before the commit, nothing is written."""
-        claim = Claim(self, names, prefix, caller or OwnWork())
-        self._write_locks.acquire(claim, claim.caller)
-        return claim
+        lock = WriteLock(self, names, prefix, caller or InternalCaller())
+        self._write_locks.acquire(lock, lock.caller)
+        return lock
 
-    def claim_free(self, names: Collection[str]) -> tuple["Claim", list[set[str]]]:
-        """Claim those of the names that need no wait. The others come in sets, one for each write that holds some."""
-        claim = Claim(self, names, None, OwnWork())
-        return claim, self._write_locks.acquire_free(claim)
+    def write_lock_if_free(self, names: Collection[str]) -> tuple["WriteLock", list[set[str]]]:
+        """Lock those of the names that need no wait. The others come in sets, one for each write that holds some."""
+        lock = WriteLock(self, names, None, InternalCaller())
+        return lock, self._write_locks.acquire_free(lock)
 
-    def saved_deletions(self) -> deletions.Saved:
+    def saved_deletions(self) -> deletions.SavedDeletions:
         """What `restore` needs besides the values to give each group its version. Call it from an observer, or
         within `between_commits`, and it is as of that commit.
         """
@@ -144,18 +148,18 @@ class Registry:
         """No commit happens within a `with` of this. Nothing else of the registry's may be called there."""
         return self._lock
 
-    def restore(self, values: Mapping[str, Value], version: int, saved: deletions.Saved | None = None) -> None:
+    def restore(self, values: Mapping[str, Value], version: int, saved: deletions.SavedDeletions | None = None) -> None:
         """Start from saved values, which keep their versions, and from a saved version."""
         with self._lock:
             self._apply(values, version, admit=False)
             if saved is not None:
                 self._deletions.restore(saved, version)
 
-    def _pin(self, pins: Pins, names: Collection[str], prefix: str | None) -> dict[str, Value]:
+    def _reference(self, references: References, names: Collection[str], prefix: str | None) -> dict[str, Value]:
         if self._being_written:
             self._await_writers(Scope(names, prefix))
         values = self._find(names, prefix)
-        pins.add([buffer for value in values.values() for buffer in value.buffers])
+        references.add([buffer for value in values.values() for buffer in value.buffers])
         return values
 
     def _find(self, names: Collection[str], prefix: str | None) -> dict[str, Value]:
@@ -230,21 +234,21 @@ def _listed(names: list[str]) -> list[str]:
     return names and [name for name in names if not name.startswith(NAMELESS)]
 
 
-class Claim(Scope):
+class WriteLock(Scope):
     """The sole right to write some names. Their values stay as they are until it commits."""
 
-    __slots__ = ("_registry", "_seized", "caller", "confirmed")
+    __slots__ = ("_exclusive", "_registry", "caller", "confirmed")
 
     def __init__(self, registry: Registry, names: Collection[str], prefix: str | None, caller: Caller) -> None:
         self._registry, self.names, self.prefix, self.caller = registry, frozenset(names), prefix, caller
         self.confirmed = False
-        self._seized: str | None = None
+        self._exclusive: str | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._seized is not None:
+        if self._exclusive is not None:
             self._let_readers_in()
         self._registry._write_locks.release(self)
 
@@ -257,22 +261,23 @@ class Claim(Scope):
         return value
 
     def group(self) -> dict[str, Value]:
-        """The values under the claimed prefix, or else those of the claimed names that exist."""
+        """The values under the locked prefix, or else those of the locked names that exist."""
         with self._registry._lock:
             return self._registry._find(sorted(self.names), self.prefix)
 
-    def seize(self, name: str, buffer: Buffer, timeout: float) -> bool:
+    def make_exclusive(self, name: str, buffer: Buffer, timeout: float) -> bool:
         """Whether nobody else can see the buffer, once reads under way have had this long to end.
 
-        New readers of the name wait meanwhile, and if so, until the claim ends. A claim seizes only one name.
+        New readers of the name wait meanwhile. If this succeeds, they wait until the write lock is released.
+        A write lock can make only one name exclusive.
         """
-        registry, had_it = self._registry, self._seized is not None
+        registry, had_it = self._registry, self._exclusive is not None
         if not had_it:
             with registry._lock:
                 while any(reader.has(name) for reader in registry._held_up):  # or writers could starve it
                     registry._changed.wait()
                 registry._being_written.add(name)
-                self._seized = name
+                self._exclusive = name
         started = time.monotonic()
         while any(holders := registry.memory.holders(buffer)):
             waited = time.monotonic() - started
@@ -309,7 +314,7 @@ class Claim(Scope):
     def _let_readers_in(self) -> None:
         registry = self._registry
         with registry._lock:
-            registry._being_written.discard(self._seized)
-            self._seized = None
+            registry._being_written.discard(self._exclusive)
+            self._exclusive = None
             if registry._held_up:
                 registry._changed.notify_all()

@@ -15,29 +15,29 @@ _LOG_BYTES = 24 << 20  # of names: enough for a whole batch of ordinary ones
 _NAME_OVERHEAD = 64  # bytes
 
 
-class Event(NamedTuple):
+class CommitEvent(NamedTuple):
     version: int
     changed: list[str]
     deleted: list[str]
     nbytes: int = 0
 
 
-class Log:
+class Backlog:
     """The latest commits. Any up to `horizon` may be missing."""
 
     def __init__(self, horizon: int) -> None:
         self.horizon = horizon
-        self.events: deque[Event] = deque()
+        self.events: deque[CommitEvent] = deque()
         self._nbytes = 0
 
-    def append(self, event: Event, *, keep: int) -> None:
+    def append(self, event: CommitEvent, *, keep: int) -> None:
         """The last `keep` events stay, whatever their size."""
         self.events.append(event)
         self._nbytes += event.nbytes
         while len(self.events) > LOG_COMMITS or (self._nbytes > _LOG_BYTES and len(self.events) > keep):
             self.horizon = self.pop().version
 
-    def pop(self) -> Event:
+    def pop(self) -> CommitEvent:
         event = self.events.popleft()
         self._nbytes -= event.nbytes
         return event
@@ -46,13 +46,13 @@ class Log:
 class Subscription:
     def __init__(self, wake: Callable[[], None]) -> None:
         self.wake = wake
-        self.log: Log | None = None
+        self.log: Backlog | None = None
 
 
 class Watches:
     def __init__(self, registry: Registry) -> None:
         self._lock = threading.Lock()
-        self._history = Log(registry.version)
+        self._history = Backlog(registry.version)
         self._by_prefix: dict[str, set[Subscription]] = {}
         self._lengths: Counter[int] = Counter()  # of those prefixes, so that a name costs a few look-ups
         self.closed = False
@@ -66,7 +66,7 @@ class Watches:
         subscription, prefixes = Subscription(wake), set(prefixes)
         with self._lock:
             if since is not None:
-                subscription.log = Log(self._history.horizon)
+                subscription.log = Backlog(self._history.horizon)
                 for event in self._history.events:
                     if event.version > since:
                         subscription.log.append(event, keep=1)
@@ -83,7 +83,7 @@ class Watches:
                         del self._by_prefix[prefix]
                 self._lengths -= Counter(map(len, prefixes))
 
-    def next_event(self, log: Log) -> tuple[int, Event | None]:
+    def next_event(self, log: Backlog) -> tuple[int, CommitEvent | None]:
         """A subscription's horizon, and its oldest event."""
         with self._lock:
             return log.horizon, log.pop() if log.events else None
@@ -104,7 +104,7 @@ class Watches:
             if not name.startswith(NAMELESS):  # no watch shows those, so they must not take the room of others
                 (deleted if value is None else changed).append(name)
                 nbytes += _NAME_OVERHEAD + text_bytes(name)
-        event = Event(version, changed, deleted, nbytes) if nbytes else None
+        event = CommitEvent(version, changed, deleted, nbytes) if nbytes else None
         with self._lock:
             if event:
                 self._history.append(event, keep=0)

@@ -22,7 +22,7 @@ class Caller(Protocol):
     def check(self) -> None: ...
 
 
-class OwnWork:
+class InternalCaller:
     """The caller of the server's own writes, which never gives up."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class _Waiter:
         self.reservation_seconds = _FIRST_RESERVATION_SECONDS
 
 
-class WriteLocks:
+class WriteLockTable:
     def __init__(self) -> None:
         self._mutex = threading.Lock()
         self._held: set[Scope] = set()

@@ -35,10 +35,10 @@ def kept_token(path: Path) -> str:
 
 
 @contextmanager
-def published(path: Path, card: DiscoveryFile) -> Iterator[None]:
-    """Call it only while holding the card's address."""
+def published(path: Path, discovery_file: DiscoveryFile) -> Iterator[None]:
+    """Call it only while holding the discovery file's address."""
     with open(path, "w+", opener=_private) as file:
-        json.dump(card._asdict(), file)
+        json.dump(discovery_file._asdict(), file)
         file.flush()
         locks.share(file.fileno())
         try:

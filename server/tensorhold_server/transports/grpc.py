@@ -1,4 +1,4 @@
-"""The gRPC door: complete, and open to any language."""
+"""The gRPC transport: complete, and open to any language."""
 
 import hmac
 import logging
@@ -23,11 +23,11 @@ from tensorhold._common.errors import (
 from tensorhold._common.protocol import limits, wire
 from tensorhold._common.protocol.grpc_options import GRPC_OPTIONS, KEEPALIVE_MS
 from tensorhold_server.process.alarm import Alarm, LeaseClock
-from tensorhold_server.service import Call, Serve, Store
+from tensorhold_server.service import Call, Serve, ServerState
 from tensorhold_server.transports import reflection
 from tensorhold_server.transports.access import Port
+from tensorhold_server.transports.call_threads import CallThreads
 from tensorhold_server.transports.health import Health
-from tensorhold_server.transports.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -93,16 +93,16 @@ class _GrpcCall(Call):
             raise UnavailableError("the client went away")
 
 
-class GrpcDoor:
+class GrpcListener:
     """Binds at once, and serves from `start`."""
 
-    def __init__(self, store: Store, port: Port, credentials: grpc.ServerCredentials | None) -> None:
+    def __init__(self, store: ServerState, port: Port, credentials: grpc.ServerCredentials | None) -> None:
         self._store = store
         self._authorization: bytes | None = None
         self._calls: set[_GrpcCall] = set()
         self._clock, self._stalls = LeaseClock(store.settings.lease), Alarm("stalls", self._cancel_stalled)
         self._health = Health()
-        self._server = server = grpc.server(Workers(), options=_OPTIONS)  # type: ignore[arg-type]  # it only submits
+        self._server = server = grpc.server(CallThreads(), options=_OPTIONS)  # type: ignore[arg-type]  # it only submits
         handlers = {name: self._handler(method) for name, method in wire.METHODS.items()}
         ours = grpc.method_handlers_generic_handler(wire.SERVICE.full_name, handlers)
         server.add_generic_rpc_handlers([ours, self._health.handler(), *reflection.handlers(self._reflect)])

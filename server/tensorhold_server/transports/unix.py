@@ -26,8 +26,8 @@ from tensorhold._common.errors import (
 from tensorhold._common.protocol import framing, limits, wire
 from tensorhold._common.protocol.framing import ERROR, LAST, MORE, FramedConnection
 from tensorhold_server.process import heap
-from tensorhold_server.service import Call, Serve, Store
-from tensorhold_server.transports.crowd import Crowd
+from tensorhold_server.service import Call, Serve, ServerState
+from tensorhold_server.transports.shared_loop import SharedEventLoop
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +36,18 @@ _WATCH = wire.METHODS["Watch"].number
 
 
 class _LocalCall(Call):
-    __slots__ = ("_alarm", "_first", "_line", "_patient", "_received", "blocked", "finished", "replied_early")
+    __slots__ = ("_alarm", "_connection", "_first", "_received", "_untimed", "blocked", "finished", "replied_early")
     lends = True
 
-    def __init__(self, line: FramedConnection, kind: int, first: wire.Bytes, fds: list[int]) -> None:
+    def __init__(self, connection: FramedConnection, kind: int, first: wire.Bytes, fds: list[int]) -> None:
         super().__init__()
         self.finished = kind == LAST  # the client has sent all that it will
         self.blocked = False  # on the disk. Calls that shared a thread could not share a sync
         self.replied_early = False  # so signals may be on their way
-        self._line, self._received = line, fds
+        self._connection, self._received = connection, fds
         self._first: wire.Bytes | None = first
         self._alarm: int | None = None
-        self._patient = False  # the client has a loan to fill, and may take its time
+        self._untimed = False  # the client has a loan to fill, and may take its time
 
     def receive(self) -> wire.Bytes | None:
         if self._first is not None or self.finished:
@@ -63,7 +63,7 @@ class _LocalCall(Call):
 
     def _frame(self) -> tuple[int, wire.Bytes]:
         try:
-            kind, _, message, fds = _next_frame(self._line) if self._patient else self._line.receive()
+            kind, _, message, fds = _next_frame(self._connection) if self._untimed else self._connection.receive()
         except OSError as error:
             raise _lost(error) from None
         framing.close_all(fds)
@@ -71,16 +71,16 @@ class _LocalCall(Call):
 
     def send(self, kind: int, message: bytes) -> None:
         try:
-            self._line.send(kind, 0, message, self.fds)
+            self._connection.send(kind, 0, message, self.fds)
         except OSError as error:
-            _shut(self._line.socket, socket.SHUT_RDWR)  # nothing may follow half a frame
+            _shut(self._connection.socket, socket.SHUT_RDWR)  # nothing may follow half a frame
             raise _lost(error) from None
         finally:
             framing.close_all(self.fds)
 
-    def reply_early(self, response: bytes, *, patient: bool = False) -> None:
+    def reply_early(self, response: bytes, *, untimed: bool = False) -> None:
         self.send(MORE, response)
-        self._patient, self.replied_early = patient, True
+        self._untimed, self.replied_early = untimed, True
 
     def waker(self) -> Callable[[], None]:
         if self._alarm is None:
@@ -96,7 +96,9 @@ class _LocalCall(Call):
 
     def _poll(self, timeout: float | None, alarm: int | None) -> None:
         poller = select.poll()
-        poller.register(self._line.socket, select.POLLHUP)  # a client that has only finished sending is still there
+        poller.register(
+            self._connection.socket, select.POLLHUP
+        )  # a client that has only finished sending is still there
         if alarm is not None:
             poller.register(alarm, select.POLLIN)
         for fd, _ in poller.poll(None if timeout is None else timeout * 1000):
@@ -117,10 +119,10 @@ class _LocalCall(Call):
             os.close(self._alarm)
 
 
-class LocalDoor:
+class LocalListener:
     """Binds at once, and serves from `start`."""
 
-    def __init__(self, store: Store, path: Path, mode: int) -> None:
+    def __init__(self, store: ServerState, path: Path, mode: int) -> None:
         self._store, self._path = store, path
         self._lock_path = Path(f"{path}.lock")
         self._threads: dict[socket.socket, threading.Thread] = {}
@@ -145,8 +147,8 @@ class LocalDoor:
             raise FailedPreconditionError(f"cannot listen on {path}: {error.strerror or error}") from None
 
     def start(self, serve: Serve) -> None:
-        self._serve, self._crowd = serve, Crowd(self._answer)
-        threading.Thread(target=self._accept, name="local door", daemon=True).start()
+        self._serve, self._shared_loop = serve, SharedEventLoop(self._answer)
+        threading.Thread(target=self._accept, name="local transport", daemon=True).start()
 
     def stop(self, grace: float) -> None:
         """Take no more requests, and give those under way some time to finish."""
@@ -154,60 +156,58 @@ class LocalDoor:
         self._path.unlink(missing_ok=True)
         self._listener.shutdown(socket.SHUT_RDWR)
         deadline = time.monotonic() + grace
-        for connection in list(self._threads):
-            call = self._calls.get(connection)
-            if not (call and call.finished):  # one that has its whole request may yet need a window's signals
-                _shut(connection, socket.SHUT_RD)
+        for sock in list(self._threads):
+            call = self._calls.get(sock)
+            if not (call and call.finished):  # one that has its whole request may yet need a staging ring's signals
+                _shut(sock, socket.SHUT_RD)
         for thread in list(self._threads.values()):
             with suppress(RuntimeError):  # accepted just now, and not yet started
                 thread.join(max(deadline - time.monotonic(), 0))
-        for connection in list(self._threads):  # a write that misses the last save must not be acknowledged
-            _shut(connection, socket.SHUT_RDWR)
+        for sock in list(self._threads):  # a write that misses the last save must not be acknowledged
+            _shut(sock, socket.SHUT_RDWR)
         self._held.close()
 
     def _accept(self) -> None:
         while not self._stopping:
             try:
-                connection, _ = self._listener.accept()
+                sock, _ = self._listener.accept()
             except OSError as error:
                 if not self._stopping:
                     log.warning("cannot accept a local connection: %s", error)
                     time.sleep(0.1)
                 continue
-            framing.limit_silence(connection, self._store.settings.lease)
+            framing.limit_silence(sock, self._store.settings.lease)
             if len(self._threads) >= limits.LOCAL_CONNECTIONS:
-                _turn_away(
-                    connection, f"the server has {limits.LOCAL_CONNECTIONS} local connections, which is its limit"
-                )
+                _turn_away(sock, f"the server has {limits.LOCAL_CONNECTIONS} local connections, which is its limit")
                 continue
-            thread = threading.Thread(target=self._converse, args=(connection,), name="local call", daemon=True)
-            self._threads[connection] = thread
+            thread = threading.Thread(target=self._converse, args=(sock,), name="local call", daemon=True)
+            self._threads[sock] = thread
             try:
                 thread.start()
             except RuntimeError:
-                del self._threads[connection]
-                _turn_away(connection, "the server may start no more threads")
+                del self._threads[sock]
+                _turn_away(sock, "the server may start no more threads")
 
-    def _converse(self, connection: socket.socket) -> None:
-        line = FramedConnection(connection, max_descriptors=4)
+    def _converse(self, sock: socket.socket) -> None:
+        connection = FramedConnection(sock, max_descriptors=4)
         try:
-            self._crowd.serve(line)
+            self._shared_loop.serve(connection)
         finally:
-            del self._threads[connection]
-            line.close()
+            del self._threads[sock]
+            connection.close()
             heap.trim_soon()
 
-    def _answer(self, line: FramedConnection) -> float | None:
-        """Serve one call. Returns how long its work took, or None if the line can take no other."""
+    def _answer(self, connection: FramedConnection) -> float | None:
+        """Serve one call. Returns how long its work took, or None if the connection can take no other."""
         call, started = None, 0.0
         try:
-            kind, number, first, fds = _next_frame(line)
-            call = self._calls[line.socket] = _LocalCall(line, kind, first, fds)
+            kind, number, first, fds = _next_frame(connection)
+            call = self._calls[connection.socket] = _LocalCall(connection, kind, first, fds)
             started = time.monotonic()
             if number not in _METHODS or kind == ERROR:
                 raise InvalidArgumentError(f"this server has no method number {number}")
             if number == _WATCH:  # one that does not read holds no memory, and is told what it has lost
-                framing.limit_silence(line.socket, None)
+                framing.limit_silence(connection.socket, None)
             responses = self._serve(self._store, _METHODS[number], call)
             try:
                 while True:
@@ -219,28 +219,28 @@ class LocalDoor:
                 responses.close()
             ready = call.finished
         except TensorholdError as error:
-            framing.limit_silence(line.socket, self._store.settings.lease)  # a watch ends here
-            _send_error(line, error)
+            framing.limit_silence(connection.socket, self._store.settings.lease)  # a watch ends here
+            _send_error(connection, error)
             seconds, ready = time.monotonic() - started, bool(call and call.finished and not call.replied_early)
         finally:
             if call is not None:
-                self._calls.pop(line.socket).close()
+                self._calls.pop(connection.socket).close()
         return seconds if ready and not self._stopping else None
 
 
-def _next_frame(line: FramedConnection) -> tuple[int, int, wire.Bytes, list[int]]:
+def _next_frame(connection: FramedConnection) -> tuple[int, int, wire.Bytes, list[int]]:
     """Wait for as long as it takes the client to begin one."""
     while True:
         try:
-            return line.receive()
+            return connection.receive()
         except BlockingIOError:
-            if line.within_frame:
+            if connection.within_frame:
                 raise
 
 
-def _shut(connection: socket.socket, how: int) -> None:
+def _shut(sock: socket.socket, how: int) -> None:
     with suppress(OSError):
-        connection.shutdown(how)
+        sock.shutdown(how)
 
 
 def _lost(error: OSError) -> UnavailableError:
@@ -250,13 +250,13 @@ def _lost(error: OSError) -> UnavailableError:
     return UnavailableError("the transfer made no progress for the server's --lease, and was dropped")
 
 
-def _send_error(line: FramedConnection, error: TensorholdError) -> None:
-    line.send(ERROR, 0, f"{status_of(error)} {error}".encode(errors="backslashreplace"))
+def _send_error(connection: FramedConnection, error: TensorholdError) -> None:
+    connection.send(ERROR, 0, f"{status_of(error)} {error}".encode(errors="backslashreplace"))
 
 
-def _turn_away(connection: socket.socket, cause: str) -> None:
-    with connection, suppress(OSError):
-        _send_error(FramedConnection(connection, max_descriptors=0), OutOfMemoryError(cause))
+def _turn_away(sock: socket.socket, cause: str) -> None:
+    with sock, suppress(OSError):
+        _send_error(FramedConnection(sock, max_descriptors=0), OutOfMemoryError(cause))
 
 
 def _remove_if_stale(path: Path) -> None:

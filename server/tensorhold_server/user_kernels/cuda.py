@@ -59,7 +59,7 @@ class CudaRunner(Runner):
 
     def __init__(self, ordinal: int) -> None:
         self._gpu = cuda.gpus()[ordinal]
-        self._trays: dict[int, cuda.Mapping] = {}  # of the last job, by their numbers
+        self._slabs: dict[int, cuda.Mapping] = {}  # of the last job, by their numbers
         with self._driver():
             self._stream = cupy.cuda.Stream(non_blocking=True)
             self._start, self._end = cupy.cuda.Event(), cupy.cuda.Event()
@@ -126,14 +126,14 @@ class CudaRunner(Runner):
 
     def _map_slabs(self, job: Job, fds: Sequence[int], stack: ExitStack) -> dict[int, int]:
         """Their addresses, by descriptor. Afterwards nothing else is mapped, so no earlier job's bytes are in reach."""
-        for number in self._trays.keys() - {region.tray for region in job.regions}:
-            self._trays.pop(number).unmap()
+        for number in self._slabs.keys() - {region.slab_number for region in job.regions}:
+            self._slabs.pop(number).unmap()
         bases = {}
         for descriptor, region in {region.descriptor: region for region in job.regions}.items():
-            if not (mapping := self._trays.get(region.tray)):
+            if not (mapping := self._slabs.get(region.slab_number)):
                 mapping = self._gpu.attach(fds[descriptor], region.slab_bytes, writable=region.writable)
-                if region.tray:
-                    self._trays[region.tray] = mapping
+                if region.slab_number:
+                    self._slabs[region.slab_number] = mapping
                 else:
                     stack.callback(mapping.unmap)  # by then the kernel has ended, or never began
             bases[descriptor] = mapping.address

@@ -69,13 +69,13 @@ _PROBE = "\n".join(
 )
 
 
-class Compiled(NamedTuple):
+class CompiledKernel(NamedTuple):
     cubin: bytes
     symbol: str  # the function's name, mangled unless it is extern "C"
     lists: list[int]
 
 
-def build(definition: Definition, capability: str) -> Compiled:
+def build(definition: Definition, capability: str) -> CompiledKernel:
     """For a compute capability such as "90"."""
     source, name, signature = definition
     headers = find_nvidia_header_directory("cudart")  # cuda_fp16.h and its kin
@@ -98,7 +98,7 @@ def build(definition: Definition, capability: str) -> Compiled:
     if name not in (symbols := _entries(probed)):
         raise no_such_kernel(symbols)
     passed = [(position, entry) for position, entry in enumerate(signature) if entry[0] != LOCAL]
-    return Compiled(cubin, symbols[name], check_signature(passed, _parameters(probed)))
+    return CompiledKernel(cubin, symbols[name], check_signature(passed, _parameters(probed)))
 
 
 def _entries(ptx: str) -> dict[str, str]:

@@ -29,7 +29,7 @@ class Region(NamedTuple):
     nbytes: int
     writable: bool
     slab_bytes: int  # of that GPU slab, or 0 on the host
-    tray: int = 0  # the number by which a worker knows that slab in the next job, or 0 if it is not to be kept
+    slab_number: int = 0  # the number by which a worker knows that slab in the next job, or 0 if it is not to be kept
 
 
 class Job(NamedTuple):

@@ -27,7 +27,7 @@ _MOST_RANGES = 4096  # remembered
 _LOCAL_ALIGNMENT = 128  # that of the widest type
 
 
-class _Function(NamedTuple):
+class _UserFunction(NamedTuple):
     kernel: Any
     most_items: int  # in a work group
     local_bytes: int  # that it declares itself
@@ -55,7 +55,7 @@ class OpenClRunner(Runner):
         limits = (
             kernel.get_work_group_info(each, self._device) for each in (info.WORK_GROUP_SIZE, info.LOCAL_MEM_SIZE)
         )
-        return Built(_Function(kernel, *limits), lists)
+        return Built(_UserFunction(kernel, *limits), lists)
 
     def run(self, built: Built, job: Job, fds: Sequence[int]) -> float:
         self._check_limits(built.function, job)
@@ -136,7 +136,7 @@ class OpenClRunner(Runner):
         read_backs.append(read_back)
         return block
 
-    def _check_limits(self, function: _Function, job: Job) -> None:
+    def _check_limits(self, function: _UserFunction, job: Job) -> None:
         """Some drivers abort rather than refuse."""
         if math.prod(job.local_size) > function.most_items:
             raise InvalidArgumentError(

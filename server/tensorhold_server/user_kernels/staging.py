@@ -1,7 +1,7 @@
 """Giving a worker a launch's tensors, and nothing that lies beside them.
 
 A buffer with a slab to itself is lent as it is. One that has neighbours, or lies on a device that cannot
-lend, is copied to pages of its own: on a GPU, those of the worker's trays.
+lend, is copied to pages of its own: on a GPU, those of the worker's staging slabs.
 """
 
 import itertools
@@ -13,11 +13,11 @@ from typing import NamedTuple, TypeAlias
 from tensorhold._common.protocol import framing
 from tensorhold._common.sizes import round_up
 from tensorhold._common.system.libc import PAGE
-from tensorhold_server.devices.base import Slab
+from tensorhold_server.devices.base import DeviceSlab
 from tensorhold_server.engine import moves
-from tensorhold_server.memory import Buffer, Pins, Pool, loans
+from tensorhold_server.memory import Buffer, Pool, References, loans
 from tensorhold_server.user_kernels.job import Region
-from tensorhold_server.user_kernels.trays import Trays
+from tensorhold_server.user_kernels.staging_slabs import StagingSlabs
 
 _Rooms: TypeAlias = dict[int, int]  # the bytes, in whole pages, for the copy of each slot, by its number
 
@@ -31,9 +31,11 @@ class Slot(NamedTuple):
 
 
 @contextmanager
-def staged(pins: Pins, pool: Pool, slots: Sequence[Slot], trays: Trays) -> Iterator[tuple[list[Region], list[int]]]:
+def staged(
+    references: References, pool: Pool, slots: Sequence[Slot], staging_slabs: StagingSlabs
+) -> Iterator[tuple[list[Region], list[int]]]:
     """A region for each slot, and their descriptors. A clean exit leaves what was written in the results."""
-    lender = pool if pool.lends else pins.memory.host
+    lender = pool if pool.lends else references.memory.host
     lent = {
         number: own
         for number, slot in enumerate(slots)
@@ -41,25 +43,25 @@ def staged(pins: Pins, pool: Pool, slots: Sequence[Slot], trays: Trays) -> Itera
     }
     for own in lent.values():  # the rest of its last page, or of its GPU slab, may hold a deleted tensor's bytes
         mapped = own.slab.nbytes if own.slab.host is None else round_up(own.nbytes, PAGE)
-        _zero_from(pins, Buffer(own.slab, 0, mapped, lender, None), own.nbytes)
+        _zero_from(references, Buffer(own.slab, 0, mapped, lender, None), own.nbytes)
     rooms: dict[bool, _Rooms] = {}
     for number, slot in enumerate(slots):
         if number not in lent:
             rooms.setdefault(bool(slot.result), {})[number] = round_up(slot.nbytes or 1, PAGE)
     fds: list[int] = []
     try:
-        if lender is pins.memory.host:
+        if lender is references.memory.host:
             for group in rooms.values():
-                whole = pins.allocate(lender, sum(group.values()) + PAGE, passing=True)
+                whole = references.allocate(lender, sum(group.values()) + PAGE, temporary=True)
                 lent |= _lay_out(group, lender, whole.slab, round_up(whole.offset, PAGE))
             copies: dict[int, Buffer] = {}
             regions: dict[int, Region] = {}
         else:
-            copies, regions = _on_trays(trays, lender, rooms, fds)
+            copies, regions = _on_staging_slabs(staging_slabs, lender, rooms, fds)
         pairs = [(slot, lent.get(number) or copies[number]) for number, slot in enumerate(slots)]
         for slot, buffer in pairs:
             if buffer is not slot.start:
-                _fill(pins, buffer, slot.start)
+                _fill(references, buffer, slot.start)
         writable = {buffer for slot, buffer in pairs if slot.result}
         regions.update(zip(lent, _lend(list(lent.values()), writable, fds), strict=True))
         yield [regions[number] for number in range(len(slots))], fds
@@ -68,26 +70,28 @@ def staged(pins: Pins, pool: Pool, slots: Sequence[Slot], trays: Trays) -> Itera
                 moves.copy_bytes(buffer, slot.result)
     finally:
         framing.close_all(fds)
-        trays.trim()
+        staging_slabs.trim()
 
 
-def _on_trays(
-    trays: Trays, pool: Pool, rooms: Mapping[bool, _Rooms], fds: list[int]
+def _on_staging_slabs(
+    staging_slabs: StagingSlabs, pool: Pool, rooms: Mapping[bool, _Rooms], fds: list[int]
 ) -> tuple[dict[int, Buffer], dict[int, Region]]:
-    """The buffers cover the whole of each tray, so that filling them leaves nothing of an earlier launch."""
+    """The buffers cover the whole of each staging slab, so that filling them leaves nothing of an earlier launch."""
     buffers, regions = {}, {}
     sizes = {writable: sum(group.values()) for writable, group in rooms.items()}
-    for writable, tray in trays.fit(pool.device, sizes).items():
+    for writable, staging in staging_slabs.fit(pool.device, sizes).items():
         group = dict(rooms[writable])
-        group[max(group)] += tray.slab.nbytes - sizes[writable]
-        for number, buffer in _lay_out(group, pool, tray.slab, 0).items():
+        group[max(group)] += staging.slab.nbytes - sizes[writable]
+        for number, buffer in _lay_out(group, pool, staging.slab, 0).items():
             buffers[number] = buffer
-            regions[number] = Region(len(fds), buffer.offset, buffer.nbytes, writable, tray.slab.nbytes, tray.number)
-        fds.append(os.dup(tray.fd))
+            regions[number] = Region(
+                len(fds), buffer.offset, buffer.nbytes, writable, staging.slab.nbytes, staging.number
+            )
+        fds.append(os.dup(staging.fd))
     return buffers, regions
 
 
-def _lay_out(rooms: _Rooms, pool: Pool, slab: Slab, first: int) -> dict[int, Buffer]:
+def _lay_out(rooms: _Rooms, pool: Pool, slab: DeviceSlab, first: int) -> dict[int, Buffer]:
     starts = itertools.accumulate(rooms.values(), initial=first)
     return {
         number: Buffer(slab, start, room, pool, None)
@@ -95,18 +99,18 @@ def _lay_out(rooms: _Rooms, pool: Pool, slab: Slab, first: int) -> dict[int, Buf
     }
 
 
-def _fill(pins: Pins, buffer: Buffer, contents: Buffer | None) -> None:
+def _fill(references: References, buffer: Buffer, contents: Buffer | None) -> None:
     """With the contents, then zeros."""
     if contents:
         moves.copy_bytes(contents, buffer)
-    _zero_from(pins, buffer, contents.nbytes if contents else 0)
+    _zero_from(references, buffer, contents.nbytes if contents else 0)
 
 
-def _zero_from(pins: Pins, buffer: Buffer, start: int) -> None:
+def _zero_from(references: References, buffer: Buffer, start: int) -> None:
     if (host := moves.host_bytes(buffer)) is not None:
         host[start:] = 0
     elif start < buffer.nbytes:
-        moves.clear(pins, buffer, start)
+        moves.clear(references, buffer, start)
 
 
 def _lend(buffers: Sequence[Buffer], writable: set[Buffer], fds: list[int]) -> list[Region]:

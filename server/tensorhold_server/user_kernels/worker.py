@@ -20,12 +20,12 @@ _MESSAGE_LENGTH = 1800  # gRPC's status details are short
 
 
 class Worker:
-    def __init__(self, device: str, line: FramedConnection) -> None:
-        self._device, self._line = device, line
+    def __init__(self, device: str, connection: FramedConnection) -> None:
+        self._device, self._connection = device, connection
         self._built: dict[Definition, Built] = {}
 
     def serve_one(self) -> None:
-        _, _, raw, fds = self._line.receive()
+        _, _, raw, fds = self._connection.receive()
         try:
             answer = LAST, 0, encode(self._do(Job.decode(raw), fds))
         except TensorholdError as error:
@@ -33,7 +33,7 @@ class Worker:
         except Fault as fault:
             answer = ERROR, FAULT, f"INTERNAL {_printable(str(fault))}".encode()
         framing.close_all(fds)  # the loans end before the server hears
-        self._line.send(*answer)
+        self._connection.send(*answer)
 
     def _do(self, job: Job, fds: Sequence[int]) -> Outcome:
         if not (built := self._built.get(job.definition)):
@@ -68,8 +68,8 @@ class Worker:
         self._announce(RUNNING)
 
     def _announce(self, phase: int) -> None:
-        self._line.send(MORE, phase, b"")
-        self._line.receive()
+        self._connection.send(MORE, phase, b"")
+        self._connection.receive()
 
 
 def _printable(text: str) -> str:

@@ -17,7 +17,7 @@ from tensorhold._common.errors import ERROR_OF, KernelError, UnavailableError
 from tensorhold._common.protocol.framing import ERROR, LAST, FramedConnection
 from tensorhold_server.process.alarm import Alarm
 from tensorhold_server.user_kernels.job import BUILDING, FAULT, RUNNING, Job, Outcome, encode
-from tensorhold_server.user_kernels.trays import Trays
+from tensorhold_server.user_kernels.staging_slabs import StagingSlabs
 
 MOST_WORKERS = 8  # busy at once; further launches wait
 MOST_BUILDS = 256  # by one worker. Replacing it is the one way to empty every cache of a driver
@@ -28,7 +28,7 @@ _CHECK_SECONDS = 0.2
 
 class WorkerProcess:
     def __init__(self, device: str, time_limit: float) -> None:
-        self._time_limit, self.trays = time_limit, Trays()
+        self._time_limit, self.staging_slabs = time_limit, StagingSlabs()
         self.device, self.builds, self.idle_since = device, 0, 0.0
         self.ready = True  # for another job
         self._caches = tempfile.mkdtemp(prefix="tensorhold-kernels-")
@@ -45,7 +45,7 @@ class WorkerProcess:
                 env=caches | environment,
                 start_new_session=True,
             )
-        self._line = FramedConnection(ours, max_descriptors=0)
+        self._connection = FramedConnection(ours, max_descriptors=0)
         self._poller = select.poll()
         self._poller.register(ours, select.POLLIN)
 
@@ -54,9 +54,9 @@ class WorkerProcess:
         limit = self._time_limit
         self.ready, running = False, bool(self.builds)
         try:
-            self._line.send(LAST, 0, encode(job), fds)
+            self._connection.send(LAST, 0, encode(job), fds)
             while self._hears(limit if running else COMPILE_SECONDS, check):
-                kind, code, message, _ = self._line.receive()
+                kind, code, message, _ = self._connection.receive()
                 if kind == LAST:
                     self.ready = True
                     return Outcome.decode(message)
@@ -66,7 +66,9 @@ class WorkerProcess:
                     raise ERROR_OF[status](text)
                 self.builds += code == BUILDING
                 running = code == RUNNING
-                self._line.send(LAST, 0, b"")  # it waits for this, so no frame is ever left unread in the line
+                self._connection.send(
+                    LAST, 0, b""
+                )  # it waits for this, so no frame is ever left unread in the connection
         except UnavailableError:
             raise
         except OSError:
@@ -80,8 +82,8 @@ class WorkerProcess:
         if self.process.returncode is None:
             os.killpg(self.process.pid, signal.SIGKILL)  # with any linker that its driver started
         self.process.communicate()
-        self._line.close()
-        self.trays.close()
+        self._connection.close()
+        self.staging_slabs.close()
         shutil.rmtree(self._caches, ignore_errors=True)
 
     def _hears(self, seconds: float, check: Callable[[], None]) -> bool:
@@ -104,7 +106,7 @@ class WorkerProcess:
         return f"its worker process ended with {signal.strsignal(-code) if code < 0 else f'status {code}'}"
 
 
-class Workers:
+class WorkerPool:
     """Each launch has a worker to itself, so that a slow kernel delays no other."""
 
     def __init__(self, time_limit: float) -> None:
@@ -116,7 +118,7 @@ class Workers:
         self._retirer = Alarm("kernel worker retirer", self._retire_spares)
 
     @contextmanager
-    def hired(self, device: str, check: Callable[[], None]) -> Iterator[WorkerProcess]:
+    def acquire(self, device: str, check: Callable[[], None]) -> Iterator[WorkerProcess]:
         """A worker for one job. `check` is called now and then while all are busy, and raises to give up."""
         while not self._places.acquire(timeout=_CHECK_SECONDS):
             check()

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorhold._common.system.parallel import CORES, copy
 from tensorhold._common.tensor.dtypes import Array, DType
-from tensorhold_server.devices.base import Device, Slab, Span
+from tensorhold_server.devices.base import Device, DeviceSlab, Span
 from tensorhold_server.devices.cpu import general, lanes
 from tensorhold_server.devices.cpu.capacity import usable_memory
 from tensorhold_server.devices.cpu.jit.calls import run_together
@@ -20,15 +20,15 @@ from tensorhold_server.devices.cpu.states import State
 from tensorhold_server.devices.cpu.tiling import trimmed
 from tensorhold_server.devices.cpu.tuned_map import fit_map
 from tensorhold_server.devices.cpu.tuned_reduce import ReduceLaunch, fit_finished, fit_reduce
-from tensorhold_server.devices.cpu.warming import common_recipes
+from tensorhold_server.devices.cpu.warming import common_keys
 from tensorhold_server.plan.map import MapPlan
-from tensorhold_server.plan.reduce import ReducePlan, Sweep
+from tensorhold_server.plan.reduce import ReducePass, ReducePlan
 
 
 class CpuDevice(Device):
     name = "cpu"
     slab_bytes = 16 << 20
-    tuned_from = 1 << 17  # elements in a box or a sweep; NumPy runs smaller ones
+    tuned_from = 1 << 17  # elements in a box or a pass; NumPy runs smaller ones
 
     def __init__(self) -> None:
         self.description = f"{platform.machine()}, {CORES} cores"
@@ -37,12 +37,12 @@ class CpuDevice(Device):
         self.kernels = Library()
 
     def warm(self) -> None:
-        self.kernels.order(list(common_recipes()))
+        self.kernels.order(list(common_keys()))
 
-    def allocate(self, nbytes: int) -> Slab:
+    def allocate(self, nbytes: int) -> DeviceSlab:
         return self._memory.allocate(nbytes)
 
-    def free(self, slab: Slab) -> None:
+    def free(self, slab: DeviceSlab) -> None:
         if slab.unlock:
             slab.unlock()
         self._memory.free(slab)
@@ -61,7 +61,7 @@ class CpuDevice(Device):
             if (
                 rows * math.prod(box.shape) >= self.tuned_from
                 and (launch := fit_map(plan, box, in_place=in_place))
-                and (kernel := self.kernels.get_if_ready(launch.recipe))
+                and (kernel := self.kernels.get_if_ready(launch.key))
             ):
                 calls.append(launch.call(kernel, plan, region(src), region(dst)))
             else:
@@ -70,34 +70,36 @@ class CpuDevice(Device):
             run_together(calls)
 
     def reduce(self, plan: ReducePlan, src: Span, results: Sequence[Span]) -> None:
-        # With many outputs, states cost more than the sweep. So a kernel writes the result itself where it can.
+        # With many outputs, states cost more than the pass. So a kernel writes the result itself where it can.
         if plan.src.size < self.tuned_from or not (fitted := fit_finished(plan)):
-            _reduce_in_parts(plan, partial(self._sweep, src), results)
+            _reduce_in_parts(plan, partial(self._run_pass, src), results)
             return
-        sweep, launch = fitted
-        if kernel := self.kernels.get_if_ready(launch.recipe):
+        reduce_pass, launch = fitted
+        if kernel := self.kernels.get_if_ready(launch.key):
             address, nbytes = region(results[0])
             assert nbytes >= plan.results[0].nbytes
-            launch.write(kernel, sweep, region(src), address, nbytes)
+            launch.write(kernel, reduce_pass, region(src), address, nbytes)
         else:
-            _reduce_in_parts(plan, partial(_sweep_like, launch, src), results)
+            _reduce_in_parts(plan, partial(_run_pass_like, launch, src), results)
 
-    def _sweep(self, src: Span, sweep: Sweep) -> State:
-        if sweep.length * math.prod(sweep.shape) < self.tuned_from or not (launch := fit_reduce(sweep)):
-            return general.reduce(sweep, _elements(src, sweep.dtype))
-        if kernel := self.kernels.get_if_ready(launch.recipe):
-            return launch.run(kernel, sweep, region(src))
-        return _sweep_like(launch, src, sweep)
+    def _run_pass(self, src: Span, reduce_pass: ReducePass) -> State:
+        if reduce_pass.length * math.prod(reduce_pass.shape) < self.tuned_from or not (
+            launch := fit_reduce(reduce_pass)
+        ):
+            return general.reduce(reduce_pass, _elements(src, reduce_pass.dtype))
+        if kernel := self.kernels.get_if_ready(launch.key):
+            return launch.run(kernel, reduce_pass, region(src))
+        return _run_pass_like(launch, src, reduce_pass)
 
 
-def _sweep_like(launch: ReduceLaunch, src: Span, sweep: Sweep) -> State:
+def _run_pass_like(launch: ReduceLaunch, src: Span, reduce_pass: ReducePass) -> State:
     """On NumPy, with the bits that the launch's kernel will give once it is compiled."""
-    return lanes.reduce(sweep, _elements(src, sweep.dtype), launch.chunk, launch.recipe.depth)
+    return lanes.reduce(reduce_pass, _elements(src, reduce_pass.dtype), launch.chunk, launch.key.depth)
 
 
-def _reduce_in_parts(plan: ReducePlan, sweep: Callable[[Sweep], State], results: Sequence[Span]) -> None:
+def _reduce_in_parts(plan: ReducePlan, reduce_pass: Callable[[ReducePass], State], results: Sequence[Span]) -> None:
     flat = [_elements(span, spec.dtype) for span, spec in zip(results, plan.results, strict=True)]
-    reduce_in_parts(plan, sweep, flat)
+    reduce_in_parts(plan, reduce_pass, flat)
 
 
 def _bytes(span: Span) -> Array:

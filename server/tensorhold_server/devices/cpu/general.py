@@ -12,7 +12,7 @@ from tensorhold._common.tensor.tiles import tiles
 from tensorhold_server.devices.cpu.states import State, merge, stack
 from tensorhold_server.plan.boxes import Box, Walk
 from tensorhold_server.plan.map import Affine, Combine, MapPlan, Rows
-from tensorhold_server.plan.reduce import Sweep
+from tensorhold_server.plan.reduce import ReducePass
 
 _BLOCK = 1 << 17  # elements
 _FEW_LANES, _MANY_RUNS = 4, 2048
@@ -85,31 +85,31 @@ def _map_rows(rows: Rows, affine: Affine | None, box: Box, src: Array, dst: Arra
         parallel.run(map_tile, work)
 
 
-def reduce(sweep: Sweep, src: Array) -> State:
-    values = sweep.view(src)
-    rows = max(_BLOCK // math.prod(sweep.shape), 1)
-    if sweep.length <= rows:
+def reduce(reduce_pass: ReducePass, src: Array) -> State:
+    values = reduce_pass.view(src)
+    rows = max(_BLOCK // math.prod(reduce_pass.shape), 1)
+    if reduce_pass.length <= rows:
         with np.errstate(all="ignore"):
-            return tuple(field[np.newaxis] for field in block_state(sweep, values, 0))
-    starts = range(0, sweep.length, rows)
-    group = -(-len(starts) // 16)  # blocks to a chunk: a few chunks, however long the sweep
+            return tuple(field[np.newaxis] for field in block_state(reduce_pass, values, 0))
+    starts = range(0, reduce_pass.length, rows)
+    group = -(-len(starts) // 16)  # blocks to a chunk: a few chunks, however long the pass
     chunks: dict[int, State] = {}
 
     @np.errstate(all="ignore")
     def reduce_chunk(first: int) -> None:
         for start in starts[first : first + group]:
-            state = block_state(sweep, values[start : start + rows], start)
+            state = block_state(reduce_pass, values[start : start + rows], start)
             if first in chunks:
-                state = merge(sweep.kind, stack([chunks[first], state]), (0,))
+                state = merge(reduce_pass.kind, stack([chunks[first], state]), (0,))
             chunks[first] = state
 
     parallel.run(reduce_chunk, range(0, len(starts), group))
     return stack([chunks[first] for first in sorted(chunks)])
 
 
-def block_state(sweep: Sweep, block: Array, start: int) -> State:
-    values = block.astype(sweep.wide)
-    match sweep.kind:
+def block_state(reduce_pass: ReducePass, block: Array, start: int) -> State:
+    values = block.astype(reduce_pass.wide)
+    match reduce_pass.kind:
         case "asum":
             return (np.abs(values).sum(0),)
         case "sumsq":
@@ -120,10 +120,10 @@ def block_state(sweep: Sweep, block: Array, start: int) -> State:
             return values.max(0), values.argmax(0) + start
         case "moments":
             mean = values.mean(0)
-            return np.full(sweep.shape, len(values)), mean, np.square(values - mean).sum(0)
+            return np.full(reduce_pass.shape, len(values)), mean, np.square(values - mean).sum(0)
         case "stats":
             return _stats(values)
-    return merge(sweep.kind, (values,), (0,))
+    return merge(reduce_pass.kind, (values,), (0,))
 
 
 def _stats(values: Array) -> State:

@@ -15,34 +15,36 @@ from tensorhold._common.tensor.dtypes import FLOAT64, Array, is_float
 from tensorhold._common.tensor.tiles import tiles
 from tensorhold_server.devices.cpu import general
 from tensorhold_server.devices.cpu.states import State, empty_state
-from tensorhold_server.plan.reduce import Sweep
+from tensorhold_server.plan.reduce import ReducePass
 
 _BLOCK = 1 << 17  # elements
 _FEWEST_COLUMNS = 16  # in a block, however long its chunk, so that it reads whole cache lines
 
 
-def reduce(sweep: Sweep, src: Array, chunk: int, depth: int) -> State:
+def reduce(reduce_pass: ReducePass, src: Array, chunk: int, depth: int) -> State:
     """The states of each `chunk` positions, as a kernel with that many lanes leaves them."""
-    values = sweep.view(src)
-    states = empty_state(sweep, ceil_div(sweep.length, chunk))
+    values = reduce_pass.view(src)
+    states = empty_state(reduce_pass, ceil_div(reduce_pass.length, chunk))
 
     @np.errstate(all="ignore")
     def reduce_block(work: tuple[int, tuple[slice, ...]]) -> None:
         start, tile = work
         block, number = values[start : start + chunk, *tile], start // chunk
-        for field, found in zip(states, _chunk_state(sweep, block, start, depth), strict=True):
+        for field, found in zip(states, _chunk_state(reduce_pass, block, start, depth), strict=True):
             field[number : number + 1, *tile] = found
 
-    columns = tiles(sweep.shape, max(_BLOCK // min(chunk, sweep.length), _FEWEST_COLUMNS))
-    parallel.run(reduce_block, list(itertools.product(range(0, sweep.length, chunk), columns)))
+    columns = tiles(reduce_pass.shape, max(_BLOCK // min(chunk, reduce_pass.length), _FEWEST_COLUMNS))
+    parallel.run(reduce_block, list(itertools.product(range(0, reduce_pass.length, chunk), columns)))
     return states
 
 
-def _chunk_state(sweep: Sweep, block: Array, start: int, depth: int) -> State:
-    if sweep.kind in ("argmin", "argmax") or (sweep.kind in ("min", "max") and not is_float(sweep.dtype)):
-        return general.block_state(sweep, block, start)  # which no order changes
-    values = block.astype(sweep.wide, order="C")
-    match sweep.kind:
+def _chunk_state(reduce_pass: ReducePass, block: Array, start: int, depth: int) -> State:
+    if reduce_pass.kind in ("argmin", "argmax") or (
+        reduce_pass.kind in ("min", "max") and not is_float(reduce_pass.dtype)
+    ):
+        return general.block_state(reduce_pass, block, start)  # which no order changes
+    values = block.astype(reduce_pass.wide, order="C")
+    match reduce_pass.kind:
         case "sum":
             return (_fold(np.add, values, depth),)
         case "prod":
@@ -55,15 +57,17 @@ def _chunk_state(sweep: Sweep, block: Array, start: int, depth: int) -> State:
             return (_least(values, depth, values[0]),)
         case "max":
             return (-_least(-values, depth, -values[0]),)
-    if sweep.kind == "stats" and is_float(sweep.dtype):
+    if reduce_pass.kind == "stats" and is_float(reduce_pass.dtype):
         return _finite_stats(values, depth)
     count, floats = np.array(len(values)), values.astype(FLOAT64, copy=False)
-    if sweep.dtype.itemsize == 1 and not is_float(sweep.dtype):  # these sums are exact, so they need no origin
+    if reduce_pass.dtype.itemsize == 1 and not is_float(
+        reduce_pass.dtype
+    ):  # these sums are exact, so they need no origin
         total, squares = floats.sum(0), np.square(floats).sum(0)
         moments: State = count, total / count, (squares * count - total * total) / count
     else:
         moments = _moments(floats - floats[0], floats[0], count, depth)
-    return moments if sweep.kind == "moments" else (*moments, values.min(0), values.max(0), np.array(0))
+    return moments if reduce_pass.kind == "moments" else (*moments, values.min(0), values.max(0), np.array(0))
 
 
 def _finite_stats(values: Array, depth: int) -> State:

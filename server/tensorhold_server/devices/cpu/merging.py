@@ -1,4 +1,4 @@
-"""Merges the states of a plan's sweeps and finishes them, a bounded part at a time."""
+"""Merges the states of a plan's passes and finishes them, a bounded part at a time."""
 
 import itertools
 import math
@@ -12,18 +12,18 @@ from tensorhold._common.tensor.spec import dense_steps
 from tensorhold_server.devices.cpu import states
 from tensorhold_server.devices.cpu.states import State
 from tensorhold_server.plan.boxes import Walk
-from tensorhold_server.plan.reduce import Part, ReducePlan, Step, Sweep
+from tensorhold_server.plan.reduce import ReducePart, ReducePass, ReducePlan, Step
 
 MOST_STATES = 1 << 18  # of one chunk
 _PARTS_AT_ONCE = 8
 
 
-def reduce_in_parts(plan: ReducePlan, sweep: Callable[[Sweep], State], results: Sequence[Array]) -> None:
-    """`sweep` gives states of shape `(chunks, *shape)`, and `results` are flat."""
+def reduce_in_parts(plan: ReducePlan, reduce_pass: Callable[[ReducePass], State], results: Sequence[Array]) -> None:
+    """`reduce_pass` gives states of shape `(chunks, *shape)`, and `results` are flat."""
 
-    def run_part(part: Part) -> None:
+    def run_part(part: ReducePart) -> None:
         with np.errstate(all="ignore"):
-            state = _merged(part, sweep) if plan.reduced else states.of_nothing(plan.kind, part.outputs)
+            state = _merged(part, reduce_pass) if plan.reduced else states.of_nothing(plan.kind, part.outputs)
             for result, values in zip(results, states.finish(plan, state), strict=True):
                 result[part.start : part.start + part.outputs] = values
 
@@ -32,11 +32,11 @@ def reduce_in_parts(plan: ReducePlan, sweep: Callable[[Sweep], State], results: 
         parallel.run(run_part, batch)
 
 
-def _merged(part: Part, sweep: Callable[[Sweep], State]) -> State:
+def _merged(part: ReducePart, reduce_pass: Callable[[ReducePass], State]) -> State:
     merged: State = ()
     for step in part.steps:
-        kind, shape = step.sweep.kind, step.sweep.shape
-        state = sweep(step.sweep)
+        kind, shape = step.reduce_pass.kind, step.reduce_pass.shape
+        state = reduce_pass(step.reduce_pass)
         if kind in ("argmin", "argmax"):
             state = state[0], _among_all_reduced(step, state[1])
         reducing = [axis + 1 for axis, stride in enumerate(step.out.strides) if stride == 0]
@@ -59,6 +59,6 @@ def _among_all_reduced(step: Step, positions: Array) -> Array:
     if step.tag_stride != 1 or step.tag.offset:
         positions = positions * step.tag_stride + step.tag.offset
     if any(step.tag.strides):
-        for grid, stride in zip(np.indices(step.sweep.shape, sparse=True), step.tag.strides, strict=True):
+        for grid, stride in zip(np.indices(step.reduce_pass.shape, sparse=True), step.tag.strides, strict=True):
             positions = positions + grid * stride
     return positions

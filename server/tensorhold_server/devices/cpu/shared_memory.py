@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tensorhold._common.sizes import round_up
 from tensorhold._common.system import libc, parallel
 from tensorhold._common.system.libc import HUGE_PAGE, PAGE
-from tensorhold_server.devices.base import Slab, Span
+from tensorhold_server.devices.base import DeviceSlab, Span
 from tensorhold_server.ranges import FreeRanges
 
 _FILE_BYTES = 1 << 30
@@ -27,7 +27,7 @@ class _File:
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class _HostSlab(Slab):
+class _HostSlab(DeviceSlab):
     place: int
     address: int
 
@@ -46,7 +46,7 @@ class SharedMemory:
         self._files: dict[int, _File] = {}
         self._numbers = itertools.count()
 
-    def allocate(self, nbytes: int) -> Slab:
+    def allocate(self, nbytes: int) -> DeviceSlab:
         room = round_up(nbytes, HUGE_PAGE)
         nbytes = room if room - nbytes <= nbytes // 16 else round_up(nbytes, PAGE)  # a tail of small pages is slow
         try:
@@ -68,7 +68,7 @@ class SharedMemory:
             raise MemoryError(error.strerror) from error
         return slab
 
-    def free(self, slab: Slab) -> None:
+    def free(self, slab: DeviceSlab) -> None:
         assert isinstance(slab, _HostSlab)
         number, offset = divmod(slab.place, _FILE_SPACING)
         file, room = self._files[number], round_up(slab.nbytes, HUGE_PAGE)

@@ -7,14 +7,14 @@ import numpy as np
 
 from tensorhold._common.tensor.dtypes import FLOAT64, INT64, Array
 from tensorhold._common.tensor.spec import Shape
-from tensorhold_server.plan.reduce import Kind, ReducePlan, Sweep, state_types
+from tensorhold_server.plan.reduce import Kind, ReducePass, ReducePlan, state_types
 
 State: TypeAlias = tuple[Array, ...]
-"""Equally shaped arrays. By the kind of sweep:
+"""Equally shaped arrays. By the kind of pass:
 
 sum, prod, asum, sumsq   (value,)
 min, max                 (value,), NaN if any element is
-argmin, argmax           (value, position): the first NaN, else the first extreme; along the whole sweep
+argmin, argmax           (value, position): the first NaN, else the first extreme; along the whole pass
 moments                  (count, mean, m2), where m2 is the sum of squared distances from the mean
 stats                    (count, mean, m2, min, max) of the finite elements, then the number of NaNs.
                          With none finite: 0, 0, 0, +inf, -inf
@@ -23,10 +23,10 @@ stats                    (count, mean, m2, min, max) of the finite elements, the
 """
 
 
-def empty_state(sweep: Sweep, chunks: int) -> State:
+def empty_state(reduce_pass: ReducePass, chunks: int) -> State:
     """Room for the states of that many chunks. The fields lie evenly spaced in one array, as a kernel writes them."""
-    dtypes = state_types(sweep.kind, sweep.wide)
-    fields = np.empty((len(dtypes), chunks, *sweep.shape), INT64)
+    dtypes = state_types(reduce_pass.kind, reduce_pass.wide)
+    fields = np.empty((len(dtypes), chunks, *reduce_pass.shape), INT64)
     return tuple(field.view(dtype) for field, dtype in zip(fields, dtypes, strict=True))
 
 

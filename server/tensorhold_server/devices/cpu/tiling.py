@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorhold._common.sizes import ceil_div, floor_power
-from tensorhold_server.devices.cpu.jit.recipes import NEAR, VECTOR_BYTES, Loop, Move
+from tensorhold_server.devices.cpu.jit.kernel_keys import NEAR, VECTOR_BYTES, MoveKey, TiledLoop
 from tensorhold_server.plan.boxes import Box, Walk
 
 _MAX_TILE_BYTES = 4096
@@ -67,9 +67,9 @@ def _step(extent: int, most: int) -> int:
     return NEAR if step > NEAR and -extent % step > extent // 2 else step
 
 
-def nest_loops(loops: list[Loop], rows: Loop | None, tile_bytes: int) -> tuple[Loop, ...]:
+def nest_loops(loops: list[TiledLoop], rows: TiledLoop | None, tile_bytes: int) -> tuple[TiledLoop, ...]:
     """The two inner loops follow `dst` and `src`, in blocks that stay in the cache. `rows` is indexed."""
-    single = Loop(1, 1, 1, 0, 0)
+    single = TiledLoop(1, 1, 1, 0, 0)
     run = loops.pop() if loops else single
     crossing = False
     if rows is None:
@@ -82,7 +82,9 @@ def nest_loops(loops: list[Loop], rows: Loop | None, tile_bytes: int) -> tuple[L
     return *loops, rows._replace(block=down * rows.step), run._replace(block=across * run.step)
 
 
-def plan_prefetch(box: Box, tile: Sequence[int], move: Move, nest: Sequence[Loop], *, indexed: bool) -> Prefetch:
+def plan_prefetch(
+    box: Box, tile: Sequence[int], move: MoveKey, nest: Sequence[TiledLoop], *, indexed: bool
+) -> Prefetch:
     """The hardware follows only a few long rows by itself, and not far enough ahead."""
     size, (rows, run) = move.src_dtype.itemsize, nest[-2:]
     if indexed:

@@ -1,4 +1,4 @@
-"""Fits a box to the map kernel: the recipe of its tile, and the arguments of a call."""
+"""Fits a box to the map kernel: the kernel key of its tile, and the arguments of a call."""
 
 import math
 from functools import lru_cache
@@ -7,22 +7,22 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorhold._common.tensor.dtypes import FLOAT16, FLOAT32, Array, DType, is_extended, is_float, is_number
-from tensorhold_server.devices.cpu.jit.calls import Call, Kernel, Reach, Region, reach_of
-from tensorhold_server.devices.cpu.jit.recipes import NEAR, VECTOR_BYTES, Loop, Move
+from tensorhold_server.devices.cpu.jit.calls import KernelCall, KernelFunction, Reach, Region, reach_of
+from tensorhold_server.devices.cpu.jit.kernel_keys import NEAR, VECTOR_BYTES, MoveKey, TiledLoop
 from tensorhold_server.devices.cpu.tiling import Prefetch, can_stream, choose_tile, nest_loops, plan_prefetch
 from tensorhold_server.plan.boxes import Box
 from tensorhold_server.plan.map import Combine, MapPlan
 
 
 class MapLaunch(NamedTuple):
-    recipe: Move
-    nest: tuple[Loop, ...]
+    key: MoveKey
+    nest: tuple[TiledLoop, ...]
     strides: bytes  # of the tile, in bytes, as int64s
     ahead: Prefetch
     reaches: tuple[Reach, ...]  # in `src`, `dst` and the affine's tables
     nbytes: int  # that it touches, for each row
 
-    def call(self, kernel: Kernel, plan: MapPlan, src: Region, dst: Region) -> Call:
+    def call(self, kernel: KernelFunction, plan: MapPlan, src: Region, dst: Region) -> KernelCall:
         nest, nbytes, run = self.nest, self.nbytes, self.nest[-1]
         src_reach, dst_reach, tag_reach = self.reaches
         offsets: list[int | Array] = [0, 0]
@@ -32,13 +32,13 @@ class MapLaunch(NamedTuple):
             nest = *nest[:-2], nest[-2]._replace(extent=len(plan.rows.src)), run
             nbytes *= len(plan.rows.src)
         source, target = src_reach.within(*src), dst_reach.within(*dst)
-        assert not self.recipe.streams or target % VECTOR_BYTES == 0  # as every span is
+        assert not self.key.streams or target % VECTOR_BYTES == 0  # as every span is
         scale, bias = (
             b"" if table is None else table.tobytes()[tag_reach.within(0, table.nbytes) :]
             for table in (plan.affine or (None, None))[:2]
         )
-        tiled = run.extent - run.extent % run.step if self.recipe.once else run.extent
-        return Call(kernel, nest, nbytes, source, target, scale, bias, self.strides, tiled, *self.ahead, *offsets)
+        tiled = run.extent - run.extent % run.step if self.key.once else run.extent
+        return KernelCall(kernel, nest, nbytes, source, target, scale, bias, self.strides, tiled, *self.ahead, *offsets)
 
 
 def fit_map(plan: MapPlan, box: Box, *, in_place: bool = False) -> MapLaunch | None:
@@ -59,7 +59,7 @@ def _fit(
     walks = box.src, box.dst, box.tag
     strides = [[stride * size for stride in walk.strides] for walk, size in zip(walks, sizes, strict=True)]
 
-    # The recipe has only the axes that the tile spans, so that boxes of any rank share it.
+    # The kernel key has only the axes that the tile spans, so that boxes of any rank share it.
     last = len(tile) - 1
     axes = [axis for axis, extent in enumerate(tile) if extent > 1 or (box.pad and axis == last)] or [last]
     looped = [axis for axis, extent in enumerate(tile) if extent < box.shape[axis]]
@@ -70,16 +70,16 @@ def _fit(
     ]
     shape = tuple(tile[axis] for axis in axes)
     streams = not (once or indexed) and can_stream(box, tile, dst.itemsize)
-    recipe = Move(src, dst, compute, combine, once, streams, shape, near[0], near[1], near[2], box.pad, stepped)
+    key = MoveKey(src, dst, compute, combine, once, streams, shape, near[0], near[1], near[2], box.pad, stepped)
 
-    loops = [Loop(box.shape[a], tile[a], tile[a], *(walk[a] for walk in strides)) for a in looped]
-    rows = Loop(0, 1, 1, *sizes[:2]) if indexed else None  # as long as each call's rows
+    loops = [TiledLoop(box.shape[a], tile[a], tile[a], *(walk[a] for walk in strides)) for a in looped]
+    rows = TiledLoop(0, 1, 1, *sizes[:2]) if indexed else None  # as long as each call's rows
     nest = nest_loops(loops, rows, math.prod(shape) * max(sizes[:2]))
-    ahead = plan_prefetch(box, tile, recipe, nest, indexed=indexed)
+    ahead = plan_prefetch(box, tile, key, nest, indexed=indexed)
     shapes = box.shape, (*box.shape[:-1], box.shape[-1] + box.pad), box.shape
     reaches = tuple(map(reach_of, walks, shapes, sizes))
     nbytes = math.prod(shapes[0]) * src.itemsize + math.prod(shapes[1]) * dst.itemsize
-    return MapLaunch(recipe, nest, np.array(strides, np.int64)[:, axes].tobytes(), ahead, reaches, nbytes)
+    return MapLaunch(key, nest, np.array(strides, np.int64)[:, axes].tobytes(), ahead, reaches, nbytes)
 
 
 def _casts_exactly(src: DType, dst: DType, compute: DType | None) -> bool:

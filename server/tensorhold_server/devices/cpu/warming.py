@@ -7,7 +7,7 @@ import numpy as np
 from tensorhold._common.tensor.dtypes import FLOAT16, FLOAT32, UINT8
 from tensorhold._common.tensor.index import select
 from tensorhold._common.tensor.spec import make_spec
-from tensorhold_server.devices.cpu.jit.recipes import Recipe
+from tensorhold_server.devices.cpu.jit.kernel_keys import KernelKey
 from tensorhold_server.devices.cpu.merging import MOST_STATES
 from tensorhold_server.devices.cpu.tuned_map import fit_map
 from tensorhold_server.devices.cpu.tuned_reduce import fit_reduce
@@ -15,14 +15,14 @@ from tensorhold_server.plan.map import Affine, plan_reorder, plan_scatter
 from tensorhold_server.plan.reduce import plan_reduce
 
 
-def common_recipes() -> Iterator[Recipe]:
+def common_keys() -> Iterator[KernelKey]:
     """Those of a vision pipeline and of float32 weights. Reductions lead, since NumPy is slowest at them."""
     frames = make_spec(UINT8, (64, 224, 224, 3), "NHWC")
     inputs = frames.with_dtype(FLOAT32).with_layout("NCHW")
     for spec, axes in ((inputs, (0, 2, 3)), (frames, (0, 1, 2))):
         for op in ("sum", "var", "stats", "max", "min", "argmax"):
             part = next(plan_reduce(spec, op, axes).parts(MOST_STATES))
-            yield from (launch.recipe for step in part.steps if (launch := fit_reduce(step.sweep)))
+            yield from (launch.key for step in part.steps if (launch := fit_reduce(step.reduce_pass)))
 
     ones = np.ones(3, FLOAT32)
     features = make_spec(FLOAT32, (64, 64, 56, 56), "NCHW")
@@ -40,4 +40,4 @@ def common_recipes() -> Iterator[Recipe]:
         plan_scatter(features, features, select(features.shape), Affine(ones[:1], None)),
     ]
     for plan in maps:
-        yield from (move.recipe for box in plan.boxes if (move := fit_map(plan, box)))
+        yield from (move.key for box in plan.boxes if (move := fit_map(plan, box)))

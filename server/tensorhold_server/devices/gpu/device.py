@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorhold._common.tensor.dtypes import Array
-from tensorhold_server.devices.base import Device, Slab, Span
+from tensorhold_server.devices.base import Device, DeviceSlab, Span
 from tensorhold_server.devices.compiling import CompileQueue
 from tensorhold_server.devices.gpu.maps import STRIDED_MAP, TILED_TRANSPOSE, map_launches
 from tensorhold_server.devices.gpu.program import Launch, Program
+from tensorhold_server.devices.gpu.reduce_passes import COLUMN_REDUCE, ROW_REDUCE
 from tensorhold_server.devices.gpu.reductions import MERGE_STATES, SOURCE, reduce_rounds
-from tensorhold_server.devices.gpu.sweeps import COLUMN_REDUCE, ROW_REDUCE
 from tensorhold_server.plan.map import MapPlan
 from tensorhold_server.plan.reduce import ReducePlan
 
@@ -25,7 +25,7 @@ _EXIT_SECONDS = 10  # for a compiler to finish
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class GpuSlab(Slab):
+class GpuSlab(DeviceSlab):
     buffer: Any  # what a kernel takes as a pointer to its start
 
 
@@ -34,7 +34,7 @@ class Address(NamedTuple):
     start: int = 0  # in bytes
 
 
-class Queue(ABC):
+class CommandQueue(ABC):
     """Runs commands in order, for one thread at a time."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class GpuDevice(Device):
 
     def __init__(self, memory_bytes: int) -> None:
         self.capacity = max(memory_bytes * 15 // 16 - _WORKING_BYTES, memory_bytes // 2)
-        self._idle: list[Queue] = []
+        self._idle: list[CommandQueue] = []
         self._functions: dict[Program, Any] = {}
         self._compiling: dict[Program, threading.Lock] = {}
         self.programs = CompileQueue(self.name, self._compiled)
@@ -76,7 +76,7 @@ class GpuDevice(Device):
         """Lets this thread call the driver, and turns its errors into MemoryError or DeviceLostError."""
 
     @abstractmethod
-    def _new_queue(self) -> Queue: ...
+    def _new_queue(self) -> CommandQueue: ...
 
     @abstractmethod
     def _compile(self, program: Program) -> Any:
@@ -120,7 +120,7 @@ class GpuDevice(Device):
                     queue.launch(function, launch, buffers[read], buffers[written], source.buffer)
 
     @contextmanager
-    def _queue(self) -> Iterator[Queue]:
+    def _queue(self) -> Iterator[CommandQueue]:
         """Queues belong to calls and not to threads, which may be many and short-lived."""
         with self._driver():
             try:

@@ -12,13 +12,13 @@ from tensorhold._common.tensor.dtypes import UINT8, Array, DType, raw_bytes
 from tensorhold._common.tensor.tiles import tiles
 from tensorhold_server.devices.gpu.program import (
     CODES,
+    ITEMS_PER_THREAD,
     MAX_ITEMS,
     MAX_LOOPS,
     THREADS,
-    TURNS,
     TYPE_CODES,
     VECTOR_BYTES,
-    Kernel,
+    KernelTemplate,
     Launch,
     Loop,
     Mode,
@@ -28,18 +28,18 @@ from tensorhold_server.plan.boxes import Box
 from tensorhold_server.plan.map import MapPlan, Rows
 
 _OPERATION = ("mode", "src_type", "dst_type", "compute_type", "padded")
-STRIDED_MAP = Kernel(
+STRIDED_MAP = KernelTemplate(
     "strided_map",
     ("map",),
     (*_OPERATION, "vector", "packed", "indexed", "tag_step"),
     ("items", "run", "src_step", "rows_start", "first_row"),
 )
-TILED_TRANSPOSE = Kernel("tiled_transpose", ("map",), _OPERATION + Tiling.SETTINGS, Tiling.SIZES)
+TILED_TRANSPOSE = KernelTemplate("tiled_transpose", ("map",), _OPERATION + Tiling.SETTINGS, Tiling.SIZES)
 
 _LONG_RUN = 1 << 16  # elements; a longer run's odd end is worth a launch of its own
 
 
-class _Operation(NamedTuple):
+class _ElementOp(NamedTuple):
     mode: Mode
     src: DType
     dst: DType
@@ -64,7 +64,7 @@ class _RowTable(NamedTuple):
 def map_launches(plan: MapPlan) -> tuple[list[Launch], Array]:
     """The launches, and the bytes of the tables that they read."""
     tables: Array = np.empty(0, UINT8)
-    operation = _Operation(plan.mode, plan.src_dtype, plan.dst_dtype, plan.dst_dtype)
+    operation = _ElementOp(plan.mode, plan.src_dtype, plan.dst_dtype, plan.dst_dtype)
     if plan.affine is not None:
         scale, bias, combine = plan.affine
         operation = operation._replace(mode=combine if bias is None else "affine", compute=scale.dtype)
@@ -88,7 +88,7 @@ def _row_entries(rows: Rows) -> tuple[int, Array]:
 
 
 @lru_cache(maxsize=1024)
-def _box_launches(operation: _Operation, box: Box, table: _RowTable) -> tuple[Launch, ...]:
+def _box_launches(operation: _ElementOp, box: Box, table: _RowTable) -> tuple[Launch, ...]:
     loops = list(map(Loop, box.shape, box.src.strides, box.dst.strides, box.tag.strides))
     origin = Loop(1, box.src.offset, box.dst.offset, box.tag.offset)
     if operation.mode in ("copy", "convert"):
@@ -101,8 +101,8 @@ def _box_launches(operation: _Operation, box: Box, table: _RowTable) -> tuple[La
 
 
 def _in_wider_words(
-    operation: _Operation, origin: Loop, loops: list[Loop], pad: int
-) -> tuple[_Operation, Loop, list[Loop]]:
+    operation: _ElementOp, origin: Loop, loops: list[Loop], pad: int
+) -> tuple[_ElementOp, Loop, list[Loop]]:
     """A copy of short runs, such as blocks of channels, has fewer elements to shuffle in a wider type."""
     *outer, run = loops
     if operation.mode != "copy" or pad or not outer or (run.src, run.dst) != (1, 1):
@@ -112,10 +112,10 @@ def _in_wider_words(
     word = np.dtype(f"u{operation.src.itemsize * factor}")
     origin, *outer = (Loop(loop.extent, loop.src // factor, loop.dst // factor) for loop in (origin, *outer))
     runs = [run._replace(extent=run.extent // factor)] if run.extent > factor else []
-    return _Operation("copy", word, word, word), origin, outer + runs
+    return _ElementOp("copy", word, word, word), origin, outer + runs
 
 
-def _tiled(operation: _Operation, origin: Loop, loops: list[Loop], pad: int) -> tuple[Launch, ...]:
+def _tiled(operation: _ElementOp, origin: Loop, loops: list[Loop], pad: int) -> tuple[Launch, ...]:
     tiling = tiling_of(origin, loops, pad, operation.src.itemsize, operation.dst.itemsize)
     if tiling is None:
         return ()
@@ -126,7 +126,7 @@ def _tiled(operation: _Operation, origin: Loop, loops: list[Loop], pad: int) -> 
     )
 
 
-def _strided(operation: _Operation, origin: Loop, loops: list[Loop], pad: int, table: _RowTable) -> Iterator[Launch]:
+def _strided(operation: _ElementOp, origin: Loop, loops: list[Loop], pad: int, table: _RowTable) -> Iterator[Launch]:
     *outer, run = loops
     vector = VECTOR_BYTES // max(operation.src.itemsize, operation.dst.itemsize) if run.dst == 1 else 1
     vector = math.gcd(vector, table.dst_multiple, origin.dst, *(loop.dst for loop in outer))
@@ -152,7 +152,7 @@ def _strided(operation: _Operation, origin: Loop, loops: list[Loop], pad: int, t
         rows, most = max(table.rows, 1), MAX_ITEMS // _count(part)
         for first in range(0, rows, most):
             items = min(rows - first, most) * _count(part)
-            blocks = ceil_div(items, THREADS * TURNS)
+            blocks = ceil_div(items, THREADS * ITEMS_PER_THREAD)
             yield STRIDED_MAP.launch(
                 blocks, part, src=at.src, dst=at.dst, tag=at.tag, items=items, first_row=first, **values
             )
@@ -162,8 +162,8 @@ def _parts(origin: Loop, loops: Sequence[Loop], whole: int) -> Iterator[tuple[Lo
     """Cut a nest to what one launch can hold. The `whole` innermost loops stay as they are."""
     limit = max(min(MAX_ITEMS, _count(loops[-MAX_LOOPS:])), _count(loops[len(loops) - whole :]))
     for tile in tiles([loop.extent for loop in loops], limit):
-        part = [loop._replace(extent=cut.stop - cut.start) for loop, cut in zip(loops, tile, strict=True)]
-        yield _moved(origin, loops, [cut.start for cut in tile]), part[-MAX_LOOPS:]
+        part = [loop._replace(extent=piece.stop - piece.start) for loop, piece in zip(loops, tile, strict=True)]
+        yield _moved(origin, loops, [piece.start for piece in tile]), part[-MAX_LOOPS:]
 
 
 def _moved(origin: Loop, loops: Sequence[Loop], indices: Sequence[int]) -> Loop:

@@ -34,7 +34,7 @@ Result: TypeAlias = Literal[  # what `states.h` makes of a state
 
 THREADS = 256  # in every block
 VECTOR_BYTES = 16
-TURNS = 4  # items for each thread of the strided map
+ITEMS_PER_THREAD = 4  # items for each thread of the strided map
 TILE_BYTES = 16 << 10
 SHARED_BYTES = TILE_BYTES * 5 // 4  # with room for gaps between its rows
 MAX_LOOPS = 22  # the parameters must fit in OpenCL's 1 KiB
@@ -66,7 +66,7 @@ class Loop(NamedTuple):
     tag: int = 0
 
 
-class Kernel(NamedTuple):
+class KernelTemplate(NamedTuple):
     name: str
     includes: tuple[str, ...]
     settings: tuple[str, ...]  # int32, known to the text as upper-case macros
@@ -84,14 +84,14 @@ class Kernel(NamedTuple):
 
 
 class Launch(NamedTuple):
-    kernel: Kernel
+    kernel: KernelTemplate
     settings: tuple[int, ...]
     blocks: int
     plan: bytes  # the text's `Plan`
 
 
 class Program(NamedTuple):
-    kernel: Kernel
+    kernel: KernelTemplate
     settings: tuple[int, ...] | None = None  # None in the general program
 
     def source(self, dialect: Dialect) -> str:
@@ -102,7 +102,7 @@ class Program(NamedTuple):
             **dict(zip(names, self.settings or [f"p->setting.{name}" for name in names], strict=True)),
             "specialised": int(self.settings is not None),
             "threads": THREADS,
-            "turns": TURNS,
+            "items_per_thread": ITEMS_PER_THREAD,
             "shared_bytes": SHARED_BYTES,
         }
         plan = (

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from tensorhold._common.sizes import ceil_div
 from tensorhold._common.tensor.spec import dense_steps
-from tensorhold_server.devices.gpu.program import CODES, THREADS, TYPE_CODES, Kernel, Launch, Loop, Result
-from tensorhold_server.devices.gpu.sweeps import STATE_SETTINGS, STATE_SIZES, reader_of
-from tensorhold_server.plan.reduce import ReducePlan, Step, single_sweep, state_types
+from tensorhold_server.devices.gpu.program import CODES, THREADS, TYPE_CODES, KernelTemplate, Launch, Loop, Result
+from tensorhold_server.devices.gpu.reduce_passes import STATE_SETTINGS, STATE_SIZES, reader_of
+from tensorhold_server.plan.reduce import ReducePlan, Step, single_pass, state_types
 
-MERGE_STATES = Kernel(
+MERGE_STATES = KernelTemplate(
     "merge_states",
     ("states",),
     (*STATE_SETTINGS, "resumes"),
@@ -24,7 +24,7 @@ MERGE_STATES = Kernel(
 SOURCE, SCRATCH, RESULTS = range(3)  # the buffers that stages name; each further result has the next number
 
 _MOST_STATES = 1 << 20  # of one chunk, in scratch memory
-_MOST_OUTPUTS = 1 << 28  # of a sweep that finishes them itself
+_MOST_OUTPUTS = 1 << 28  # of a pass that finishes them itself
 _FAN_IN = 16
 _RESULTS: dict[str, tuple[Result, ...]] = {
     "mean": ("quotient",),
@@ -36,7 +36,7 @@ _RESULTS: dict[str, tuple[Result, ...]] = {
 }
 
 
-class Stage(NamedTuple):
+class ReduceStage(NamedTuple):
     launch: Launch
     src: int
     dst: int
@@ -45,7 +45,7 @@ class Stage(NamedTuple):
 class Round(NamedTuple):
     """The launches that give some of the outputs."""
 
-    stages: list[Stage]
+    stages: list[ReduceStage]
     scratch_bytes: int
 
 
@@ -59,15 +59,15 @@ class _Target(NamedTuple):
 
 
 def reduce_rounds(plan: ReducePlan) -> Iterator[Round]:
-    # Only a sweep with few outputs is cut into chunks, so one that needs no other merging needs little scratch.
+    # Only a pass with few outputs is cut into chunks, so one that needs no other merging needs little scratch.
     for part in plan.parts(_MOST_OUTPUTS if _needs_one_launch(plan) else _MOST_STATES):
         yield _round(plan, part.start, part.outputs, tuple(part.steps))
 
 
 @lru_cache(maxsize=1024)
 def _needs_one_launch(plan: ReducePlan) -> bool:
-    sweep = single_sweep(plan)
-    return sweep is not None and len(plan.results) == 1 and reader_of(sweep).chunks == 1
+    reduce_pass = single_pass(plan)
+    return reduce_pass is not None and len(plan.results) == 1 and reader_of(reduce_pass).chunks == 1
 
 
 @lru_cache(maxsize=256)
@@ -88,7 +88,7 @@ def _round(plan: ReducePlan, start: int, outputs: int, steps: tuple[Step, ...]) 
 class _Builder:
     def __init__(self, plan: ReducePlan) -> None:
         self._plan, self._fields = plan, len(state_types(plan.kind, plan.wide))
-        self.stages: list[Stage] = []
+        self.stages: list[ReduceStage] = []
         self._words = self.most_words = 0  # of scratch memory
 
     def states(self, count: int) -> _Target:
@@ -97,7 +97,7 @@ class _Builder:
         return _Target(SCRATCH, start, count)
 
     def step(self, step: Step, target: _Target) -> None:
-        shape, reader, words_before = step.sweep.shape, reader_of(step.sweep), self._words
+        shape, reader, words_before = step.reduce_pass.shape, reader_of(step.reduce_pass), self._words
         cells, target = math.prod(shape), target._replace(start=target.start + step.out.offset)
         if reader.chunks == 1 and step.gives_whole_outputs(self._plan.reduced):
             self._add(reader.launch, SOURCE, target)
@@ -149,4 +149,4 @@ class _Builder:
             reduced=plan.reduced,
             divisor=divisor,
         )
-        self.stages.append(Stage(made, src, dst.buffer))
+        self.stages.append(ReduceStage(made, src, dst.buffer))

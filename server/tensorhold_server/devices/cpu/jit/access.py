@@ -10,11 +10,11 @@ from llvmlite import ir
 
 from tensorhold._common.sizes import floor_power
 from tensorhold._common.tensor.dtypes import FLOAT32, FLOAT64, DType
-from tensorhold_server.devices.cpu.jit.recipes import VECTOR_BYTES
+from tensorhold_server.devices.cpu.jit.kernel_keys import VECTOR_BYTES
 from tensorhold_server.devices.cpu.jit.vectors import INT, Value, Vector, vector_type
 
 
-class Place(NamedTuple):
+class ElementPlace(NamedTuple):
     """An element: `offset` elements after the address that is known only at run time as `rows[row]`."""
 
     row: int
@@ -26,7 +26,7 @@ class Pattern(NamedTuple):
 
     builder: Any
     rows: Sequence[Value]
-    places: Sequence[Sequence[Place]]
+    places: Sequence[Sequence[ElementPlace]]
 
 
 _Lane: TypeAlias = tuple[int, int]  # which of several vectors, and where in it
@@ -47,7 +47,7 @@ def read(pattern: Pattern, dtype: DType) -> list[Vector]:
     builder, rows, wanted = pattern
     dtype, lanes = held_as(dtype), max(map(len, wanted))
     loaded: list[Vector] = []
-    found: dict[Place, _Lane] = {}
+    found: dict[ElementPlace, _Lane] = {}
     for row, in_row in itertools.groupby(sorted(set(itertools.chain(*wanted))), lambda place: place.row):
         places = list(in_row)
         end = places[-1].offset + 1
@@ -56,7 +56,7 @@ def read(pattern: Pattern, dtype: DType) -> list[Vector]:
             if place not in found:
                 start = min(place.offset, end - size)
                 for lane in range(size):
-                    found.setdefault(Place(row, start + lane), (len(loaded), lane))
+                    found.setdefault(ElementPlace(row, start + lane), (len(loaded), lane))
                 value = builder.load(_pointer(builder, rows[row], start, dtype, size), align=1)
                 loaded.append(Vector(builder, value, dtype))
     return _route(dict(enumerate(loaded)), [[found[place] for place in places] for places in wanted], lanes)

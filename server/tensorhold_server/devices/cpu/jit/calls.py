@@ -15,10 +15,10 @@ from tensorhold._common.sizes import ceil_div
 from tensorhold._common.system import parallel
 from tensorhold._common.tensor.dtypes import Array
 from tensorhold._common.tensor.spec import Shape
-from tensorhold_server.devices.cpu.jit.recipes import Loop
+from tensorhold_server.devices.cpu.jit.kernel_keys import TiledLoop
 from tensorhold_server.plan.boxes import Walk
 
-Kernel: TypeAlias = Callable[..., None]
+KernelFunction: TypeAlias = Callable[..., None]
 Region: TypeAlias = tuple[int, int]  # an address, and the bytes that may be touched from there
 
 _LEAST_SHARE_BYTES = 1 << 20  # less than this is done before another thread wakes
@@ -27,7 +27,7 @@ _MOST_SHARE_BYTES = 16 << 20  # other calls get a core between shares
 _SHARES_PER_CORE = 4
 
 
-def kernel_at(address: int) -> Kernel:
+def kernel_at(address: int) -> KernelFunction:
     return ctypes.CFUNCTYPE(None)(address)  # ctypes releases the GIL
 
 
@@ -57,10 +57,12 @@ def reach_of(walk: Walk, shape: Shape, itemsize: int) -> Reach:
     return Reach(walk.offset * itemsize, low * itemsize, (high + 1) * itemsize, itemsize)
 
 
-class Call:
+class KernelCall:
     """A kernel with its arguments. Bytes and arrays stand for their addresses."""
 
-    def __init__(self, kernel: Kernel, nest: tuple[Loop, ...], nbytes: int, *arguments: int | bytes | Array) -> None:
+    def __init__(
+        self, kernel: KernelFunction, nest: tuple[TiledLoop, ...], nbytes: int, *arguments: int | bytes | Array
+    ) -> None:
         self.nbytes = nbytes  # about how many it touches
         self._kernel = kernel
         self._items, table = _tabulate(nest)
@@ -77,11 +79,11 @@ class Call:
 
 
 @lru_cache(maxsize=1024)
-def _tabulate(nest: tuple[Loop, ...]) -> tuple[int, bytes]:
+def _tabulate(nest: tuple[TiledLoop, ...]) -> tuple[int, bytes]:
     return math.prod(ceil_div(loop.extent, loop.block) for loop in nest), np.array(nest, np.int64).tobytes()
 
 
-def run_together(calls: Sequence[Call]) -> None:
+def run_together(calls: Sequence[KernelCall]) -> None:
     """The boxes of one plan share cache lines, so each share does the same fraction of all of them."""
     nbytes = sum(call.nbytes for call in calls)
     shares = min(max(nbytes // _LEAST_SHARE_BYTES, 1), parallel.CORES * _SHARES_PER_CORE)

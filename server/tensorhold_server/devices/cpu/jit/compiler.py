@@ -1,4 +1,4 @@
-"""The compiler's process: recipes come in on stdin. Machine code, or why there is none, goes out on stdout.
+"""The compiler's process: kernel keys come in on stdin. Machine code, or why there is none, goes out on stdout.
 
 numba holds the GIL while it works, which in the server would stall every client. This process ends
 when its stdin closes, so with the server.
@@ -9,20 +9,20 @@ import pickle
 import sys
 from contextlib import suppress
 
-from tensorhold_server.devices.cpu.jit.recipes import Recipe
+from tensorhold_server.devices.cpu.jit.kernel_keys import KernelKey
 
 _NICENESS = 10  # nobody waits for it
 
 
-def _reply_to(recipe: Recipe) -> bytes | str:
+def _reply_to(key: KernelKey) -> bytes | str:
     try:
         # Imported here, so that a broken numba gives one line in the server's log and not a traceback each time.
         from tensorhold_server.devices.cpu.jit import build, stored
 
-        code = build.build(recipe)
+        code = build.build(key)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
-    stored.save(recipe, code)
+    stored.save(key, code)
     return code
 
 

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorhold._common.tensor.dtypes import FLOAT64, INT64, DType, is_float
-from tensorhold_server.devices.cpu.jit.access import Pattern, Place, held_as, prefetch, read, write
+from tensorhold_server.devices.cpu.jit.access import ElementPlace, Pattern, held_as, prefetch, read, write
 from tensorhold_server.devices.cpu.jit.casts import decode
-from tensorhold_server.devices.cpu.jit.recipes import VECTOR_BYTES, Fold
+from tensorhold_server.devices.cpu.jit.kernel_keys import VECTOR_BYTES, FoldKey
 from tensorhold_server.devices.cpu.jit.vectors import INT, Value, Vector, step
 
 Lanes: TypeAlias = dict[str, Vector]
@@ -20,7 +20,7 @@ an origin, which is 0 if absent; finite and nans, which count."""
 _INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)
 
 
-def define(module: Any, fold: Fold) -> None:
+def define(module: Any, fold: FoldKey) -> None:
     with step(module, "begin", 2) as (builder, states, slot, address):
         empty = _empty(fold, _elements(fold, builder, address, first_only=True))
         _save(builder, states, slot, empty)
@@ -58,19 +58,19 @@ def define(module: Any, fold: Fold) -> None:
                 last = last.astype(FLOAT64) / (last.splat(count).astype(FLOAT64) - fold.ddof)
             fields = [(last.call("sqrt") if fold.takes_root else last).astype(held_as(fold.result))]
         for field in fields:
-            write(Pattern(builder, [address], [[Place(0, lane) for lane in range(fold.width)]]), [field])
+            write(Pattern(builder, [address], [[ElementPlace(0, lane) for lane in range(fold.width)]]), [field])
             address = builder.add(address, field_bytes)
 
 
-def _pattern(fold: Fold, builder: Any, address: Value, *, first_only: bool = False) -> Pattern:
+def _pattern(fold: FoldKey, builder: Any, address: Value, *, first_only: bool = False) -> Pattern:
     """Spare slots repeat the last state's elements."""
     across = [min(slot, fold.width - 1) * fold.width_stride for slot in range(fold.slots)]
     stride = 0 if first_only else fold.depth_stride
-    places = [Place(0, position * stride + offset) for position in range(fold.depth) for offset in across]
+    places = [ElementPlace(0, position * stride + offset) for position in range(fold.depth) for offset in across]
     return Pattern(builder, [address], [places])
 
 
-def _elements(fold: Fold, builder: Any, address: Value, *, first_only: bool = False) -> Vector:
+def _elements(fold: FoldKey, builder: Any, address: Value, *, first_only: bool = False) -> Vector:
     (held,) = read(_pattern(fold, builder, address, first_only=first_only), fold.dtype)
     return decode(held, fold.dtype)
 
@@ -96,7 +96,7 @@ def _save(builder: Any, states: Value, slot: Value, lanes: Lanes) -> None:
         builder.store(lanes[field].value, pointer, align=VECTOR_BYTES)
 
 
-def _summed_as(fold: Fold) -> DType:
+def _summed_as(fold: FoldKey) -> DType:
     """32 bits hold a chunk's sum of 16-bit integers, or of the squares of 8-bit ones."""
     linear = fold.kind in ("sum", "asum")
     if is_float(fold.dtype) or fold.dtype.itemsize > (2 if linear else 1):
@@ -104,7 +104,7 @@ def _summed_as(fold: Fold) -> DType:
     return _UINT32 if fold.kind != "sum" or fold.dtype.kind != "i" else _INT32
 
 
-def _empty(fold: Fold, first: Vector) -> Lanes:
+def _empty(fold: FoldKey, first: Vector) -> Lanes:
     zero = first.full(0, _summed_as(fold))
     match fold.kind:
         case "sum" | "asum" | "sumsq":
@@ -128,7 +128,7 @@ def _empty(fold: Fold, first: Vector) -> Lanes:
     return lanes | ({"least": first, "most": first} if fold.kind == "stats" else {})
 
 
-def _single(fold: Fold, lanes: Lanes, x: Vector, positions: Vector) -> Lanes:
+def _single(fold: FoldKey, lanes: Lanes, x: Vector, positions: Vector) -> Lanes:
     """The state of one element in each lane. LLVM drops the fields that this kind has no use for."""
     term = x.astype(_summed_as(fold))
     if fold.kind == "asum" and x.dtype.kind != "u":
@@ -173,7 +173,7 @@ def _beats(a: Vector, relation: str, b: Vector) -> Vector:
     return a.compare(relation, b, or_nan=True) & ~b.isnan()
 
 
-def _state(fold: Fold, lanes: Lanes, start: Value, count: Value) -> list[Vector]:
+def _state(fold: FoldKey, lanes: Lanes, start: Value, count: Value) -> list[Vector]:
     """The fields that `states.State` lists."""
     values = [lanes[f].astype(fold.wide) for f in ("total", "product", "least", "most") if f in lanes]
     if "position" in lanes:

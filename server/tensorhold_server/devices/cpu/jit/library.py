@@ -1,4 +1,4 @@
-"""Kernels by recipe: from memory, from the disk cache, or from a compiler in a child process."""
+"""Kernels by kernel key: from memory, from the disk cache, or from a compiler in a child process."""
 
 import os
 import pickle
@@ -9,12 +9,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tensorhold_server.devices.compiling import CompileQueue
-from tensorhold_server.devices.cpu.jit.calls import Kernel, kernel_at
-from tensorhold_server.devices.cpu.jit.recipes import Recipe
+from tensorhold_server.devices.cpu.jit.calls import KernelFunction, kernel_at
+from tensorhold_server.devices.cpu.jit.kernel_keys import KernelKey
 
 COMPILE_SECONDS = 300.0  # after which a compiler is taken to hang. It yields to all other work, so it may be slow
 _IDLE_SECONDS = 5  # after which a compiler gives its memory back
-_MOST_FAILURES = 3  # in a row, after which the compiler is at fault and not the recipe
+_MOST_FAILURES = 3  # in a row, after which the compiler is at fault and not the kernel key
 
 
 class _Compiler:
@@ -26,13 +26,13 @@ class _Compiler:
         self._idle = threading.Timer(_IDLE_SECONDS, self._stop)
         self._failures = 0
 
-    def build(self, recipe: Recipe) -> bytes:
+    def build(self, key: KernelKey) -> bytes:
         with self._lock:
             self._idle.cancel()
             if self._failures >= _MOST_FAILURES:
                 raise RuntimeError("the compiler keeps failing, and is not started again")
             try:
-                code = self._ask(recipe)
+                code = self._ask(key)
             except Exception:
                 self._failures += 1
                 self._stop()
@@ -41,7 +41,7 @@ class _Compiler:
             self._idle = _after(_IDLE_SECONDS, self._stop)
             return code
 
-    def _ask(self, recipe: Recipe) -> bytes:
+    def _ask(self, key: KernelKey) -> bytes:
         self._child = child = self._child or subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.compiler"],
             stdin=subprocess.PIPE,
@@ -53,7 +53,7 @@ class _Compiler:
         assert child.stdout
         watchdog = _after(COMPILE_SECONDS, child.kill)
         try:
-            child.stdin.write(pickle.dumps(recipe))
+            child.stdin.write(pickle.dumps(key))
             child.stdin.flush()
             reply: bytes | str = pickle.load(child.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
@@ -79,12 +79,12 @@ def _after(seconds: float, action: Callable[[], None]) -> threading.Timer:
     return timer
 
 
-class Library(CompileQueue[Recipe, Kernel]):
+class Library(CompileQueue[KernelKey, KernelFunction]):
     def __init__(self) -> None:
         compiler = _Compiler()
-        super().__init__("cpu", lambda recipe: _saved(recipe) or _linked(recipe, compiler.build(recipe)))
+        super().__init__("cpu", lambda key: _saved(key) or _linked(key, compiler.build(key)))
 
-    def get_if_ready(self, key: Recipe) -> Kernel | None:
+    def get_if_ready(self, key: KernelKey) -> KernelFunction | None:
         """A kernel in the disk cache counts as ready, since loading it takes less time than NumPy would lose."""
         if key not in self.ready and key not in self.ordered:
             with suppress(Exception):  # such as a broken LLVM, which the background meets again and reports
@@ -93,14 +93,14 @@ class Library(CompileQueue[Recipe, Kernel]):
         return super().get_if_ready(key)
 
 
-def _saved(recipe: Recipe) -> Kernel | None:
+def _saved(key: KernelKey) -> KernelFunction | None:
     from tensorhold_server.devices.cpu.jit import stored  # loads LLVM, which small work never needs
 
-    code = stored.load(recipe)
-    return _linked(recipe, code) if code else None
+    code = stored.load(key)
+    return _linked(key, code) if code else None
 
 
-def _linked(recipe: Recipe, code: bytes) -> Kernel:
+def _linked(key: KernelKey, code: bytes) -> KernelFunction:
     from tensorhold_server.devices.cpu.jit import stored
 
-    return kernel_at(stored.link(recipe, code))
+    return kernel_at(stored.link(key, code))

@@ -1,6 +1,6 @@
-"""The loops of the kernels, for numba. Each does work items `first` to `last` of a nest of `Loop`s.
+"""The loops of the kernels, for numba. Each does work items `first` to `last` of a nest of `TiledLoop`s.
 
-The steps that they call are only declared here: `moves` and `folds` write them for each recipe.
+The steps that they call are only declared here: `moves` and `folds` write them for each kernel key.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import numba
 from llvmlite import binding, ir
 from numba.extending import intrinsic, register_jitable
 
-from tensorhold_server.devices.cpu.jit.recipes import MAX_STRIP, VECTOR_BYTES, Loop
+from tensorhold_server.devices.cpu.jit.kernel_keys import MAX_STRIP, VECTOR_BYTES, TiledLoop
 
 Table: TypeAlias = Any  # a pointer to int64s
 
@@ -48,12 +48,12 @@ def _stack_space(typing_context: object) -> object:
 new_states = intrinsic(_stack_space)
 
 
-def _loop(nest: Table, axis: int) -> Loop:
+def _loop(nest: Table, axis: int) -> TiledLoop:
     at = axis * 6
-    return Loop(nest[at], nest[at + 1], nest[at + 2], nest[at + 3], nest[at + 4], nest[at + 5])
+    return TiledLoop(nest[at], nest[at + 1], nest[at + 2], nest[at + 3], nest[at + 4], nest[at + 5])
 
 
-def _block(loop: Loop, item: int) -> tuple[int, int, int]:
+def _block(loop: TiledLoop, item: int) -> tuple[int, int, int]:
     """Where the item's block of this loop starts and stops, and the item's number for the outer loops."""
     blocks = (loop.extent + loop.block - 1) // loop.block
     outer = item // blocks
@@ -132,45 +132,45 @@ def move_tiles(
 
 def fold_along(first: int, last: int, nest: Table, rank: int, src: int, out: int, field_bytes: int) -> None:
     """Reduce each run by itself, with the lanes along it."""
-    swept, runs = _loop(nest, rank - 2), _loop(nest, rank - 1)
+    longest, runs = _loop(nest, rank - 2), _loop(nest, rank - 1)
     states = new_states()
     for item in range(first, last):
         start, stop, j_start, j_stop, src_at, out_at, _ = _locate(nest, rank, item)
-        count, target = stop - start, out + out_at + start // swept.block * swept.dst
+        count, target = stop - start, out + out_at + start // longest.block * longest.dst
         for j in range(j_start, j_stop):
-            run = src + src_at + start * swept.src + j * runs.src
-            _begin(states, 0, run, swept.src, count)
-            done, final = 0, count - swept.step
+            run = src + src_at + start * longest.src + j * runs.src
+            _begin(states, 0, run, longest.src, count)
+            done, final = 0, count - longest.step
             while done <= final:
-                fold(states, 0, run + done * swept.src, done, _AHEAD)
-                done += swept.step
+                fold(states, 0, run + done * longest.src, done, _AHEAD)
+                done += longest.step
             if done < count:
-                fold_rest(states, 0, run + final * swept.src, final, _AHEAD, done)
+                fold_rest(states, 0, run + final * longest.src, final, _AHEAD, done)
             finish(states, 0, target + j * runs.dst, field_bytes, start, count)
 
 
 def fold_across(first: int, last: int, nest: Table, rank: int, src: int, out: int, field_bytes: int) -> None:
     """Reduce a strip of columns a step of rows at a time, with a lane for each column."""
-    swept, columns = _loop(nest, rank - 2), _loop(nest, rank - 1)
+    longest, columns = _loop(nest, rank - 2), _loop(nest, rank - 1)
     states = new_states()
     for item in range(first, last):
         start, stop, j_start, j_stop, src_at, out_at, _ = _locate(nest, rank, item)
-        count, target = stop - start, out + out_at + start // swept.block * swept.dst
+        count, target = stop - start, out + out_at + start // longest.block * longest.dst
         slots = (j_stop - j_start + columns.step - 1) // columns.step
-        if min((j_stop - j_start) * columns.src, swept.src) > _AHEAD // 2:  # each row is a stream
-            ahead = 2 * _AHEAD // swept.step
+        if min((j_stop - j_start) * columns.src, longest.src) > _AHEAD // 2:  # each row is a stream
+            ahead = 2 * _AHEAD // longest.step
         else:
-            ahead = max(swept.step * swept.src, _AHEAD)
+            ahead = max(longest.step * longest.src, _AHEAD)
         bottom = 0
         while bottom < count:
-            top, bottom = bottom, min(bottom + swept.step, count)
+            top, bottom = bottom, min(bottom + longest.step, count)
             for slot in range(slots):
                 j = min(j_start + slot * columns.step, columns.extent - columns.step)
-                column = src + src_at + start * swept.src + j * columns.src
+                column = src + src_at + start * longest.src + j * columns.src
                 if top == 0:
-                    _begin(states, slot, column, swept.src, count)
+                    _begin(states, slot, column, longest.src, count)
                 for row in range(top, bottom):
-                    fold(states, slot, column + row * swept.src, row, ahead)
+                    fold(states, slot, column + row * longest.src, row, ahead)
                 if bottom == count:
                     finish(states, slot, target + j * columns.dst, field_bytes, start, count)
 

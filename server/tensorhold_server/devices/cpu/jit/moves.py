@@ -5,16 +5,16 @@ import operator
 from typing import Any
 
 from tensorhold._common.tensor.spec import Shape
-from tensorhold_server.devices.cpu.jit.access import Pattern, Place, prefetch, prefetch_line, read, write
+from tensorhold_server.devices.cpu.jit.access import ElementPlace, Pattern, prefetch, prefetch_line, read, write
 from tensorhold_server.devices.cpu.jit.casts import decode, encode
-from tensorhold_server.devices.cpu.jit.recipes import VECTOR_BYTES, Move, Strides
+from tensorhold_server.devices.cpu.jit.kernel_keys import VECTOR_BYTES, MoveKey, Strides
 from tensorhold_server.devices.cpu.jit.vectors import INT, Value, step
 
 _SRC, _DST, _TAG = range(3)
 _COMBINE = {"add": operator.add, "multiply": operator.mul, "divide": operator.truediv}
 
 
-def define(module: Any, move: Move) -> None:
+def define(module: Any, move: MoveKey) -> None:
     with step(module, "fetch_line", 1) as (builder, _, address):
         prefetch_line(builder, address, level=2)
     with step(module, "move_tile", 6) as arguments:
@@ -26,7 +26,7 @@ def define(module: Any, move: Move) -> None:
 
 
 def _move(
-    move: Move, builder: Any, table: Value, src: Value, dst: Value, scale: Value, bias: Value,
+    move: MoveKey, builder: Any, table: Value, src: Value, dst: Value, scale: Value, bias: Value,
     src_ahead: Value, dst_ahead: Value,
 ) -> None:  # fmt: skip
     """`table` holds the byte strides of the tile's axes, in `src`, `dst` and the affine's tables."""
@@ -48,7 +48,7 @@ def _move(
                 distances = [builder.mul(stride, INT(i)) for i in range(move.shape[axis])]
                 row_steps[axis] = len(rows)
                 rows = [builder.add(row, distance) for distance in distances for row in rows]
-        places = [[Place(_dot(at, tuple(row_steps)), _dot(at, strides)) for at in group] for group in groups]
+        places = [[ElementPlace(_dot(at, tuple(row_steps)), _dot(at, strides)) for at in group] for group in groups]
         return Pattern(builder, rows, places)
 
     source, target = pattern(_SRC, src, fetched), pattern(_DST, dst, written)

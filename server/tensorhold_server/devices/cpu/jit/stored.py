@@ -12,38 +12,38 @@ import llvmlite
 from llvmlite import binding
 
 from tensorhold._common.tensor import dtypes
-from tensorhold_server.devices.cpu.jit.recipes import Recipe
+from tensorhold_server.devices.cpu.jit.kernel_keys import KernelKey
 from tensorhold_server.devices.cpu.jit.target import new_machine, processor
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-# Everything but the recipe that the code depends on, so that no stale kernel is ever found.
+# Everything but the kernel key that the code depends on, so that no stale kernel is ever found.
 _FILES = (*sorted(Path(__file__).parent.glob("*.py")), Path(dtypes.__file__))
 _INPUTS = [path.read_bytes() for path in _FILES], llvmlite.__version__, processor()
 _EDITION = hashlib.sha256(repr(_INPUTS).encode()).hexdigest()[:32]
 _linking = threading.Lock()
 
 
-def symbol(recipe: Recipe) -> str:
-    return "kernel_" + hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
+def symbol(key: KernelKey) -> str:
+    return "kernel_" + hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
-def _path(recipe: Recipe) -> Path:
+def _path(key: KernelKey) -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(caches, "tensorhold", "kernels", _EDITION, symbol(recipe))
+    return Path(caches, "tensorhold", "kernels", _EDITION, symbol(key))
 
 
-def save(recipe: Recipe, code: bytes) -> None:
+def save(key: KernelKey, code: bytes) -> None:
     with suppress(OSError, RuntimeError):  # without a cache, or a home, the next start compiles again
-        path = _path(recipe)
+        path = _path(key)
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
             file.write(hashlib.sha256(code).digest() + code)
         os.replace(file.name, path)
 
 
-def load(recipe: Recipe) -> bytes | None:
+def load(key: KernelKey) -> bytes | None:
     """The saved code, if it is whole and nobody else could have put it there."""
-    with suppress(OSError, RuntimeError), _path(recipe).open("rb") as file:
+    with suppress(OSError, RuntimeError), _path(key).open("rb") as file:
         digest, code = file.read(_DIGEST_BYTES), file.read()
         if os.fstat(file.fileno()).st_uid in (0, os.geteuid()) and digest == hashlib.sha256(code).digest():
             return code
@@ -55,9 +55,9 @@ def _engine() -> binding.ExecutionEngine:
     return binding.create_mcjit_compiler(binding.parse_assembly(""), new_machine())
 
 
-def link(recipe: Recipe, code: bytes) -> int:
+def link(key: KernelKey, code: bytes) -> int:
     """The address of the kernel, which stays in memory for good."""
     with _linking:
         _engine().add_object_file(binding.ObjectFileRef.from_data(code))
         _engine().finalize_object()
-        return int(_engine().get_function_address(symbol(recipe)))
+        return int(_engine().get_function_address(symbol(key)))

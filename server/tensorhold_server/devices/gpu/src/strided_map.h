@@ -23,8 +23,8 @@ KERNEL void strided_map(PARAMETERS) {
     const Plan *p = &plan;
     GLOBAL const u8 *src = src_buffer + src_start;
     GLOBAL u8 *dst = dst_buffer + dst_start;
-    UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
-        u32 item = (BLOCK * TURNS + turn) * THREADS + THREAD;
+    UNROLL for (u32 nth = 0; nth < ITEMS_PER_THREAD; nth++) {
+        u32 item = (BLOCK * ITEMS_PER_THREAD + nth) * THREADS + THREAD;
         if (item >= p->items) return;
         Place at = locate(p, item);
         // Row n has its offset in `dst` at 2n, and at 2n + 1 the place of its first offset in `src`.

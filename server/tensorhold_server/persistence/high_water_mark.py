@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Mapping
 
-from tensorhold_server.persistence.directory import CEILING, Directory
+from tensorhold_server.persistence.directory import HIGH_WATER_MARK, Directory
 from tensorhold_server.process.alarm import Alarm
 from tensorhold_server.store.registry import Changes, Registry
 from tensorhold_server.store.value import Value
@@ -14,25 +14,25 @@ _HEADROOM = 500_000
 _DIGITS = 18
 
 
-def read_ceiling(directory: Directory) -> int:
+def read_high_water_mark(directory: Directory) -> int:
     """0 if there is none, as in a backup that left it out. It holds no tensor, so that is no reason to refuse."""
     try:
-        with directory.open(CEILING) as file:
+        with directory.open(HIGH_WATER_MARK) as file:
             return int(file.read(_DIGITS))
     except (FileNotFoundError, ValueError):
         return 0
 
 
-class Ceiling:
+class HighWaterMark:
     """It is overwritten in place, which needs no free space, and does not wait for a save."""
 
     def __init__(self, directory: Directory, registry: Registry) -> None:
         self._registry = registry
         self._lock = threading.Lock()
-        self._file = open(directory.descriptor(CEILING, os.O_WRONLY | os.O_CREAT), "wb", 0)  # noqa: SIM115
+        self._file = open(directory.descriptor(HIGH_WATER_MARK, os.O_WRONLY | os.O_CREAT), "wb", 0)  # noqa: SIM115
         self._raise()
         directory.sync()
-        self._alarm = Alarm("version ceiling", self._raise)
+        self._alarm = Alarm("version high-water mark", self._raise)
         registry.observers.append(self._committed)
 
     def close(self) -> None:

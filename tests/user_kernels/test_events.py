@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tests.kernels.twins import OPENCL, SIGNATURES, twin
 from tests.servers import python
+from tests.user_kernels.twins import OPENCL, SIGNATURES, twin
 
 
 @pytest.fixture
@@ -153,7 +153,7 @@ def test_a_forked_child_sees_earlier_launches_and_makes_its_own(add, x, y):
 def test_the_interpreter_finishes_its_launches_before_it_exits(host_store, door, x, y):
     code = """
         import atexit
-        from tests.kernels.twins import twin
+        from tests.user_kernels.twins import twin
         store = th.connect(sys.argv[1], transport=sys.argv[2])
         saxpy, x, y = twin(store, "saxpy"), store["x"].reorder(scale=2), store["y"]
         for _ in range(50):

@@ -9,7 +9,7 @@ import tensorhold as th
 from tensorhold._user_kernels.kernel import _definition as define
 from tensorhold_server.service.launches import _definition
 from tests import needs
-from tests.kernels.twins import CUDA, IN, IN_OUT, OUT, SIGNATURES
+from tests.user_kernels.twins import CUDA, IN, IN_OUT, OUT, SIGNATURES
 
 
 def definition(source, name, signature):

@@ -16,7 +16,7 @@ _IDLE_SECONDS = 5.0
 _Inbox: TypeAlias = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]]
 
 
-class Workers(Executor):
+class CallThreads(Executor):
     """Unlike ThreadPoolExecutor it never queues a call behind idle waiters, and it shrinks again."""
 
     def __init__(self) -> None:

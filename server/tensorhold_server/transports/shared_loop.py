@@ -18,45 +18,45 @@ from tensorhold_server.process.alarm import Alarm
 log = logging.getLogger(__name__)
 
 _QUICK_SECONDS = 300e-6
-_PATIENCE_SECONDS = 2e-3  # with one call, before another thread takes over the rest
+_HANDOVER_TIMEOUT_SECONDS = 2e-3  # with one call, before another thread takes over the rest
 _QUICK_CALLS = 4  # in a row, before a connection joins
 _LONE_CALLS = 64  # in a row, before it leaves
 
 
 @dataclass(eq=False, slots=True)
-class _Member:
-    line: FramedConnection
+class _LoopMember:
+    connection: FramedConnection
     quick_calls: int = 0
     is_open: bool = True
     left: threading.Event = field(default_factory=threading.Event)
 
 
-class Crowd:
+class SharedEventLoop:
     def __init__(self, answer: Callable[[FramedConnection], float | None]) -> None:
-        """`answer` serves one call. It gives the seconds that the call took, or None if the line is finished."""
+        """`answer` serves one call. It gives the seconds that the call took, or None if the connection is finished."""
         self._answer = answer
         self._lock = threading.Lock()
         self._ready = select.epoll()
-        self._members: dict[int, _Member] = {}
-        self._latest: _Member | None = None
+        self._members: dict[int, _LoopMember] = {}
+        self._latest: _LoopMember | None = None
         self._lone_calls = 0  # that `_latest` has made since another's
         self._led = False
-        self._serving: _Member | None = None  # on the shared thread
+        self._serving: _LoopMember | None = None  # on the shared thread
         self._due = 0.0
-        self._watchdog = Alarm("crowd", self._relieve_if_stuck)
+        self._watchdog = Alarm("shared loop watchdog", self._relieve_if_stuck)
 
-    def serve(self, line: FramedConnection) -> None:
-        """Until the line is finished."""
-        member = _Member(line)
+    def serve(self, connection: FramedConnection) -> None:
+        """Until the connection is finished."""
+        member = _LoopMember(connection)
         while member.is_open:
             if self._take_call(member) and not self._lone_calls and self._join(member):
                 member.left.wait()
                 member.left.clear()
 
-    def _take_call(self, member: _Member) -> bool:
+    def _take_call(self, member: _LoopMember) -> bool:
         """Returns whether its next one suits the shared thread."""
         try:
-            seconds = self._answer(member.line)
+            seconds = self._answer(member.connection)
         except OSError:  # the client hung up
             seconds = None
         except Exception:
@@ -66,30 +66,32 @@ class Crowd:
         member.quick_calls = member.quick_calls + 1 if seconds is not None and seconds < _QUICK_SECONDS else 0
         self._lone_calls, self._latest = self._lone_calls + 1 if self._latest is member else 0, member
         # Polling would not show a request that has been read already.
-        return member.quick_calls >= _QUICK_CALLS and self._lone_calls < _LONE_CALLS and not member.line.within_frame
+        return (
+            member.quick_calls >= _QUICK_CALLS and self._lone_calls < _LONE_CALLS and not member.connection.within_frame
+        )
 
-    def _join(self, member: _Member) -> bool:
+    def _join(self, member: _LoopMember) -> bool:
         with self._lock:
             self._led = self._led or self._start_leader()
             if self._led:
-                self._members[member.line.socket.fileno()] = member
-                self._ready.register(member.line.socket, select.EPOLLIN)
+                self._members[member.connection.socket.fileno()] = member
+                self._ready.register(member.connection.socket, select.EPOLLIN)
             return self._led
 
-    def _remove(self, member: _Member) -> None:
-        self._ready.unregister(member.line.socket)
-        del self._members[member.line.socket.fileno()]
+    def _remove(self, member: _LoopMember) -> None:
+        self._ready.unregister(member.connection.socket)
+        del self._members[member.connection.socket.fileno()]
 
     def _start_leader(self) -> bool:
         with suppress(RuntimeError):  # the system has no more threads
-            threading.Thread(target=self._lead, name="local crowd", daemon=True).start()
+            threading.Thread(target=self._lead, name="shared loop", daemon=True).start()
             return True
         return False
 
     def _lead(self) -> None:
         while True:
             for fd, _ in self._ready.poll():
-                self._due = time.monotonic() + _PATIENCE_SECONDS
+                self._due = time.monotonic() + _HANDOVER_TIMEOUT_SECONDS
                 member = self._serving = self._members[fd]
                 self._watchdog.by(self._due)
                 stays = self._take_call(member)

@@ -9,13 +9,13 @@ from tensorhold._common.errors import OutOfMemoryError
 from tensorhold._common.sizes import format_size
 from tensorhold_server.devices.base import Device, DeviceLostError
 
-_MOST_KEPT_BYTES = 16 << 20  # of one tray. An idle worker holds this outside the quota
-_PAGE = 2 << 20  # of a GPU. A tray is never a page larger than it must be, so that a stray index faults as early
+_MOST_KEPT_BYTES = 16 << 20  # of one staging slab. An idle worker holds this outside the quota
+_PAGE = 2 << 20  # of a GPU. No slab is a whole page larger than it must be, so that a stray index still faults
 
 _numbers = itertools.count(1)
 
 
-class Tray:
+class StagingSlab:
     def __init__(self, device: Device, nbytes: int) -> None:
         self._device = device
         try:
@@ -39,26 +39,26 @@ class Tray:
             self._device.free(self.slab)
 
 
-class Trays:
+class StagingSlabs:
     """Those of one worker: one that it may write and one that it may not, since a GPU maps a whole slab one way."""
 
     def __init__(self) -> None:
-        self._trays: dict[bool, Tray] = {}
+        self._slabs: dict[bool, StagingSlab] = {}
 
-    def fit(self, device: Device, sizes: Mapping[bool, int]) -> Mapping[bool, Tray]:
-        """A tray of each size, with any contents. The keys say which is writable. Any other tray is given up."""
-        for writable, tray in list(self._trays.items()):
-            if writable not in sizes or not 0 <= tray.slab.nbytes - sizes[writable] < _PAGE:
-                self._trays.pop(writable).close()
-        for writable in sizes.keys() - self._trays.keys():
-            self._trays[writable] = Tray(device, sizes[writable])
-        return self._trays
+    def fit(self, device: Device, sizes: Mapping[bool, int]) -> Mapping[bool, StagingSlab]:
+        """A slab of each size, with any contents. The keys say which is writable. Any other slab is freed."""
+        for writable, staging in list(self._slabs.items()):
+            if writable not in sizes or not 0 <= staging.slab.nbytes - sizes[writable] < _PAGE:
+                self._slabs.pop(writable).close()
+        for writable in sizes.keys() - self._slabs.keys():
+            self._slabs[writable] = StagingSlab(device, sizes[writable])
+        return self._slabs
 
     def trim(self) -> None:
         """After a launch, give up those that are too large to keep."""
-        for writable in [writable for writable, tray in self._trays.items() if not tray.number]:
-            self._trays.pop(writable).close()
+        for writable in [writable for writable, staging in self._slabs.items() if not staging.number]:
+            self._slabs.pop(writable).close()
 
     def close(self) -> None:
-        while self._trays:
-            self._trays.popitem()[1].close()
+        while self._slabs:
+            self._slabs.popitem()[1].close()

@@ -16,7 +16,7 @@ _LEAST_SLOT, _MOST_SLOT = 2 << 20, 16 << 20
 _SPARING_SLOT = 128 << 10  # where the host is nearly full, so that many transfers fit in its overdraft
 
 
-class Window(NamedTuple):
+class StagingRing(NamedTuple):
     data_bytes: int  # that pass through it
     slot_bytes: int
 
@@ -24,13 +24,13 @@ class Window(NamedTuple):
     def nbytes(self) -> int:
         return min(self.data_bytes, _SLOTS * self.slot_bytes)
 
-    def turns(
+    def slots(
         self, call: Call, memory: Buffer, devices: Iterable[Device], offer: Callable[[Loan], bytes], *, filling: bool
     ) -> Iterator[Array]:
         """Lend its host memory in the response that `offer` makes, and take turns on its slots."""
         for device in devices:
             device.expect_copies(memory.slab)
-        loan = loans.lend([memory], call.fds, () if filling else [memory], passing=True)
+        loan = loans.lend([memory], call.fds, () if filling else [memory], temporary=True)
         loan.window.nbytes, loan.window.slot_bytes = memory.nbytes, self.slot_bytes
         call.reply_early(offer(loan))
         whole = host_bytes(memory)
@@ -40,14 +40,14 @@ class Window(NamedTuple):
         )
 
 
-def plan(data_bytes: int, host: Pool) -> Window:
-    """A slot's size is a power of two, so that the next transfer is likely to find a window that is locked already."""
+def plan(data_bytes: int, host: Pool) -> StagingRing:
+    """A slot's size is a power of two, so the next transfer is likely to reuse memory that is page-locked already."""
     fastest = min(max(1 << (data_bytes // 8).bit_length(), _LEAST_SLOT), _MOST_SLOT)
-    return Window(data_bytes, fastest if 2 * _SLOTS * fastest <= host.free else _SPARING_SLOT)
+    return StagingRing(data_bytes, fastest if 2 * _SLOTS * fastest <= host.free else _SPARING_SLOT)
 
 
-def turns(call: Call, buffers: Sequence[Buffer], offer: Callable[[Loan], bytes], *, filling: bool) -> Iterator[Array]:
-    """The slots of a new window for the buffers' bytes."""
-    planned = plan(wire.total_bytes(buffers), host := call.pins.memory.host)
-    memory = call.pins.allocate(host, planned.nbytes, passing=True)
-    return planned.turns(call, memory, {buffer.device for buffer in buffers}, offer, filling=filling)
+def slots(call: Call, buffers: Sequence[Buffer], offer: Callable[[Loan], bytes], *, filling: bool) -> Iterator[Array]:
+    """The slots of a new staging ring for the buffers' bytes."""
+    planned = plan(wire.total_bytes(buffers), host := call.references.memory.host)
+    memory = call.references.allocate(host, planned.nbytes, temporary=True)
+    return planned.slots(call, memory, {buffer.device for buffer in buffers}, offer, filling=filling)

@@ -6,7 +6,7 @@ import pytest
 
 import tensorhold as th
 from tests import needs
-from tests.kernels.twins import LENT, twin
+from tests.user_kernels.twins import LENT, twin
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,18 +7,18 @@ from typing import NamedTuple, Protocol
 from tensorhold._common.errors import InvalidArgumentError, OutOfMemoryError
 from tensorhold._common.protocol.wire import total_bytes
 from tensorhold._common.tensor.devices import canonical_name
-from tensorhold_server.devices.base import Device, Slab
+from tensorhold_server.devices.base import Device, DeviceSlab
 from tensorhold_server.memory import loan_locks
 from tensorhold_server.memory.buffer import Buffer, room_for
-from tensorhold_server.memory.holds import Holds
 from tensorhold_server.memory.pool import OVERDRAFT, Pool
+from tensorhold_server.memory.reference_counts import ReferenceCounts
 from tensorhold_server.memory.reserve import Reserve
 from tensorhold_server.process import heap
 from tensorhold_server.process.alarm import Alarm
 
 IDLE_SECONDS = 5.0  # that freed memory waits for reuse
 _WORTH_A_HEAP_TRIM = 16 << 20  # bytes
-_QUICK_SWEEP = 8  # loans
+_COLLECTED_PER_ALLOCATION = 8  # loans
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02  # between looks at loans, whose end nothing announces
 _MOST_SECONDS_FOR_READS = 120.0  # a client that was stopped in the middle of a read may never end it
 
@@ -43,7 +43,7 @@ class Requester(Protocol):
         """What it would be waiting for in vain."""
 
 
-class Memory(Holds):
+class Allocator(ReferenceCounts):
     def __init__(self, devices: Sequence[Device], limit: int | None = None) -> None:
         self._trimmer = Alarm("slab trimmer", self._return_unused)
         super().__init__(on_free=lambda: self._trimmer.within(IDLE_SECONDS))
@@ -69,20 +69,20 @@ class Memory(Holds):
             return Usage(pool.limit, pool.used, pool.held, mirrored, pool.used - pool.held - mirrored, reserved)
 
     def allocate(
-        self, pool: Pool, sizes: Sequence[int], work: Requester, *, passing: bool = False, scratch: bool = False
+        self, pool: Pool, sizes: Sequence[int], work: Requester, *, temporary: bool = False, scratch: bool = False
     ) -> list[Buffer]:
-        """Buffers with any contents, each pinned once. `Pins` explains the options."""
+        """Buffers with any contents, each referenced once. `References` explains the options."""
         if self._only_lent:
-            self.sweep(_QUICK_SWEEP)  # the last call's result is often the best fit for this one's
+            self.collect_loans(_COLLECTED_PER_ALLOCATION)  # the last call's result is often the best fit for this one's
         total = sum(sizes)
-        if not self._charge(pool, total, passing, scratch):
-            self._charge_when_free(pool, total, work, passing, scratch)
+        if not self._charge(pool, total, temporary, scratch):
+            self._charge_when_free(pool, total, work, temporary, scratch)
         buffers: list[Buffer] = []
         try:
             while True:
                 with self._lock:
                     while len(buffers) < len(sizes) and (buffer := pool.slabs.take(sizes[len(buffers)])):
-                        buffer.passing = passing
+                        buffer.temporary = temporary
                         buffers.append(buffer)
                     if len(buffers) == len(sizes):
                         if scratch:
@@ -90,16 +90,16 @@ class Memory(Holds):
                             pool.leaving.update(buffers)
                         return buffers
                 buffers.append(self._in_new_slab(pool, sizes[len(buffers)], work, buffers))
-                buffers[-1].passing = passing
+                buffers[-1].temporary = temporary
         except BaseException:
             with self._lock:
                 pool.scratch_on_order -= total if scratch else 0
-                pool.count(-sum(sizes[len(buffers) :]), passing=passing)
-            self.unpin(buffers)
+                pool.count(-sum(sizes[len(buffers) :]), temporary=temporary)
+            self.drop_references(buffers)
             raise
 
     def adopt(
-        self, slab: Slab, nbytes: int, on_free: Callable[[], None], work: Requester, replacing: Buffer | None
+        self, slab: DeviceSlab, nbytes: int, on_free: Callable[[], None], work: Requester, replacing: Buffer | None
     ) -> Buffer:
         if replacing is None:
             self._charge_when_free(self.host, nbytes, work)
@@ -112,16 +112,16 @@ class Memory(Holds):
         return Buffer(slab, 0, nbytes, self.host, None, on_free=on_free)
 
     def admit(self, gained: Iterable[Buffer], name_bytes: int = 0) -> None:
-        """Refuse a commit whose names would overdraw a quota, by their own bytes or by holding passing buffers.
+        """Refuse a commit whose names would overdraw a quota, by their own bytes or by holding temporary buffers.
 
         Buffers that are admitted count in full from then on. It never waits.
         """
-        passing = {buffer for buffer in gained if buffer.passing}
-        if not passing and (name_bytes <= 0 or not self.host.name_charge(name_bytes)):
+        temporary = {buffer for buffer in gained if buffer.temporary}
+        if not temporary and (name_bytes <= 0 or not self.host.name_charge(name_bytes)):
             return
-        if self._admit(passing, name_bytes):
+        if self._admit(temporary, name_bytes):
             self._reclaim(*self.pools.values())
-            if shortage := self._admit(passing, name_bytes):
+            if shortage := self._admit(temporary, name_bytes):
                 raise OutOfMemoryError(shortage)
 
     def rename(self, gained: Iterable[Buffer], lost: Iterable[Buffer], name_bytes: int = 0) -> None:
@@ -135,50 +135,50 @@ class Memory(Holds):
                     heap.trim_soon()
             self._rename(gained, lost)
 
-    def _admit(self, passing: Collection[Buffer], name_bytes: int) -> str | None:
+    def _admit(self, temporary: Collection[Buffer], name_bytes: int) -> str | None:
         """Returns why not, if not."""
         with self._lock:
             for pool in self.pools.values():
-                own = total_bytes(buffer for buffer in passing if buffer.pool is pool)
+                own = total_bytes(buffer for buffer in temporary if buffer.pool is pool)
                 names = max(pool.name_charge(name_bytes) - pool.name_charge(0), 0) if pool is self.host else 0
-                if own + names and pool.used - pool.passing + own + names > pool.limit:
+                if own + names and pool.used - pool.temporary + own + names > pool.limit:
                     shortage = pool.shortage(own + names, own)
                     return shortage if own else f"for its names and metadata {shortage}"
-            for buffer in passing:
+            for buffer in temporary:
                 buffer.pool.settle(buffer)
         return None
 
     def _reclaim(self, *pools: Pool) -> None:
         """Free what can go at once and with nothing lost."""
-        loan_locks.settle_all(even_crowded=True)
-        self.sweep()
+        loan_locks.settle_all(even_busy_files=True)
+        self.collect_loans()
         for pool in pools:
             self._evict_mirrors(pool)
 
-    def _charge(self, pool: Pool, nbytes: int, passing: bool, scratch: bool) -> bool:
+    def _charge(self, pool: Pool, nbytes: int, temporary: bool, scratch: bool) -> bool:
         """Count that much more as used, if it fits."""
         with self._lock:
-            if fits := pool.fits(nbytes, passing=passing):
-                pool.count(nbytes, passing=passing)
+            if fits := pool.fits(nbytes, temporary=temporary):
+                pool.count(nbytes, temporary=temporary)
                 if scratch:
                     pool.scratch_on_order += nbytes
             return fits
 
     def _charge_when_free(
-        self, pool: Pool, nbytes: int, work: Requester, passing: bool = False, scratch: bool = False
+        self, pool: Pool, nbytes: int, work: Requester, temporary: bool = False, scratch: bool = False
     ) -> None:
         """Make room in each way that loses nothing, cheapest first. The last is to wait for reads under way."""
         if nbytes <= pool.limit + OVERDRAFT:
-            self.sweep()
+            self.collect_loans()
             own = set(work.held())
             for _ in _attempts(work):
-                if self._charge(pool, nbytes, passing, scratch):
+                if self._charge(pool, nbytes, temporary, scratch):
                     return
                 self._reclaim(pool)
                 with self._lock:
-                    if not pool.will_fit(nbytes, own, passing=passing):
+                    if not pool.will_fit(nbytes, own, temporary=temporary):
                         break
-                if self._charge(pool, nbytes, passing, scratch):
+                if self._charge(pool, nbytes, temporary, scratch):
                     return
         raise OutOfMemoryError(pool.shortage(nbytes))
 
@@ -196,7 +196,7 @@ class Memory(Holds):
         with self._lock:
             return pool.slabs.take_from(slab, nbytes)
 
-    def _slab_after_compaction(self, pool: Pool, size: int, work: Requester, fresh: list[Buffer]) -> Slab | None:
+    def _slab_after_compaction(self, pool: Pool, size: int, work: Requester, fresh: list[Buffer]) -> DeviceSlab | None:
         reserve = self._reserves[pool]
         for _ in _attempts(work):
             self._reclaim(pool)

@@ -17,7 +17,7 @@ from tensorhold._common.tensor.index import select
 from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.devices.base import ALIGNMENT, Span
 from tensorhold_server.engine import moves
-from tensorhold_server.memory import Buffer, Memory, Pins
+from tensorhold_server.memory import Allocator, Buffer, References
 from tensorhold_server.persistence.contents import page_aligned
 from tensorhold_server.plan.map import MapPlan, plan_gather
 
@@ -27,20 +27,20 @@ _MOST_SET_ASIDE = 64 << 20  # bytes, over all snapshots; past that, writers wait
 _OVERHEAD = 400  # bytes, of the Python objects around one write's pages in one piece
 
 
-class Snapshots:
+class BufferSnapshots:
     """All that are open."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Allocator) -> None:
         self.memory = memory
         self.changed = threading.Condition(threading.Lock())
         self.set_aside = 0  # bytes
-        self.of_buffer: dict[Buffer, list[Snapshot]] = {}
+        self.of_buffer: dict[Buffer, list[BufferSnapshot]] = {}
 
-    def take(self, buffer: Buffer) -> "Snapshot":
+    def take(self, buffer: Buffer) -> "BufferSnapshot":
         """Something else must hold the buffer meanwhile, and nothing may be writing it."""
         self.memory.retain((buffer,))
         with self.changed:
-            self.of_buffer.setdefault(buffer, []).append(snapshot := Snapshot(self, buffer))
+            self.of_buffer.setdefault(buffer, []).append(snapshot := BufferSnapshot(self, buffer))
         return snapshot
 
     def before_write(self, buffer: Buffer, plan: MapPlan) -> None:
@@ -48,10 +48,10 @@ class Snapshots:
             snapshot.preserve(plan)
 
 
-class Snapshot:
+class BufferSnapshot:
     __slots__ = ("_all", "_copy", "_old", "_plan", "_read", "buffer", "stamp")
 
-    def __init__(self, snapshots: Snapshots, buffer: Buffer) -> None:
+    def __init__(self, snapshots: BufferSnapshots, buffer: Buffer) -> None:
         self.buffer, self.stamp = buffer, buffer.stamp
         self._all = snapshots
         self._copy: Buffer | None = None  # which stands in for the buffer after a write to most of it
@@ -101,8 +101,8 @@ class Snapshot:
             self._plan = plan
 
     def _copy_whole(self) -> None:
-        with Pins(self._all.memory) as pins:
-            copy = moves.clone(pins, self.buffer)
+        with References(self._all.memory) as references:
+            copy = moves.clone(references, self.buffer)
             with self._all.changed:
                 if self._old is not None:
                     self._all.memory.retain((copy,))
@@ -144,10 +144,10 @@ def _written_pages(plan: MapPlan, most_bytes: int) -> Array | None:
     return np.unique(np.concatenate(found))
 
 
-def _read_pages(memory: Memory, buffer: Buffer, pages: Array) -> Array:
+def _read_pages(memory: Allocator, buffer: Buffer, pages: Array) -> Array:
     whole = make_spec(UINT8, (ceil_div(buffer.nbytes, _PAGE), _PAGE))
     picked = select(whole.shape, (pages,))
-    with Pins(memory) as pins:
-        gathered = pins.allocate(buffer.pool, len(pages) * _PAGE, passing=True)
+    with References(memory) as references:
+        gathered = references.allocate(buffer.pool, len(pages) * _PAGE, temporary=True)
         buffer.device.map(plan_gather(whole, picked, UINT8), Span(buffer.slab, buffer.offset, whole.nbytes), gathered)
         return moves.fetch(moves.Operand(make_spec(UINT8, picked.shape), gathered))

@@ -6,7 +6,7 @@ import pytest
 import tensorhold as th
 from tensorhold._common.protocol import limits
 from tensorhold.v1 import kernel_pb2 as pb
-from tests.kernels.twins import CUDA, IN, IN_OUT, OPENCL, OUT, SIGNATURES, twin
+from tests.user_kernels.twins import CUDA, IN, IN_OUT, OPENCL, OUT, SIGNATURES, twin
 
 TYPES = """
 typedef float real;

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tests.kernels.twins import IN_OUT, twin
+from tests.user_kernels.twins import IN_OUT, twin
 
 SHIFT = "__global__ void shift(float *y, long long by) { y[threadIdx.x] = y[threadIdx.x + by]; }"
 
@@ -49,11 +49,13 @@ def test_a_launch_cannot_reach_the_bytes_of_an_earlier_one(gpu_store, emulator):
     shift(secret, 0, global_size=8)
     shift(small, 5000, global_size=8)
     assert not small[...].any()
-    assert emulator.mappings(worker_of(emulator)) == 1  # the inputs' tray, which these launches had no use for, is gone
+    assert (
+        emulator.mappings(worker_of(emulator)) == 1
+    )  # the inputs' staging slab, which these launches had no use for, is gone
 
 
 @pytest.mark.emulated
-def test_trays_follow_the_size_of_the_launch_and_end_with_their_worker(gpu_store, emulator):
+def test_staging_slabs_follow_the_size_of_the_launch_and_end_with_their_worker(gpu_store, emulator):
     server = worker_of(emulator)
     small, large = gpu_store.create("small", 8), gpu_store.create("large", 5 << 20)
     slabs, poke = emulator.mappings(server), twin(gpu_store, "poke")
@@ -63,7 +65,9 @@ def test_trays_follow_the_size_of_the_launch_and_end_with_their_worker(gpu_store
     middling = gpu_store.create("middling", 1 << 20)
     poke(middling, middling, 600_000, global_size=1).wait()
     assert emulator.mappings(server) == slabs + 1
-    with pytest.raises(th.KernelError, match="illegal"):  # it would have landed in the last launch's larger tray
+    with pytest.raises(
+        th.KernelError, match="illegal"
+    ):  # it would have landed in the last launch's larger staging slab
         poke(small, small, 600_000, global_size=1).wait()
     assert emulator.mappings(server) == slabs
     poke(small, small, 1, global_size=1)
@@ -71,7 +75,7 @@ def test_trays_follow_the_size_of_the_launch_and_end_with_their_worker(gpu_store
 
 
 @pytest.mark.emulated
-def test_a_kept_tray_of_inputs_is_still_read_only(gpu_store):
+def test_a_kept_staging_slab_of_inputs_is_still_read_only(gpu_store):
     x, y = gpu_store.create("x", 8), gpu_store.create("y", 8)
     twin(gpu_store, "saxpy")(x, y, 1, 8, global_size=8).wait()
     with pytest.raises(th.KernelError, match="illegal"):

@@ -16,7 +16,7 @@ MAX_STRIP = 1 << 13  # columns whose states are on the stack at once
 Strides: TypeAlias = tuple[int | None, ...]  # in elements; None for one that is given at run time
 
 
-class Move(NamedTuple):
+class MoveKey(NamedTuple):
     """Map a tile: a small box, which goes through registers whole. Its axes are in the order of `dst`."""
 
     src_dtype: DType
@@ -33,7 +33,7 @@ class Move(NamedTuple):
     stepped: int | None  # with `once`, the axis whose last elements are mapped one at a time
 
 
-class Fold(NamedTuple):
+class FoldKey(NamedTuple):
     """Reduce `depth` positions of each of `width` states at a step."""
 
     kind: Kind
@@ -55,10 +55,10 @@ class Fold(NamedTuple):
         return floor_power(2 * self.width - 1)
 
 
-Recipe: TypeAlias = Move | Fold
+KernelKey: TypeAlias = MoveKey | FoldKey
 
 
-class Loop(NamedTuple):
+class TiledLoop(NamedTuple):
     """One loop of a nest. A work item is one block of every loop. Strides are in bytes."""
 
     extent: int

@@ -1,4 +1,4 @@
-"""Who holds each buffer: names, pins, retainers, mirrors and loans. The last to let go frees it."""
+"""Who holds each buffer: names, references, retainers, mirrors and loans. The last to let go frees it."""
 
 import itertools
 import threading
@@ -8,36 +8,36 @@ from collections.abc import Callable, Iterable
 
 from tensorhold_server.memory import loan_locks
 from tensorhold_server.memory.buffer import Buffer, Holders, stamps
-from tensorhold_server.memory.loan_locks import Lock
+from tensorhold_server.memory.loan_locks import LoanLock
 from tensorhold_server.memory.pool import Pool
 from tensorhold_server.process.alarm import Alarm
 
-_SWEEP_SECONDS = 0.2
+_COLLECT_SECONDS = 0.2
 
 
-class Holds:
+class ReferenceCounts:
     def __init__(self, on_free: Callable[[], None]) -> None:
         self._on_free = on_free
         self._lock = threading.Lock()
-        self._only_lent: dict[Lock, list[Buffer]] = {}  # by the loan that each waits for
-        self._sweeper = Alarm("loan sweeper", self._sweep_all)
+        self._only_lent: dict[LoanLock, list[Buffer]] = {}  # by the loan that each waits for
+        self._collector = Alarm("loan collector", self._collect_in_background)
         self._disowned: deque[Callable[[], None]] = deque()  # the callbacks of adopted buffers that have been freed
 
-    def pin(self, buffers: Iterable[Buffer]) -> None:
+    def add_references(self, buffers: Iterable[Buffer]) -> None:
         with self._lock:
             for buffer in buffers:
-                buffer.pins += 1
+                buffer.references += 1
                 buffer.moving = False
 
-    def unpin(self, buffers: Iterable[Buffer]) -> None:
+    def drop_references(self, buffers: Iterable[Buffer]) -> None:
         with self._lock:
             for buffer in buffers:
-                buffer.pins -= 1
-                if not (buffer.pins or buffer.names or buffer.retains):
+                buffer.references -= 1
+                if not (buffer.references or buffer.names or buffer.retains):
                     self._free(buffer)
 
     def retain(self, buffers: Iterable[Buffer]) -> None:
-        """Keep them from being freed or moved, until `release`. Unlike a pin, this does not count as a reader."""
+        """Keep them from being freed or moved, until `release`. Unlike a reference, this does not count as a reader."""
         with self._lock:
             for buffer in buffers:
                 buffer.retains += 1
@@ -47,7 +47,7 @@ class Holds:
         with self._lock:
             for buffer in buffers:
                 buffer.retains -= 1
-                if not (buffer.retains or buffer.names or buffer.pins):
+                if not (buffer.retains or buffer.names or buffer.references):
                     self._free(buffer)
 
     def prefix(self, base: Buffer, nbytes: int) -> Buffer:
@@ -68,7 +68,7 @@ class Holds:
     def is_private(self, buffer: Buffer) -> bool:
         """Whether only one name can see it."""
         with self._lock:
-            if buffer.names != 1 or buffer.pins or buffer.base or buffer.prefix:
+            if buffer.names != 1 or buffer.references or buffer.base or buffer.prefix:
                 return False
             if buffer.loans:
                 loan_locks.settle(buffer.nbytes, buffer.loans)
@@ -81,19 +81,19 @@ class Holds:
             self._drop_mirrors(buffer)
 
     def mirror_of(self, buffer: Buffer, pool: Pool) -> Buffer | None:
-        """Its mirror there, pinned once more, if it has one."""
+        """Its mirror there, referenced once more, if it has one."""
         with self._lock:
             if mirror := buffer.mirrors and buffer.mirrors.get(pool):
-                mirror.pins += 1
+                mirror.references += 1
             return mirror or None
 
     def keep_mirror(self, buffer: Buffer, mirror: Buffer) -> None:
         with self._lock:
             buffer.mirrors = {**(buffer.mirrors or {}), mirror.pool: mirror}
             mirror.pool.mirrors[mirror] = buffer
-            mirror.pins += 1
+            mirror.references += 1
 
-    def sweep(self, most: int | None = None) -> None:
+    def collect_loans(self, most: int | None = None) -> None:
         """Free the buffers whose last loan has ended; with `most`, look only at that many of the latest."""
         with self._lock:
             suspects = list(itertools.islice(reversed(self._only_lent), most))
@@ -108,14 +108,14 @@ class Holds:
             if not buffer.names:
                 buffer.pool.held += buffer.nbytes
                 buffer.pool.leaving.discard(buffer)
-                if buffer.passing:
+                if buffer.temporary:
                     buffer.pool.settle(buffer)
             buffer.names += 1
         for buffer in lost:
             buffer.names -= 1
             if not buffer.names:
                 buffer.pool.held -= buffer.nbytes
-                if buffer.pins or buffer.retains:
+                if buffer.references or buffer.retains:
                     buffer.pool.leaving.add(buffer)
                 else:
                     self._free(buffer)
@@ -129,15 +129,15 @@ class Holds:
             loan_locks.settle(buffer.nbytes, buffer.loans)
             if lock := buffer.loan(self._only_lent):
                 self._only_lent.setdefault(lock, []).append(buffer)
-                if lock.passing:
+                if lock.temporary:
                     buffer.pool.leaving.add(buffer)
-                self._sweeper.within(_SWEEP_SECONDS)
+                self._collector.within(_COLLECT_SECONDS)
                 return
         buffer.pool.give(buffer)
         self._on_free()
         if buffer.on_free:
             self._disowned.append(buffer.on_free)
-            self._sweeper.within(0)
+            self._collector.within(0)
 
     def _drop_mirrors(self, buffer: Buffer) -> None:
         for mirror in list((buffer.mirrors or {}).values()):
@@ -147,20 +147,20 @@ class Holds:
         siblings = mirror.pool.mirrors.pop(mirror).mirrors
         assert siblings is not None
         del siblings[mirror.pool]
-        mirror.pins -= 1
-        if not mirror.pins:
+        mirror.references -= 1
+        if not mirror.references:
             self._free(mirror)
 
     def _evict_mirrors(self, pool: Pool) -> None:
         with self._lock:
-            for mirror in [each for each in pool.mirrors if each.pins == 1 and each.loan() is None]:
+            for mirror in [each for each in pool.mirrors if each.references == 1 and each.loan() is None]:
                 self._drop_mirror(mirror)
 
-    def _sweep_all(self) -> None:
+    def _collect_in_background(self) -> None:
         started = time.thread_time()
-        loan_locks.settle_all(even_crowded=False)
-        self.sweep()
-        if self._only_lent:  # with very many loans, sweep less often rather than keep a core busy
-            self._sweeper.within(max(_SWEEP_SECONDS, 20 * (time.thread_time() - started)))
+        loan_locks.settle_all(even_busy_files=False)
+        self.collect_loans()
+        if self._only_lent:  # with very many loans, look less often rather than keep a core busy
+            self._collector.within(max(_COLLECT_SECONDS, 20 * (time.thread_time() - started)))
         while self._disowned:
             self._disowned.popleft()()

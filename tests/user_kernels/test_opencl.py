@@ -10,7 +10,7 @@ import tensorhold as th
 from tensorhold._common.system import libc
 from tensorhold_server.user_kernels.job import Definition, Job, Region
 from tests import needs
-from tests.kernels.twins import IN_OUT
+from tests.user_kernels.twins import IN_OUT
 
 SOURCE = "kernel void f(global float *global *a, global float *b) { a[0][0] += a[1][0]; a[2][1] = b[0]++; }"
 

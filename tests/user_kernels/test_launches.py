@@ -1,10 +1,10 @@
-"""What a launch computes, on every device and through both doors."""
+"""What a launch computes, on every device and through both transports."""
 
 import numpy as np
 import pytest
 
 import tensorhold as th
-from tests.kernels.twins import IN, LENT, OPENCL, OUT, SIGNATURES, twin
+from tests.user_kernels.twins import IN, LENT, OPENCL, OUT, SIGNATURES, twin
 
 
 def numbers(*shape, seed=0):

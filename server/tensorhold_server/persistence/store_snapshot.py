@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 from tensorhold_server.memory import Buffer
 from tensorhold_server.persistence import live_files
+from tensorhold_server.persistence.buffer_snapshots import BufferSnapshot, BufferSnapshots
 from tensorhold_server.persistence.file_index import Block
 from tensorhold_server.persistence.origins import Origins
-from tensorhold_server.persistence.snapshots import Snapshot, Snapshots
-from tensorhold_server.store.deletions import Saved
+from tensorhold_server.store.deletions import SavedDeletions
 from tensorhold_server.store.value import Value
 
 
 class Kept(NamedTuple):
     value: Value
-    contents: tuple[Snapshot | Block, ...]  # of each buffer; a live file holds its own
+    contents: tuple[BufferSnapshot | Block, ...]  # of each buffer; a live file holds its own
 
 
-class Cut:
+class StoreSnapshot:
     """Making one takes no time, however many names it has. Each is kept when the checkpoint comes to it, or just
     before a write changes it, whichever is first.
 
@@ -28,15 +28,15 @@ class Cut:
     def __init__(
         self,
         version: int,
-        deletions: Saved,
+        deletions: SavedDeletions,
         names: Collection[str],
         late: set[str],
         origins: Origins,
-        snapshots: Snapshots,
+        snapshots: BufferSnapshots,
     ) -> None:
         self.version, self.deletions, self.names, self.late = version, deletions, names, late
         self.kept: dict[str, Kept | None] = {}
-        self._taken: dict[int, Snapshot] = {}  # by stamp
+        self._taken: dict[int, BufferSnapshot] = {}  # by stamp
         self._origins, self._snapshots = origins, snapshots
 
     def keep(self, name: str, value: Value | None) -> None:
@@ -46,12 +46,12 @@ class Cut:
             if value and value.attributes.persists:
                 self.kept[name] = Kept(value, tuple(map(self._contents, value.buffers)))
 
-    def close(self, but: Collection[Snapshot] = ()) -> None:
+    def close(self, but: Collection[BufferSnapshot] = ()) -> None:
         for snapshot in self._taken.values():
             if snapshot not in but:
                 snapshot.close()
 
-    def _contents(self, buffer: Buffer) -> Snapshot | Block:
+    def _contents(self, buffer: Buffer) -> BufferSnapshot | Block:
         if live_files.is_mapped(buffer):
             return self._origins.blocks[buffer]
         if buffer.stamp not in self._taken:

@@ -9,38 +9,38 @@ import numpy as np
 import pytest
 
 from tensorhold._common.protocol.framing import LAST, FramedConnection
-from tensorhold_server.transports.crowd import Crowd
+from tensorhold_server.transports.shared_loop import SharedEventLoop
 
 
 class Desk:
     """Answers each request with the thread that served it. The request "wait" blocks until `proceed` is set."""
 
     def __init__(self):
-        self.crowd, self.proceed, self.waiting = Crowd(self._answer), threading.Event(), threading.Event()
+        self.loop, self.proceed, self.waiting = SharedEventLoop(self._answer), threading.Event(), threading.Event()
 
-    def _answer(self, line):
-        request = line.receive()[2]
+    def _answer(self, connection):
+        request = connection.receive()[2]
         if request == b"wait":
             self.waiting.set()
             self.proceed.wait()
-        line.send(LAST, 0, threading.current_thread().name.encode())
+        connection.send(LAST, 0, threading.current_thread().name.encode())
         return 1.0 if request else 0.0
 
     def connect(self):
         near, far = (FramedConnection(end, max_descriptors=0) for end in socket.socketpair())
-        near.thread = threading.Thread(target=self.crowd.serve, args=(far,), name="own", daemon=True)
+        near.thread = threading.Thread(target=self.loop.serve, args=(far,), name="own", daemon=True)
         near.thread.start()
         return near
 
 
-def ask(line, request=b""):
-    line.send(LAST, 0, request)
-    return line.receive()[2].decode()
+def ask(connection, request=b""):
+    connection.send(LAST, 0, request)
+    return connection.receive()[2].decode()
 
 
-def gather(lines):
+def gather(connections):
     deadline = time.monotonic() + 20
-    while {ask(line) for line in lines} != {"local crowd"}:
+    while {ask(connection) for connection in connections} != {"shared loop"}:
         assert time.monotonic() < deadline
 
 
@@ -50,43 +50,42 @@ def desk():
 
 
 @pytest.fixture
-def lines(desk):
-    lines = [desk.connect() for _ in range(3)]
+def connections(desk):
+    connections = [desk.connect() for _ in range(3)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "tensorhold_server.transports.crowd._PATIENCE_SECONDS", 60
-        )  # or a busy machine would send one away
-        gather(lines)
-    yield lines
+        # With the usual timeout, a busy machine would send a connection back to its own thread.
+        patch.setattr("tensorhold_server.transports.shared_loop._HANDOVER_TIMEOUT_SECONDS", 60)
+        gather(connections)
+    yield connections
     desk.proceed.set()  # after a failure too, or the joins would never end
-    for line in lines:
-        line.close()
-        line.thread.join()
+    for connection in connections:
+        connection.close()
+        connection.thread.join()
 
 
-def test_a_connection_that_is_alone_or_slow_goes_back_to_its_own_thread(lines):
-    assert [ask(lines[0]) for _ in range(100)][-1] == "own"
-    ask(lines[1], b"slow")
-    assert ask(lines[1]) == "own"
+def test_a_connection_that_is_alone_or_slow_goes_back_to_its_own_thread(connections):
+    assert [ask(connections[0]) for _ in range(100)][-1] == "own"
+    ask(connections[1], b"slow")
+    assert ask(connections[1]) == "own"
 
 
-def test_a_call_that_blocks_holds_up_no_other(desk, lines):
-    lines[0].send(LAST, 0, b"wait")
+def test_a_call_that_blocks_holds_up_no_other(desk, connections):
+    connections[0].send(LAST, 0, b"wait")
     desk.waiting.wait()
-    gather(lines[1:])
+    gather(connections[1:])
     desk.proceed.set()
-    lines[0].receive()
-    assert ask(lines[0]) == "own"
+    connections[0].receive()
+    assert ask(connections[0]) == "own"
 
 
-def test_with_no_thread_to_take_over_everyone_goes_back_to_their_own(desk, lines, monkeypatch):
+def test_with_no_thread_to_take_over_everyone_goes_back_to_their_own(desk, connections, monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    lines[0].send(LAST, 0, b"wait")
+    connections[0].send(LAST, 0, b"wait")
     desk.waiting.wait()
-    assert {ask(line) for _ in range(10) for line in lines[1:]} == {"own"}
+    assert {ask(connection) for _ in range(10) for connection in connections[1:]} == {"own"}
     desk.proceed.set()
 
 

@@ -11,8 +11,8 @@ import tensorhold as th
 from tensorhold_server.user_kernels import workers
 from tensorhold_server.user_kernels.job import Definition, Job
 from tests import needs
-from tests.kernels.twins import IN, IN_OUT, LENT, OPENCL, twin
 from tests.servers import Server, eventually, python
+from tests.user_kernels.twins import IN, IN_OUT, LENT, OPENCL, twin
 
 GPU = pytest.param("cuda:0", marks=pytest.mark.gpu)
 
@@ -84,7 +84,7 @@ def test_an_endless_loop_fails_at_the_time_limit_which_spares_the_compiler(devic
 
 def spinning_client(address, door):
     code = """
-        from tests.kernels.twins import twin
+        from tests.user_kernels.twins import twin
         store = th.connect(sys.argv[1], transport=sys.argv[2])
         twin(store, "spin")(store["y"], global_size=1).wait()
     """
@@ -126,11 +126,11 @@ def test_a_worker_inherits_no_secret_and_ends_with_a_killed_server(tmp_path):
 def test_a_worker_compiles_a_kernel_once_and_is_replaced_when_dead_or_full(monkeypatch):
     needs.device("opencl:0")
     monkeypatch.setattr(workers, "MOST_BUILDS", 2)
-    pool = workers.Workers(60)
+    pool = workers.WorkerPool(60)
 
     def compile_with(comment):
         definition = Definition(f"{OPENCL}{comment}", "spin", ((IN_OUT.kind, "float32"),))
-        with pool.hired("cpu", lambda: None) as worker:
+        with pool.acquire("cpu", lambda: None) as worker:
             worker.run(Job(definition, [], [], [], [], []), (), lambda: None)
         return list(pool._idle)
 

@@ -16,29 +16,33 @@ from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Buffer, Pins, Pool
+from tensorhold_server.memory import Buffer, Pool, References
 from tensorhold_server.plan.map import plan_scatter
 from tensorhold_server.service import fields, reads, writes
-from tensorhold_server.service.call import Call, Store
-from tensorhold_server.service.upload_stream import Upload
+from tensorhold_server.service.call import Call, ServerState
+from tensorhold_server.service.upload_stream import UploadStream
 
 
-def merge(store: Store, call: Call, upload: Upload, ref: fields.Ref, since: int, digest: bytes) -> TensorInfo:
+def merge(
+    store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, since: int, digest: bytes
+) -> TensorInfo:
     """Commit changes that the client worked out."""
-    buffers = call.pins.allocate_many(store.memory.host, [array.spec().nbytes for array in upload.arrays], passing=True)
+    buffers = call.references.allocate_many(
+        store.memory.host, [array.spec().nbytes for array in upload.arrays], temporary=True
+    )
     upload.fill(buffers)
     mask, values = map(_bytes, buffers)
     return _commit(store, call, ref, since, Changes(mask, values, digest))
 
 
-def edit(store: Store, call: Call, upload: Upload, ref: fields.Ref, lender: Pool, keep: bool) -> TensorInfo:
+def edit(store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, lender: Pool, keep: bool) -> TensorInfo:
     """Lend a copy, and commit whatever differs in it afterwards."""
-    pins, host = call.pins, store.memory.host
+    references, host = call.references, store.memory.host
     value, (spec, storage) = reads.read(store, call, ref)
-    before = moves.clone(pins, storage, host, passing=True)
-    lent = moves.clone(pins, before, lender) if keep else moves.zeros(pins, lender, spec.nbytes)
+    before = moves.clone(references, storage, host, temporary=True)
+    lent = moves.clone(references, before, lender) if keep else moves.zeros(references, lender, spec.nbytes)
     upload.fill([lent], fields.describe(ref.name, value))
-    after = moves.moved(pins, Operand(spec, lent), host, passing=True).buffer
+    after = moves.moved(references, Operand(spec, lent), host, temporary=True).buffer
     found = changes.between(*(_bytes(buffer).view(spec.dtype) for buffer in (before, after)))
     return _commit(store, call, ref._replace(if_version=None), value.version, found)
 
@@ -49,17 +53,20 @@ def _bytes(buffer: Buffer) -> Array:
     return memory
 
 
-def _commit(store: Store, call: Call, ref: fields.Ref, since: int, edited: Changes) -> TensorInfo:
-    with writes.claim_to_rewrite(store, call, ref) as claim:
-        value = writes.claimed(call.pins, claim, ref)
+def _commit(store: ServerState, call: Call, ref: fields.Ref, since: int, edited: Changes) -> TensorInfo:
+    with writes.lock_to_rewrite(store, call, ref) as lock:
+        value = writes.locked_value(call.references, lock, ref)
         if not value.live or (value.created or value.version) > since:
             raise VersionConflictError("it was replaced meanwhile")
-        buffer = value.buffer(ref.diff) or moves.zeros(call.pins, value.data.pool, value.spec.nbytes)
+        buffer = value.buffer(ref.diff) or moves.zeros(call.references, value.data.pool, value.spec.nbytes)
         _check(Operand(value.spec, buffer), edited)
         _write(
-            call.pins, Operand(value.spec, buffer), edited, partial(writes.confirm_live, store, call, claim, (value,))
+            call.references,
+            Operand(value.spec, buffer),
+            edited,
+            partial(writes.confirm_live, store, call, lock, (value,)),
         )
-        writes.commit(store, call, claim, {ref.name: (value := writes.with_buffer(value, ref.diff, buffer))})
+        writes.commit(store, call, lock, {ref.name: (value := writes.with_buffer(value, ref.diff, buffer))})
     return fields.describe(ref.name, value)
 
 
@@ -83,13 +90,13 @@ def _check(tensor: Operand, edited: Changes) -> None:
         raise VersionConflictError("an element that this edit changed was also written by someone else meanwhile")
 
 
-def _write(pins: Pins, tensor: Operand, edited: Changes, confirm: Callable[[], None]) -> None:
+def _write(references: References, tensor: Operand, edited: Changes, confirm: Callable[[], None]) -> None:
     spec, buffer = tensor
     dtype, device = spec.dtype, buffer.device
     flat = make_spec(dtype, (spec.nbytes // dtype.itemsize,))
     left = edited.values.reshape(-1, dtype.itemsize)
     # All of the memory is found first, so that the write cannot stop half way.
-    scratch = pins.allocate(buffer.pool, left[: changes.piece_size(dtype.itemsize)].nbytes, passing=True)
+    scratch = references.allocate(buffer.pool, left[: changes.piece_size(dtype.itemsize)].nbytes, temporary=True)
     confirm()
     for positions in changes.marked(edited.mask, dtype.itemsize):
         values, left = left[: len(positions)], left[len(positions) :]
@@ -100,7 +107,7 @@ def _write(pins: Pins, tensor: Operand, edited: Changes, confirm: Callable[[], N
             picked = select(flat.shape, (slice(first, last + 1) if last - first < count else positions,))
             device.write(scratch, 0, values.reshape(-1))
             device.map(plan_scatter(make_spec(dtype, (count,)), flat, picked), scratch, buffer)
-    pins.memory.written(buffer)
+    references.memory.written(buffer)
 
 
 def _outside_padding(spec: Spec, positions: Array) -> Array | None:
