@@ -34,7 +34,7 @@ def store(server):
 
 @pytest.fixture(scope="module")
 def cramped():
-    patch = "from tensorhold._common import limits; limits.GRPC_CALLS = limits.LOCAL_CONNECTIONS = 4"
+    patch = "from tensorhold._common.protocol import limits; limits.GRPC_CALLS = limits.LOCAL_CONNECTIONS = 4"
     with peers.PatchedServer(patch) as server:
         yield server
 

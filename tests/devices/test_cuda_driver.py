@@ -96,7 +96,7 @@ def test_a_driver_that_cannot_start_says_why(emulator):
 @pytest.mark.gpu
 def test_a_forked_child_is_told_to_spawn():
     needs.device("cuda:0")
-    program = "from tensorhold._common import cuda; cuda.gpus(); os.wait() if os.fork() else cuda.gpus()"
+    program = "from tensorhold._common.system import cuda; cuda.gpus(); os.wait() if os.fork() else cuda.gpus()"
     with python(program, stderr=subprocess.STDOUT) as process:
         assert "use the spawn start method" in process.stdout.read()
 
@@ -104,7 +104,7 @@ def test_a_forked_child_is_told_to_spawn():
 @pytest.mark.emulated
 def test_a_missing_driver_is_named(tmp_path):
     (tmp_path / "libcuda.so.1").touch()  # which hides any real one, and cannot be loaded
-    program = "from tensorhold._common import cuda; cuda.device_count()"
+    program = "from tensorhold._common.system import cuda; cuda.device_count()"
     with python(program, env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}, stderr=subprocess.STDOUT) as process:
         assert process.stdout.read().endswith(": no NVIDIA driver is installed\n")
 

@@ -67,12 +67,12 @@ def test_it_is_that_of_the_last_commit_to_touch_a_member_even_after_a_restart(va
         assert registry.group(listed).version == expected(listed)
 
 
-def test_a_member_that_is_not_restored_counts_as_deleted_by_the_restart(value):
+def test_a_member_that_is_not_restored_counts_as_deleted_at_the_saved_version(value):
     registry = Registry(value.memory)
     first = commit(registry, {name: value() for name in ("m/a", "m/b", "m/c", "other/a")})
     deleted = commit(registry, {"m/c": None})
     registry = restarted(registry, value, without=["m/b"])
-    assert registry.group(prefix="m/").version > deleted
+    assert registry.group(prefix="m/").version == deleted
     assert registry.group(prefix="other/").version == first
 
 
