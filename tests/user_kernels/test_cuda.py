@@ -7,7 +7,7 @@ import pytest
 
 import tensorhold as th
 from tensorhold._user_kernels.kernel import _definition as define
-from tensorhold_server.service.launches import _definition
+from tensorhold_server.service.rpcs.launch import _definition
 from tests import needs
 from tests.user_kernels.twins import CUDA, IN, IN_OUT, OUT, SIGNATURES
 

@@ -9,9 +9,22 @@ from tensorhold._common.protocol import wire
 from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.memory import References
 from tensorhold_server.process import stopping
-from tensorhold_server.service import downloads, launches, names, operations, updates, upkeep, uploads
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.replay import redo
+from tensorhold_server.service.rpcs.commit import commit
+from tensorhold_server.service.rpcs.copy_from_host import copy_from_host
+from tensorhold_server.service.rpcs.copy_to_host import copy_to_host
+from tensorhold_server.service.rpcs.create import create
+from tensorhold_server.service.rpcs.flush import flush
+from tensorhold_server.service.rpcs.info import info
+from tensorhold_server.service.rpcs.launch import launch
+from tensorhold_server.service.rpcs.list import list_tensors
+from tensorhold_server.service.rpcs.reduce import reduce
+from tensorhold_server.service.rpcs.renew import renew
+from tensorhold_server.service.rpcs.reorder import reorder
+from tensorhold_server.service.rpcs.reshape import reshape
+from tensorhold_server.service.rpcs.update import update
+from tensorhold_server.service.rpcs.watch import watch
 
 __all__ = ["Call", "Serve", "ServerState", "redo", "serve"]
 
@@ -21,20 +34,20 @@ log = logging.getLogger(__name__)
 
 # A handler returns its response, perhaps serialized, or a wire.Stream of serialized ones.
 _HANDLERS: dict[str, Callable[[ServerState, Call, Any], Any]] = {
-    "Create": names.create,
-    "CopyFromHost": uploads.copy_from_host,
-    "CopyToHost": downloads.copy_to_host,
-    "Reshape": operations.reshape,
-    "Reorder": operations.reorder,
-    "Reduce": operations.reduce,
-    "Update": updates.update,
-    "Commit": names.commit,
-    "List": names.list_tensors,
-    "Watch": names.watch,
-    "Renew": upkeep.renew,
-    "Info": upkeep.info,
-    "Flush": upkeep.flush,
-    "Launch": launches.launch,
+    "Create": create,
+    "CopyFromHost": copy_from_host,
+    "CopyToHost": copy_to_host,
+    "Reshape": reshape,
+    "Reorder": reorder,
+    "Reduce": reduce,
+    "Update": update,
+    "Commit": commit,
+    "List": list_tensors,
+    "Watch": watch,
+    "Renew": renew,
+    "Info": info,
+    "Flush": flush,
+    "Launch": launch,
 }
 
 

@@ -4,27 +4,27 @@ from tensorhold._common.protocol import wire
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.memory import References
 from tensorhold_server.persistence import LoggedOperation
-from tensorhold_server.service import operations, updates, writes
+from tensorhold_server.service import in_place, transforms, writes
 from tensorhold_server.service.fields import Ref, parse_metadata
 from tensorhold_server.store.registry import WriteLock
 from tensorhold_server.store.value import Attributes, Value
 
-_REQUESTS: dict[str, type[updates.Request | operations.Transform]] = {
+_REQUESTS: dict[str, type[in_place.Request | transforms.Transform]] = {
     "UpdateRequest": pb.UpdateRequest,
-    "Assign": updates.Assign,
+    "Assign": in_place.Assign,
     "ReshapeRequest": pb.ReshapeRequest,
     "ReorderRequest": pb.ReorderRequest,
 }
 
 
-def redo(references: References, lock: WriteLock, operation: LoggedOperation, find_pool: operations.FindPool) -> Value:
+def redo(references: References, lock: WriteLock, operation: LoggedOperation, find_pool: transforms.FindPool) -> Value:
     """The versions that the request requires are not checked again: they may be of values that were never saved."""
     request, ref = wire.decode(_REQUESTS[operation.method], operation.request), Ref(operation.name, operation.diff)
     if not isinstance(request, pb.ReshapeRequest | pb.ReorderRequest):
-        return updates.apply(
+        return in_place.apply(
             references, lock, ref, writes.locked_value(references, lock, ref), request, operation.operand
         )
     if operation.operand is None:
-        return operations.transformed(references, request, find_pool, lock, writes.locked_value(references, lock, ref))
-    spec, buffer = operations.new_form(references, request, find_pool, operation.operand)
+        return transforms.transformed(references, request, find_pool, lock, writes.locked_value(references, lock, ref))
+    spec, buffer = transforms.new_form(references, request, find_pool, operation.operand)
     return Value(spec, buffer, None, Attributes(parse_metadata(request.into.attributes)))

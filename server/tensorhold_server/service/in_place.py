@@ -1,8 +1,8 @@
-"""Update, and every other write in place: a request and at most one operand give a patch."""
+"""Writes in place, for Update and CopyFromHost: a request and at most one operand give a patch, which is run."""
 
 from typing import TypeAlias
 
-from tensorhold._common.errors import InvalidArgumentError, attempt
+from tensorhold._common.errors import InvalidArgumentError
 from tensorhold._common.protocol.messages import parse_index_message, parse_scalar
 from tensorhold._common.tensor.dtypes import is_float
 from tensorhold._common.tensor.index import Index
@@ -14,37 +14,20 @@ from tensorhold_server.engine.patches import Patch
 from tensorhold_server.memory import References
 from tensorhold_server.persistence import LoggedOperation, is_mapped
 from tensorhold_server.plan.map import plan_bytes
-from tensorhold_server.service import operands, reads, writes
+from tensorhold_server.service import operands, writes
 from tensorhold_server.service.call import Call, ServerState
-from tensorhold_server.service.fields import Ref, describe, parse_ref
+from tensorhold_server.service.fields import Ref
 from tensorhold_server.store.registry import WriteLock
 from tensorhold_server.store.value import Value
 
 Assign: TypeAlias = pb.CopyFromHostRequest.Assign
 Request: TypeAlias = pb.UpdateRequest | Assign
-
 _OPERATORS: dict[int, numbers.Operator] = {
     pb.OPERATOR_ADD: "add",
     pb.OPERATOR_SUBTRACT: "subtract",
     pb.OPERATOR_MULTIPLY: "multiply",
     pb.OPERATOR_DIVIDE: "divide",
 }
-_ACTIONS = {"add": "add to", "fill": "fill", "scale": "scale"}
-
-
-def update(store: ServerState, call: Call, request: pb.UpdateRequest) -> pb.UpdateResponse:
-    ref, op, references = parse_ref(request.tensor), request.WhichOneof("op") or "", call.references
-    source = None
-    if op in ("add", "arithmetic") and (message := getattr(request, op)).HasField("tensor"):
-        source = parse_ref(message.tensor)
-
-    with attempt(_ACTIONS.get(op, "update"), ref.name), writes.lock_to_rewrite(store, call, ref, source) as lock:
-        value, operand, live = writes.locked_value(references, lock, ref), None, False
-        if source:
-            other = writes.locked_value(references, lock, source)
-            operand, live = reads.operand_of(references, other, source.diff), other.live
-        value = write(store, call, lock, ref, value, request, operand, live=live)
-    return pb.UpdateResponse(tensor=describe(ref.name, value))
 
 
 def write(

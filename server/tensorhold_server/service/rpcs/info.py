@@ -1,6 +1,5 @@
-"""Renew, Info and Flush."""
+"""Info: the server's devices, memory and limits."""
 
-from tensorhold._common.errors import FailedPreconditionError
 from tensorhold._common.protocol import limits
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.service.call import Call, ServerState
@@ -8,12 +7,6 @@ from tensorhold_server.store.registry import MAX_TENSORS
 from tensorhold_server.store.watches import LOG_COMMITS
 
 _COLLECTED_FOR_INFO = 256  # loans
-
-
-def renew(store: ServerState, call: Call, request: pb.RenewRequest) -> pb.RenewResponse:
-    if request.release:
-        store.lifetimes.release(request.owner)
-    return pb.RenewResponse(held=store.lifetimes.renew(request.owner), lease_seconds=store.lifetimes.lease_seconds)
 
 
 def info(store: ServerState, call: Call, request: pb.InfoRequest) -> pb.InfoResponse:
@@ -37,10 +30,3 @@ def info(store: ServerState, call: Call, request: pb.InfoRequest) -> pb.InfoResp
         data_dir=str(store.settings.data_dir or ""),
         allow_kernels=store.settings.allow_kernels,
     )
-
-
-def flush(store: ServerState, call: Call, request: pb.FlushRequest) -> pb.FlushResponse:
-    if store.disk is None:
-        raise FailedPreconditionError("cannot flush: this server keeps no data directory (--no-persist)")
-    call.will_block()
-    return pb.FlushResponse(version=store.disk.flush())

@@ -1,4 +1,7 @@
-"""CopyFromHost, and its writes into an existing tensor."""
+"""CopyFromHost: an upload.
+
+This module writes into an existing tensor. `puts` makes new tensors, and `live_edits` edits live ones.
+"""
 
 from tensorhold._common.errors import InvalidArgumentError, attempt
 from tensorhold._common.tensor.spec import Spec
@@ -7,9 +10,9 @@ from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves, patches
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pool, References
-from tensorhold_server.service import fields, live_edits, operands, puts, reads, updates, writes
+from tensorhold_server.service import fields, in_place, live_edits, operands, puts, reads, writes
 from tensorhold_server.service.call import Call, ServerState
-from tensorhold_server.service.updates import Assign
+from tensorhold_server.service.in_place import Assign
 from tensorhold_server.service.upload_stream import UploadStream
 from tensorhold_server.store.registry import WriteLock, require
 from tensorhold_server.store.value import Value
@@ -70,7 +73,7 @@ def _assign(
         if whole:
             value = _replace_elements(store, call, lock, ref, value, operand, live=live)
         else:
-            value = updates.write(store, call, lock, ref, value, assign, operand, live=live)
+            value = in_place.write(store, call, lock, ref, value, assign, operand, live=live)
     return fields.describe(ref.name, value)
 
 
@@ -82,7 +85,7 @@ def _replace_elements(
     operand = source if operands.same_letters(source.spec, spec) else operands.logical(references, source)
     operand = Operand(_as_whole(operand.spec, spec), operand.buffer)
     if value.live:
-        return updates.write(store, call, lock, ref, value, Assign(), operand, live=live)
+        return in_place.write(store, call, lock, ref, value, Assign(), operand, live=live)
     buffer = moves.reorder(references, patches.writable(references, operand, spec.dtype), spec, value.data.pool).buffer
     if buffer is source.buffer and live:
         buffer = moves.clone(references, buffer)

@@ -1,6 +1,5 @@
-"""CopyToHost, and a Reduce whose result is not stored."""
+"""CopyToHost: a download or a view, of some tensors or of a prefix."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias, cast
 
@@ -13,10 +12,9 @@ from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers, results
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Allocator, Buffer, Pool, References
-from tensorhold_server.plan.reduce import ReducePlan
 from tensorhold_server.service import delivery, reads, writes
 from tensorhold_server.service.call import Call, ServerState
-from tensorhold_server.service.fields import Ref, check_batch, parse_ref
+from tensorhold_server.service.fields import check_batch, parse_ref
 from tensorhold_server.store.registry import Group, check_version, require
 from tensorhold_server.store.value import Value
 
@@ -49,19 +47,6 @@ def copy_to_host(store: ServerState, call: Call, request: pb.CopyToHostRequest) 
         return delivery.deliver(call, _paged(parts), cast(list[Buffer], items))
     with attempt("read", computed):
         return delivery.compute_and_deliver(call, _paged(parts), items)
-
-
-def reduced(store: ServerState, call: Call, ref: Ref, planned: Callable[[Spec], ReducePlan]) -> wire.Stream:
-    with References(store.memory) as both:  # only the part that is reduced stays referenced
-        value = reads.current(store, both, ref)
-        plan = planned(value.spec)
-        if (buffer := value.buffer(ref.diff)) is None and value.spec.size:
-            result = results.of_zeros(store.memory.host, plan)
-        else:
-            call.references.add((buffer := buffer or value.data,))
-            result = results.Reduced(buffer, plan)
-    head = reads.tensor_head(ref.name, value) + b"".join(map(reads.array_head, plan.results))
-    return delivery.compute_and_deliver(call, [head], [result])
 
 
 def _views(call: Call, parts: list[bytes], found: _Found, view: pb.CopyToHostRequest.View) -> wire.Stream:

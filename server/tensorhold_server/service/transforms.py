@@ -1,14 +1,12 @@
-"""Reshape, Reorder and Reduce."""
+"""What Reshape and Reorder share: a new form of a tensor, under its own name or another."""
 
-import math
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
-from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, attempt
-from tensorhold._common.protocol import wire
-from tensorhold._common.protocol.messages import OPS, parse_dtype, parse_scalar
+from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError
+from tensorhold._common.protocol.messages import parse_dtype, parse_scalar
 from tensorhold._common.tensor.channels import channel_axis
 from tensorhold._common.tensor.layout import Layout
 from tensorhold._common.tensor.spec import Shape, Spec, make_spec
@@ -17,8 +15,7 @@ from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pool, References
-from tensorhold_server.plan.reduce import ReducePlan, plan_reduce
-from tensorhold_server.service import downloads, writes
+from tensorhold_server.service import writes
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.fields import describe, parse_axes, parse_ref
 from tensorhold_server.store.registry import WriteLock
@@ -28,17 +25,7 @@ Transform: TypeAlias = pb.ReshapeRequest | pb.ReorderRequest
 FindPool: TypeAlias = Callable[[str], Pool]
 
 
-def reshape(store: ServerState, call: Call, request: pb.ReshapeRequest) -> pb.ReshapeResponse:
-    with attempt("resize" if request.resize else "reshape", request.tensor.name):
-        return pb.ReshapeResponse(tensor=_transform(store, call, request))
-
-
-def reorder(store: ServerState, call: Call, request: pb.ReorderRequest) -> pb.ReorderResponse:
-    with attempt("reorder", request.tensor.name):
-        return pb.ReorderResponse(tensor=_transform(store, call, request))
-
-
-def _transform(store: ServerState, call: Call, request: Transform) -> TensorInfo:
+def transform(store: ServerState, call: Call, request: Transform) -> TensorInfo:
     ref, references = parse_ref(request.tensor), call.references
     if request.HasField("into"):
         return writes.derive(
@@ -131,26 +118,3 @@ def _permuted(spec: Spec, order: Shape) -> Spec:
         raise InvalidArgumentError(f"axes {order} do not name each of its {len(spec.shape)} axes once")
     layout = spec.layout and Layout("".join(spec.layout.axes[axis] for axis in order), *spec.layout[1:])
     return make_spec(spec.dtype, tuple(spec.shape[axis] for axis in order), layout)
-
-
-def reduce(store: ServerState, call: Call, request: pb.ReduceRequest) -> wire.Stream:
-    ref = parse_ref(request.tensor)
-
-    def planned(spec: Spec) -> ReducePlan:
-        if request.op not in OPS:
-            raise InvalidArgumentError(f"op {request.op} is not one of the ReduceOp values")
-        if not math.isfinite(request.ddof) or (request.ddof and OPS[request.op] not in ("var", "std")):
-            raise InvalidArgumentError(f"ddof is a finite number for var and std, not {request.ddof} for this op")
-        axes = parse_axes(spec, request.axes) if request.HasField("axes") else None
-        return plan_reduce(spec, OPS[request.op], axes, request.keepdims, request.ddof)
-
-    def make(src: Operand) -> Operand:
-        if request.op == pb.REDUCE_OP_STATS:
-            raise InvalidArgumentError("stats gives six arrays, which one name cannot hold")
-        return moves.reduce(call.references, src.buffer, planned(src.spec))[0]
-
-    with attempt("reduce", ref.name):
-        if request.HasField("into"):
-            tensor = writes.derive(store, call, ref, request.into, make)
-            return wire.stream([pb.ReduceResponse(tensors=[tensor]).SerializeToString()], (), 0)
-        return downloads.reduced(store, call, ref, planned)

@@ -1,4 +1,4 @@
-"""Launch."""
+"""Launch: run a user's kernel on stored tensors, in a worker process."""
 
 from collections.abc import Callable, Mapping
 from functools import cache

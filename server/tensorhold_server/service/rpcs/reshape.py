@@ -1,0 +1,11 @@
+"""Reshape: another shape for the same elements, or with `resize`, for more or fewer."""
+
+from tensorhold._common.errors import attempt
+from tensorhold.v1 import store_pb2 as pb
+from tensorhold_server.service import transforms
+from tensorhold_server.service.call import Call, ServerState
+
+
+def reshape(store: ServerState, call: Call, request: pb.ReshapeRequest) -> pb.ReshapeResponse:
+    with attempt("resize" if request.resize else "reshape", request.tensor.name):
+        return pb.ReshapeResponse(tensor=transforms.transform(store, call, request))
