@@ -1,12 +1,18 @@
-"""Everything that an operator can choose, and how to read it as people write it."""
+"""Everything that an operator can choose, and how to read it as people write it.
+
+Each field of `Settings` is one option. Its flag, its environment variable and its keyword for `tensorhold.embedded`
+all come from there.
+"""
+
+# ruff: noqa: RUF009 (`_option` returns a dataclass field)
 
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorhold._common.errors import InvalidArgumentError, quote
 from tensorhold._common.protocol import addresses
@@ -23,66 +29,6 @@ CONTRADICTIONS = (
     ("token", "no_auth"),
 )
 _NEEDS = (("tls_cert", "tls_key"), ("tls_key", "tls_cert"), ("tls_client_ca", "tls_cert"))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    listen: str = f"127.0.0.1:{addresses.DEFAULT_PORT}"
-    socket: Path | None = None  # None is a path in the runtime folder
-    socket_mode: int = 0o600
-    devices: Sequence[str] = ("auto",)
-    memory: int | None = None  # for each device; None is what it can spare
-    data_dir: Path | None = None  # None saves nothing
-    sync: str = "always"  # or "background", which answers a write before the disk has it
-    restore_to: str | None = None  # the device for saved tensors whose own is missing
-    allow_kernels: bool = False
-    kernel_timeout: float = 60.0  # seconds that a user's kernel may run
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
-    tls_client_ca: Path | None = None
-    plaintext: bool = False  # consent to listen beyond loopback without TLS
-    token: str | None = field(default=None, repr=False)  # None is one that the server makes
-    no_auth: bool = False
-    metrics: str | None = None
-    lease: float = 30.0  # seconds that a silent client keeps its stalled transfers, and a remote one its owned values
-    log_level: str = "info"
-    log_format: str = "text"
-
-
-def parse_settings(options: Mapping[str, Any], spell: Callable[[str], str], *, saves: bool) -> Settings:
-    """Read `serve`'s options, as text or as Python values. One that is None or empty was not given.
-
-    `spell` gives an option's name as its user wrote it. `saves` is whether there is a data directory by default.
-    """
-    given = {}
-    for name, value in options.items():
-        if name not in _PARSERS:
-            raise InvalidArgumentError(f"there is no option {quote(name)}. There are: {', '.join(_PARSERS)}")
-        try:
-            if _is_given(value) and (parsed := _PARSERS[name](value)) is not False:
-                given[name] = parsed
-        except InvalidArgumentError as error:
-            raise InvalidArgumentError(f"{spell(name)}: {error}") from None
-    for one, other in CONTRADICTIONS:
-        if one in given and other in given:
-            raise InvalidArgumentError(f"{spell(one)} and {spell(other)} contradict each other: give only one")
-    for one, other in _NEEDS:
-        if one in given and other not in given:
-            raise InvalidArgumentError(f"{spell(one)} needs {spell(other)}")
-    if not given.pop("no_persist", False) and saves and "data_dir" not in given:
-        given["data_dir"] = _default_data_dir(given.get("listen", Settings.listen))
-    return Settings(devices=given.pop("device", Settings.devices), **given)
-
-
-def _is_given(value: Any) -> bool:
-    return bool(value.strip() if isinstance(value, str) else value not in (None, [], ()))
-
-
-def _default_data_dir(listen: str) -> Path:
-    """One for each port, so that several servers can run with default options."""
-    chosen = os.environ.get("XDG_DATA_HOME", "")
-    home = Path(chosen) if os.path.isabs(chosen) else _path("~/.local/share")
-    return home / "tensorhold" / str(addresses.split_address(listen)[1])
 
 
 def _address(value: Any) -> str:
@@ -112,6 +58,10 @@ def _devices(value: Any) -> tuple[str, ...]:
         if not re.fullmatch(r"auto|cpu|(cuda|opencl)(:[0-9]{1,4})?", name):
             raise InvalidArgumentError(f"{quote(name)} is not a device: write auto, cpu, cuda:N or opencl:N")
     return names or ("auto",)
+
+
+def _device_name(value: Any) -> str:
+    return canonical_name(str(value))
 
 
 def _size(value: Any) -> int:
@@ -149,26 +99,106 @@ def parse_token(value: Any) -> str:
     return token
 
 
-_PARSERS: dict[str, Callable[[Any], Any]] = {
-    "listen": _address,
-    "socket": _path,
-    "socket_mode": _mode,
-    "device": _devices,
-    "memory": _size,
-    "data_dir": _path,
-    "no_persist": _flag,
-    "sync": _one_of("always", "background"),
-    "restore_to": lambda value: canonical_name(str(value)),
-    "allow_kernels": _flag,
-    "kernel_timeout": _seconds,
-    "tls_cert": _path,
-    "tls_key": _path,
-    "tls_client_ca": _path,
-    "plaintext": _flag,
-    "token": parse_token,
-    "no_auth": _flag,
-    "metrics": _address,
-    "lease": _seconds,
-    "log_level": _one_of("debug", "info", "warning", "error"),
-    "log_format": _one_of("text", "json"),
-}
+class Option(NamedTuple):
+    name: str
+    parse: Callable[[Any], Any]
+    metavar: str
+    help: str  # empty for an option that has no flag
+    shown_default: str
+    repeats: bool
+
+    @property
+    def is_flag(self) -> bool:
+        return self.parse is _flag
+
+
+def _option(
+    default: Any, parse: Callable[[Any], Any], metavar: str, help: str, shown: str = "", *, name: str = ""
+) -> Any:
+    """A field of `Settings`. `shown` describes its default in `--help`, and `name` is the option's if that differs."""
+    shown = shown or (str(default) if isinstance(default, str | float) else "")
+    option = Option(name, parse, metavar, help, shown, repeats=isinstance(default, tuple))
+    return field(default=default, repr=bool(help), metadata={"option": option})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    listen: str = _option(f"127.0.0.1:{addresses.DEFAULT_PORT}", _address, "HOST:PORT", "Where gRPC listens.")
+    socket: Path | None = _option(None, _path, "PATH", "The local socket.", "in the runtime folder")
+    socket_mode: int = _option(0o600, _mode, "MODE", "Whoever can open the socket is trusted with every tensor.", "600")
+    devices: Sequence[str] = _option(
+        ("auto",), _devices, "NAME", "auto, cpu, cuda:N or opencl:N. Repeat it for more; the first is the default.",
+        name="device",
+    )  # fmt: skip
+    memory: int | None = _option(None, _size, "SIZE", "The quota of each device, such as 8GiB.", "what it can spare")
+    # After `parse_settings` has filled in the default directory, None means that nothing is saved.
+    data_dir: Path | None = _option(None, _path, "DIR", "Where tensors are saved.", "~/.local/share/tensorhold/PORT")
+    no_persist: bool = _option(False, _flag, "", "Save nothing.")
+    sync: str = _option(
+        "always", _one_of("always", "background"), "WHEN", "always, or background to answer before the disk has it."
+    )
+    restore_to: str | None = _option(
+        None, _device_name, "DEVICE", "Where to load saved tensors whose device this server lacks."
+    )
+    allow_kernels: bool = _option(False, _flag, "", "Let clients run their own code here.")
+    kernel_timeout: float = _option(60.0, _seconds, "SECONDS", "How long a client's kernel may run.")
+    tls_cert: Path | None = _option(None, _path, "FILE", "The server's certificate chain, in PEM.")
+    tls_key: Path | None = _option(None, _path, "FILE", "Its private key, in PEM.")
+    tls_client_ca: Path | None = _option(
+        None, _path, "FILE", "Admit only clients with a certificate from this authority."
+    )
+    plaintext: bool = _option(False, _flag, "", "Listen beyond loopback without TLS.")
+    # It has no flag, since other users can read a process's arguments. With None, the server makes one.
+    token: str | None = _option(None, parse_token, "", "")
+    no_auth: bool = _option(False, _flag, "", "Ask for no token.")
+    metrics: str | None = _option(None, _address, "HOST:PORT", "Serve Prometheus metrics here.")
+    lease: float = _option(30.0, _seconds, "SECONDS", "How long a silent client keeps its owned values and transfers.")
+    log_level: str = _option(
+        "info", _one_of("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
+    )
+    log_format: str = _option("text", _one_of("text", "json"), "FORMAT", "text or json.")
+
+
+def _declared_options() -> Iterator[Option]:
+    for each in fields(Settings):
+        option: Option = each.metadata["option"]
+        yield option._replace(name=option.name or each.name)
+
+
+OPTIONS = {option.name: option for option in _declared_options()}
+
+
+def parse_settings(options: Mapping[str, Any], spell: Callable[[str], str], *, saves: bool) -> Settings:
+    """Read `serve`'s options, as text or as Python values. One that is None or empty was not given.
+
+    `spell` gives an option's name as its user wrote it. `saves` is whether there is a data directory by default.
+    """
+    given = {}
+    for name, value in options.items():
+        if name not in OPTIONS:
+            raise InvalidArgumentError(f"there is no option {quote(name)}. There are: {', '.join(OPTIONS)}")
+        try:
+            if _is_given(value) and (parsed := OPTIONS[name].parse(value)) is not False:
+                given[name] = parsed
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{spell(name)}: {error}") from None
+    for one, other in CONTRADICTIONS:
+        if one in given and other in given:
+            raise InvalidArgumentError(f"{spell(one)} and {spell(other)} contradict each other: give only one")
+    for one, other in _NEEDS:
+        if one in given and other not in given:
+            raise InvalidArgumentError(f"{spell(one)} needs {spell(other)}")
+    if not given.get("no_persist") and saves and "data_dir" not in given:
+        given["data_dir"] = _default_data_dir(given.get("listen", Settings.listen))
+    return Settings(devices=given.pop("device", Settings.devices), **given)
+
+
+def _is_given(value: Any) -> bool:
+    return bool(value.strip() if isinstance(value, str) else value not in (None, [], ()))
+
+
+def _default_data_dir(listen: str) -> Path:
+    """One for each port, so that several servers can run with default options."""
+    chosen = os.environ.get("XDG_DATA_HOME", "")
+    home = Path(chosen) if os.path.isabs(chosen) else _path("~/.local/share")
+    return home / "tensorhold" / str(addresses.split_address(listen)[1])
