@@ -9,23 +9,17 @@ from tensorhold._common.tensor.dtypes import Array, raw_bytes
 from tensorhold._common.tensor.index import select
 from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold_server.devices.base import Span
+from tensorhold_server.engine.transfers import copied_chunks, host_bytes, write_bytes
 from tensorhold_server.memory import Buffer, Pool, References
 from tensorhold_server.plan.map import Affine, plan_bytes, plan_clear_padding, plan_gather, plan_reorder
 from tensorhold_server.plan.reduce import ReducePlan
 
-_BOUNCE_BYTES = 32 << 20
 _mirroring = threading.Lock()
 
 
 class Operand(NamedTuple):
     spec: Spec
     buffer: Buffer
-
-
-def host_bytes(buffer: Span) -> Array | None:
-    """Its memory, where the server can address that."""
-    host = buffer.slab.host
-    return None if host is None else host[buffer.offset : buffer.offset + buffer.nbytes]
 
 
 def constant(references: References, pool: Pool, array: Array) -> Operand:
@@ -52,13 +46,13 @@ def zeros(references: References, pool: Pool, nbytes: int, *, temporary: bool = 
 
 def clear_padding(references: References, operand: Operand) -> None:
     spec, buffer = operand
-    if spec.nbytes > spec.size * spec.dtype.itemsize:
+    if spec.layout and spec.nbytes > spec.size * spec.dtype.itemsize:
         zero = constant(references, buffer.pool, np.zeros(1, spec.dtype)).buffer
         buffer.device.map(plan_clear_padding(spec), zero, buffer)
 
 
 def copy_bytes(src: Buffer, dst: Buffer) -> None:
-    """As many as both have, between any two devices."""
+    """Copy as many bytes as both buffers have, between any two devices."""
     nbytes = min(src.nbytes, dst.nbytes)
     if (source := host_bytes(src)) is not None:
         dst.device.write(dst, 0, source[:nbytes])
@@ -67,10 +61,10 @@ def copy_bytes(src: Buffer, dst: Buffer) -> None:
     elif src.pool is dst.pool:
         src.device.map(plan_bytes(nbytes), src, dst)
     else:
-        bounce = np.empty(min(nbytes, _BOUNCE_BYTES), np.uint8)
-        for start in range(0, nbytes, _BOUNCE_BYTES):
-            src.device.read(src, start, bounce[: nbytes - start])
-            dst.device.write(dst, start, bounce[: nbytes - start])
+        start = 0
+        for chunk in copied_chunks(src.device, Span(src.slab, src.offset, nbytes)):
+            write_bytes(dst, start, chunk)
+            start += len(chunk)
 
 
 def clone(references: References, buffer: Buffer, pool: Pool | None = None, *, temporary: bool = False) -> Buffer:

@@ -13,7 +13,8 @@ from tensorhold._common.tensor.index import Selection
 from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold._common.tensor.tiles import tiles
 from tensorhold_server.devices.base import ALIGNMENT, Device, Span
-from tensorhold_server.engine.moves import Operand, host_bytes
+from tensorhold_server.engine.moves import Operand
+from tensorhold_server.engine.transfers import host_bytes
 from tensorhold_server.memory import Buffer, Pool
 from tensorhold_server.plan.map import plan_gather, plan_reorder
 from tensorhold_server.plan.reduce import ReducePlan

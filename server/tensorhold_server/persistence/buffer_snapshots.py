@@ -17,8 +17,8 @@ from tensorhold._common.tensor.index import select
 from tensorhold._common.tensor.spec import make_spec
 from tensorhold_server.devices.base import ALIGNMENT, Span
 from tensorhold_server.engine import moves
+from tensorhold_server.engine.transfers import page_aligned
 from tensorhold_server.memory import Allocator, Buffer, References
-from tensorhold_server.persistence.contents import page_aligned
 from tensorhold_server.plan.map import MapPlan, plan_gather
 
 _PAGE = ALIGNMENT  # bytes; every buffer has room for whole ones

@@ -4,7 +4,7 @@ import math
 from collections.abc import Set
 
 from tensorhold_server.memory import Buffer
-from tensorhold_server.persistence import contents
+from tensorhold_server.persistence import checksums
 from tensorhold_server.persistence.buffer_snapshots import BufferSnapshot
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.file_index import Block, DataFile, FileIndex
@@ -79,4 +79,4 @@ def is_lost(directory: Directory, file: DataFile) -> bool:
 def is_altered(index: FileIndex, buffer: Buffer) -> bool:
     """Whether a live buffer differs from what a file holds of it."""
     block = index.blocks.get(buffer.stamp)
-    return block is None or block.digest != contents.digest(buffer)
+    return block is None or block.digest != checksums.of_buffer(buffer)

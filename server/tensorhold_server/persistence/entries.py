@@ -1,13 +1,14 @@
 """What a commit puts in the log: its names' records, and where a restart finds each buffer's bytes."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 from tensorhold._common.tensor.spec import Spec
+from tensorhold_server.engine.transfers import copied_chunks, read_chunks
 from tensorhold_server.memory import Buffer, References
-from tensorhold_server.persistence import contents, live_files
+from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.buffer_snapshots import BufferSnapshot, BufferSnapshots
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.file_index import ALONE_BYTES, Block, DataFile, FileIndex
@@ -98,7 +99,7 @@ class EntryBuilder:
             offset = len(blob)
             for new in self._new:
                 new.source.extend(("inline", offset))
-                parts += contents.pieces(new.buffer)
+                parts += read_chunks(new.buffer)
                 offset += new.buffer.nbytes
             blob = b"".join(parts)
         else:
@@ -147,16 +148,17 @@ class EntryBuilder:
         if deferred:
             self.entry.deferred.append(partial(_write_later, self._directory, deferred, self._snapshots))
 
-    def _pieces(self, buffer: Buffer, live: bool) -> Iterator[memoryview]:
+    def _pieces(self, buffer: Buffer, live: bool) -> Iterable[memoryview]:
         if self._background is None:
-            return contents.pieces(buffer, steady=live)
+            # A view may write a live buffer at any time, and the checksum must be of the bytes that reach the file.
+            return copied_chunks(buffer.device, buffer) if live else read_chunks(buffer)
         self._snapshots.append(self._background.take(buffer))
         return self._snapshots[-1].pieces()
 
     def map_live(self, buffer: Buffer, spec: Spec, is_zeros: bool) -> tuple[str, str]:
         """Copy a live buffer to a file that is to take its place. Returns where its array is."""
         block = Block(DataFile(live=True, alone=True), "data", buffer.nbytes, buffer.stamp)
-        new = NewFile(block.file, [NewArray(block, spec, iter(()) if is_zeros else contents.pieces(buffer), False)])
+        new = NewFile(block.file, [NewArray(block, spec, () if is_zeros else read_chunks(buffer), False)])
         self._write(new, self._create(new))
         self.mapped[buffer] = mapped = live_files.map_file(self._pins, self._directory, block, buffer)
         self.origins[mapped] = block

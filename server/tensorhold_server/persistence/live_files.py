@@ -9,13 +9,11 @@ import os
 import threading
 from functools import partial
 
-from xxhash import xxh3_64
-
 from tensorhold._common.sizes import round_up
 from tensorhold._common.system import libc
 from tensorhold_server.devices.base import DeviceSlab
 from tensorhold_server.memory import Buffer, References
-from tensorhold_server.persistence import contents
+from tensorhold_server.persistence import checksums
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.file_index import Block
 
@@ -63,10 +61,8 @@ def sync(buffer: Buffer) -> None:
 def checksum(buffer: Buffer) -> str:
     """Of its whole file, as it is now."""
     assert buffer.slab.file is not None
-    total = xxh3_64(os.pread(buffer.slab.file, buffer.slab.file_offset, 0))
-    for piece in contents.pieces(buffer):
-        total.update(piece)
-    return total.hexdigest()
+    header = os.pread(buffer.slab.file, buffer.slab.file_offset, 0)
+    return f"{checksums.of_buffer(buffer, header):016x}"
 
 
 def _unmap(fd: int, address: int, nbytes: int) -> None:

@@ -9,8 +9,9 @@ from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentEr
 from tensorhold._common.sizes import format_size
 from tensorhold._common.system import parallel
 from tensorhold._common.tensor.safetensors_format import Header, read_header
+from tensorhold_server.engine.transfers import write_chunks
 from tensorhold_server.memory import Allocator, Buffer, Pool, References
-from tensorhold_server.persistence import contents, live_files
+from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.file_index import ALONE_BYTES, Block, DataFile
 from tensorhold_server.persistence.manifest import DamageError, Listing
@@ -122,17 +123,14 @@ class Loader:
         assert opened.header is not None
         name, checksum = opened.file.name, xxh3_64()
         with self._directory.open(name) as stream:
-
-            def read_into(piece: memoryview) -> None:
-                checksum.update(piece[: stream.readinto(piece)])
-
             checksum.update(stream.read(opened.header.nbytes))
             for key, spec in opened.header.arrays.items():
                 if (buffer := buffers.get(ArrayPlace(name, key))) is None:
                     opened.file.worn = True
                     checksum.update(stream.read(spec.nbytes))  # a small one: a large one goes with its file
                 else:
-                    contents.fill(buffer, read_into)
+                    for chunk in write_chunks(buffer):
+                        checksum.update(chunk[: stream.readinto(chunk)])
         if checksum.hexdigest() != opened.file.checksum:
             raise DamageError(name, _ALTERED)
 

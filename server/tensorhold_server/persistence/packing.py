@@ -1,6 +1,6 @@
 """Which new file each array and record goes to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from tensorhold_server.persistence.file_index import ALONE_BYTES, LEAST_LOAD, PA
 class NewArray(NamedTuple):
     block: Block
     spec: Spec
-    pieces: Iterator[memoryview]
+    pieces: Iterable[memoryview]
     live: bool
 
 
@@ -30,7 +30,7 @@ class Packer:
         self._pack: NewFile | None = None
         self._load = 0
 
-    def add_array(self, key: str, spec: Spec, stamp: int, pieces: Iterator[memoryview], live: bool) -> Block:
+    def add_array(self, key: str, spec: Spec, stamp: int, pieces: Iterable[memoryview], live: bool) -> Block:
         if spec.nbytes >= ALONE_BYTES:
             self.files.append(new := NewFile(DataFile(alone=True)))
         else:

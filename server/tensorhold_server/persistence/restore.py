@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tensorhold._common.errors import FailedPreconditionError, OutOfMemoryError, quote
 from tensorhold._common.sizes import format_size
 from tensorhold_server.memory import References
-from tensorhold_server.persistence import contents
+from tensorhold_server.persistence import checksums
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.dirty import DirtySet
 from tensorhold_server.persistence.file_index import FileIndex
@@ -78,6 +78,6 @@ def _load_checkpoint(manifest: Manifest, loader: Loader, registry: Registry, ind
             dirty.note_live(name, values[name])
             for buffer, block in zip(buffers, blocks, strict=True):
                 if record.live and not block.file.live:
-                    block.digest = contents.digest(buffer)
+                    block.digest = checksums.of_buffer(buffer)
         dirty.origins.blocks.update((buffer, block) for buffer, block in loaded.values() if block.file.alone)
         registry.restore(values, manifest.version, manifest.deletions)

@@ -32,7 +32,7 @@ Serve: TypeAlias = Callable[[ServerState, wire.Method, Call], wire.Stream]
 
 log = logging.getLogger(__name__)
 
-# A handler returns its response, perhaps serialized, or a wire.Stream of serialized ones.
+# A handler returns its serialized response. That of an RPC with a response stream returns a wire.Stream of them.
 _HANDLERS: dict[str, Callable[[ServerState, Call, Any], Any]] = {
     "Create": create,
     "CopyFromHost": copy_from_host,
@@ -62,9 +62,7 @@ def serve(store: ServerState, method: wire.Method, call: Call) -> wire.Stream:
             else:
                 request = wire.decode(method.request, raw)
             response = _HANDLERS[method.name](store, call, request)
-            if method.streams:
-                response = yield from response
-            last: bytes = response if type(response) is bytes else response.SerializeToString()
+            last: bytes = (yield from response) if method.streams else response
         if call.unsynced and store.disk:
             store.disk.wait(call.unsynced, call.will_block)
         if call.owner and (pidfd := call.pidfd()) is not None:

@@ -1,16 +1,16 @@
 """How the arrays of a read reach the client: in messages, as a loan, or through a staging ring."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
-
-import numpy as np
 
 from tensorhold._common.protocol import wire
 from tensorhold._common.tensor.dtypes import Array
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Loan
 from tensorhold_server.devices.base import Device, Span
+from tensorhold_server.engine import transfers
 from tensorhold_server.engine.results import Result
 from tensorhold_server.memory import Buffer, Pool, References, loans
 from tensorhold_server.service import staging_rings
@@ -27,8 +27,22 @@ def lend(call: Call, heads: list[bytes], buffers: Sequence[Buffer], shared: Coll
     return _lending(heads, partial(loans.lend_views, buffers, call.fds, shared))
 
 
-def deliver(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.Stream:
-    """Send buffers for the client to keep. On the same host it copies large ones out of a loan, or a staging ring."""
+def deliver(call: Call, heads: list[bytes], items: Sequence[Item]) -> wire.Stream:
+    """Send arrays for the client to keep. On the same host it copies large ones out of a loan or a staging ring.
+
+    Results are computed whole where there is room to spare, and otherwise a piece at a time as they are sent.
+    """
+    buffers: list[Buffer] = []
+    results: dict[Pool, list[Result]] = {}
+    for item in items:
+        if isinstance(item, Buffer):
+            buffers.append(item)
+        else:
+            results.setdefault(item.pool, []).append(item)
+    if results:
+        if not all(map(_is_made_whole, results.values())):
+            return _in_pieces(call, heads, items, {pool: _scratch_bytes(pool, each) for pool, each in results.items()})
+        buffers = _computed(call.references, items, results)
     nbytes = wire.total_bytes(buffers)
     if not call.lends or nbytes <= wire.LEND_ABOVE:
         return wire.stream(heads, _chunks(buffers, {}), nbytes)
@@ -37,33 +51,24 @@ def deliver(call: Call, heads: list[bytes], buffers: Sequence[Buffer]) -> wire.S
     return _in_pieces(call, heads, buffers, {})
 
 
-def compute_and_deliver(call: Call, heads: list[bytes], items: Sequence[Item]) -> wire.Stream:
-    """As `deliver`, where some are yet to be computed. That is done whole where there is room to spare."""
-    if len(items) == 1 and not isinstance(only := items[0], Buffer) and only.nbytes <= wire.LEND_ABOVE:
-        only.write(outputs := call.references.scratch(only.pool, [spec.nbytes for spec in only.specs]))
-        return deliver(call, heads, outputs)  # the commonest case, without the cost of the general one
-    results: dict[Pool, list[Result]] = {}
-    for item in items:
-        if not isinstance(item, Buffer):
-            results.setdefault(item.pool, []).append(item)
-    if not all(map(_is_made_whole, results.values())):
-        return _in_pieces(call, heads, items, {pool: _scratch_bytes(pool, each) for pool, each in results.items()})
-    made = {
-        pool: iter(call.references.scratch(pool, [spec.nbytes for result in results[pool] for spec in result.specs]))
-        for pool in _host_last(call.references, results)
-    }
-    buffers = []
+def _computed(references: References, items: Sequence[Item], results: Mapping[Pool, list[Result]]) -> list[Buffer]:
+    """The items as buffers, with each of the `results` computed whole."""
+    scratch: dict[Pool, Iterator[Buffer]] = {}
+    for pool in sorted(results, key=_scratch_order):
+        sizes = [spec.nbytes for result in results[pool] for spec in result.specs]
+        scratch[pool] = iter(references.scratch(pool, sizes))
+    buffers: list[Buffer] = []
     for item in items:
         if isinstance(item, Buffer):
             buffers.append(item)
         else:
-            buffers += (outputs := [next(made[item.pool]) for _ in item.specs])
+            buffers += (outputs := list(itertools.islice(scratch[item.pool], len(item.specs))))
             item.write(outputs)
-    return deliver(call, heads, buffers)
+    return buffers
 
 
 def _is_made_whole(results: Sequence[Result]) -> bool:
-    """The whole is faster, but must not take room that a write may want."""
+    """Computing results whole is faster than in pieces, but must not take room that a write may want."""
     pool, nbytes = results[0].pool, wire.total_bytes(results)
     return pool.used + nbytes <= pool.limit // 2 or nbytes <= _scratch_bytes(pool, results)
 
@@ -73,11 +78,9 @@ def _scratch_bytes(pool: Pool, results: Sequence[Result]) -> int:
     return max(piece, *(result.least_scratch for result in results))
 
 
-def _host_last(references: References, pools: Collection[Pool]) -> Collection[Pool]:
-    """All readers take scratch memory in this order, so that none waits for one that waits for it."""
-    if len(pools) < 2:
-        return pools
-    return sorted(pools, key=lambda pool: (pool is references.memory.host, pool.device.name))
+def _scratch_order(pool: Pool) -> tuple[bool, str]:
+    """All readers take scratch memory from the devices in this order, host last, so that no two deadlock over it."""
+    return pool.device.name == "cpu", pool.device.name
 
 
 def _in_pieces(call: Call, heads: list[bytes], items: Sequence[Item], needs: Mapping[Pool, int]) -> wire.Stream:
@@ -87,7 +90,7 @@ def _in_pieces(call: Call, heads: list[bytes], items: Sequence[Item], needs: Map
     if call.lends:
         ring = staging_rings.plan(nbytes, host)
         sizes.setdefault(host, []).append(ring.nbytes)
-    taken = {pool: references.scratch(pool, sizes[pool]) for pool in _host_last(references, sizes)}
+    taken = {pool: references.scratch(pool, sizes[pool]) for pool in sorted(sizes, key=_scratch_order)}
     scratch = {pool: taken[pool][0] for pool in needs}
     if not call.lends:
         return wire.stream(heads, _chunks(items, scratch), nbytes)
@@ -120,17 +123,13 @@ def _fill(slots: Iterable[Array], spans: Iterator[tuple[Device, Span]]) -> None:
 
 
 def _chunks(items: Iterable[Item], scratch: Mapping[Pool, Buffer]) -> Iterator[memoryview]:
-    """A message may be made of several, so those of a scratch buffer are copies."""
     for item in items:
-        if isinstance(item, Buffer) and (host := item.slab.host) is not None:
-            yield host.data[item.offset : item.offset + item.nbytes]
-            continue
         step = wire.CHUNK_BYTES if item.pool.free < 4 * _PIECE_BYTES else _PIECE_BYTES
-        for device, span in _spans((item,), scratch):
-            for start in range(0, span.nbytes, step):
-                chunk = np.empty(min(step, span.nbytes - start), np.uint8)
-                device.read(span, start, chunk)
-                yield chunk.data
+        if isinstance(item, Buffer):
+            yield from transfers.read_chunks(item, step)
+        else:  # one message may take several pieces, and each piece overwrites the one before, so they are copied
+            for piece in item.pieces(scratch[item.pool]):
+                yield from transfers.copied_chunks(item.device, piece, step)
 
 
 def _lending(heads: list[bytes], make: Callable[[], Loan]) -> wire.Stream:

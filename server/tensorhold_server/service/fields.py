@@ -1,6 +1,5 @@
 """Reading and writing the fields that several RPCs share."""
 
-import itertools
 import math
 import time
 from collections.abc import Mapping
@@ -79,15 +78,15 @@ def check_batch(count: int) -> None:
         raise InvalidArgumentError(f"a batch has at most {limits.BATCH_TENSORS} tensors")
 
 
-def describe(name: str, value: Value) -> pb.TensorInfo:
-    return pb.TensorInfo.FromString(described(name, value))
+def describe(field_number: int, name: str, value: Value) -> bytes:
+    """A tensor's TensorInfo, serialized as that field of a response.
 
-
-def described(name: str, value: Value) -> bytes:
-    """A serialized TensorInfo. Most of it is the same for many tensors, and is serialized once."""
+    Handlers build responses by joining serialized fields, which protobuf reads as one message. So the part of a
+    description that many tensors share is serialized only once.
+    """
     common = _common_info(value.spec, value.data.pool.device.name, value.live, value.diff is not None)
     own = pb.TensorInfo(name=name, version=value.version, metadata=value.attributes.metadata or None)
-    return own.SerializeToString() + common
+    return wire.nested(field_number, own.SerializeToString() + common)
 
 
 @lru_cache(maxsize=4096)
@@ -95,12 +94,10 @@ def _common_info(spec: Spec, device: str, live: bool, has_diff: bool) -> bytes:
     return pb.TensorInfo(spec=spec_message(spec), device=device, live=live, has_diff=has_diff).SerializeToString()
 
 
-def upload_response(version: int, tensor: bytes | None) -> bytes:
-    response = store_pb2.CopyFromHostResponse(version=version).SerializeToString()
-    return response + wire.nested(store_pb2.CopyFromHostResponse.TENSOR_FIELD_NUMBER, tensor) if tensor else response
+def describe_upload(name: str, value: Value) -> bytes:
+    return describe(store_pb2.CopyFromHostResponse.TENSOR_FIELD_NUMBER, name, value)
 
 
-def first_page(values: Mapping[str, Value]) -> list[pb.TensorInfo]:
-    """As many descriptions as one response holds."""
-    page = next(wire.pages(itertools.starmap(described, values.items()), len))
-    return list(map(pb.TensorInfo.FromString, page))
+def first_page(field_number: int, values: Mapping[str, Value]) -> list[bytes]:
+    """As many of the values' descriptions as one response holds."""
+    return next(wire.pages((describe(field_number, name, value) for name, value in values.items()), len))

@@ -13,19 +13,17 @@ from tensorhold._common.tensor.changes import Changes
 from tensorhold._common.tensor.dtypes import Array, raw_bytes
 from tensorhold._common.tensor.index import select
 from tensorhold._common.tensor.spec import Spec, make_spec
-from tensorhold.v1.tensor_pb2 import TensorInfo
-from tensorhold_server.engine import moves
+from tensorhold_server.engine import moves, transfers
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, Pool, References
 from tensorhold_server.plan.map import plan_scatter
 from tensorhold_server.service import fields, reads, writes
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.upload_stream import UploadStream
+from tensorhold_server.store.value import Value
 
 
-def merge(
-    store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, since: int, digest: bytes
-) -> TensorInfo:
+def merge(store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, since: int, digest: bytes) -> Value:
     """Commit changes that the client worked out."""
     buffers = call.references.allocate_many(
         store.memory.host, [array.spec().nbytes for array in upload.arrays], temporary=True
@@ -35,25 +33,25 @@ def merge(
     return _commit(store, call, ref, since, Changes(mask, values, digest))
 
 
-def edit(store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, lender: Pool, keep: bool) -> TensorInfo:
+def edit(store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, lender: Pool, keep: bool) -> Value:
     """Lend a copy, and commit whatever differs in it afterwards."""
     references, host = call.references, store.memory.host
     value, (spec, storage) = reads.read(store, call, ref)
     before = moves.clone(references, storage, host, temporary=True)
     lent = moves.clone(references, before, lender) if keep else moves.zeros(references, lender, spec.nbytes)
-    upload.fill([lent], fields.describe(ref.name, value))
+    upload.fill([lent], fields.describe_upload(ref.name, value))
     after = moves.moved(references, Operand(spec, lent), host, temporary=True).buffer
     found = changes.between(*(_bytes(buffer).view(spec.dtype) for buffer in (before, after)))
     return _commit(store, call, ref._replace(if_version=None), value.version, found)
 
 
 def _bytes(buffer: Buffer) -> Array:
-    memory = moves.host_bytes(buffer)
+    memory = transfers.host_bytes(buffer)
     assert memory is not None
     return memory
 
 
-def _commit(store: ServerState, call: Call, ref: fields.Ref, since: int, edited: Changes) -> TensorInfo:
+def _commit(store: ServerState, call: Call, ref: fields.Ref, since: int, edited: Changes) -> Value:
     with writes.lock_to_rewrite(store, call, ref) as lock:
         value = writes.locked_value(call.references, lock, ref)
         if not value.live or (value.created or value.version) > since:
@@ -67,7 +65,7 @@ def _commit(store: ServerState, call: Call, ref: fields.Ref, since: int, edited:
             partial(writes.confirm_live, store, call, lock, (value,)),
         )
         writes.commit(store, call, lock, {ref.name: (value := writes.with_buffer(value, ref.diff, buffer))})
-    return fields.describe(ref.name, value)
+    return value
 
 
 def _check(tensor: Operand, edited: Changes) -> None:

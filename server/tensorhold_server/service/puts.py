@@ -62,8 +62,9 @@ def put(store: ServerState, call: Call, upload: UploadStream, message: Put | Non
             values = _new_values(
                 call.references, names, upload.arrays, arrays, fields.parse_attributes(call, message), options.live
             )
-            version = writes.commit(store, call, lock, {**doomed, **values} if doomed else values)
-    return fields.upload_response(version, fields.described(names[0], values[names[0]]) if one else None)
+            version = writes.commit(store, call, lock, {**doomed, **values})
+    tensor = fields.describe_upload(names[0], values[names[0]]) if one else b""
+    return pb.CopyFromHostResponse(version=version).SerializeToString() + tensor
 
 
 def _receive(
@@ -71,32 +72,30 @@ def _receive(
 ) -> list[Operand]:
     """Each array whose bytes are sent, in its final form and place."""
     references, pool = call.references, store.memory.pool(options.device)
-    converts = bool(options.store_as or options.dtype)
-    sent = []
+    sent, stored = [], []
     for place, array in enumerate(upload.arrays):
         check_name(names[place])
         if array.source:
             continue
         if array.same_as is None:
             try:
-                sent.append(array.spec())
+                sent.append(spec := array.spec())
             except InvalidArgumentError:
                 with attempt("put", names[place]):
                     raise
+            stored.append(_stored_spec(spec, options))
         elif array.same_as >= place:
             raise InvalidArgumentError(f"array {place} is the same as array {array.same_as}, not an earlier one")
-    stored = [_stored_spec(spec, options) for spec in sent] if converts else sent
 
     staging = upload.staging_pool(pool)
-    temporary = staging is not pool or (converts and all(map(operator.ne, sent, stored)))
+    temporary = staging is not pool or all(map(operator.ne, sent, stored))
     buffers = references.allocate_many(staging, [spec.nbytes for spec in sent], temporary=temporary)
     upload.fill(buffers)
 
     received = list(map(Operand, sent, buffers))
     for place, operand in enumerate(received):
-        if operand.spec.layout or converts or staging is not pool:
-            moves.clear_padding(references, operand)
-            received[place] = moves.reorder(references, operand, stored[place], pool)
+        moves.clear_padding(references, operand)
+        received[place] = moves.reorder(references, operand, stored[place], pool)
     return received
 
 

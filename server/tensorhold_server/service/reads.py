@@ -14,26 +14,24 @@ from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Allocator, Pool, References
 from tensorhold_server.service.call import Call, ServerState
-from tensorhold_server.service.fields import Ref, described
+from tensorhold_server.service.fields import Ref
 from tensorhold_server.store.registry import require
 from tensorhold_server.store.value import Value
 
 Found = TypeVar("Found")
 
-_TENSORS = pb.CopyToHostResponse.TENSORS_FIELD_NUMBER
+
 _ARRAYS = pb.CopyToHostResponse.ARRAYS_FIELD_NUMBER
 
 
 def current(store: ServerState, references: References, ref: Ref) -> Value:
-    return require(store.registry.snapshot(references, (ref.name,)).get(ref.name), ref.name, ref.if_version)
+    """A tensor's current value. Only the part that `ref` means, its data or its diff, is referenced."""
+    return require(store.registry.snapshot_part(references, ref.name, ref.diff), ref.name, ref.if_version)
 
 
 def read(store: ServerState, call: Call, ref: Ref) -> tuple[Value, Operand]:
-    """A tensor's current value, and the part of it that `ref` means. Only that part stays referenced."""
-    with References(store.memory) as both:
-        value = current(store, both, ref)
-        if buffer := value.buffer(ref.diff):
-            call.references.add((buffer,))
+    """As `current`, with that part as an operand."""
+    value = current(store, call.references, ref)
     return value, operand_of(call.references, value, ref.diff)
 
 
@@ -67,13 +65,9 @@ def sleep(store: ServerState, call: Call, timeout: float | None = None) -> None:
     call.sleep(None if timeout is None else min(timeout, 86400))
 
 
-def tensor_head(name: str, value: Value) -> bytes:
-    """This and `array_head` are parts of a CopyToHostResponse, or of a ReduceResponse, which reads the same."""
-    return wire.nested(_TENSORS, described(name, value))
-
-
 @lru_cache(maxsize=4096)
 def array_head(spec: Spec) -> bytes:
+    """One entry of `arrays`, which has the same field number in a CopyToHostResponse and in a ReduceResponse."""
     return wire.nested(_ARRAYS, spec_message(make_spec(spec.dtype, spec.storage_shape)).SerializeToString())
 
 

@@ -7,7 +7,7 @@ from tensorhold._common.protocol import staging_ring, wire
 from tensorhold._common.tensor.dtypes import Array
 from tensorhold.v1.tensor_pb2 import Loan
 from tensorhold_server.devices.base import Device
-from tensorhold_server.engine.moves import host_bytes
+from tensorhold_server.engine.transfers import host_bytes
 from tensorhold_server.memory import Buffer, Pool, loans
 from tensorhold_server.service.call import Call
 

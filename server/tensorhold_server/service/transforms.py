@@ -1,7 +1,6 @@
 """What Reshape and Reorder share: a new form of a tensor, under its own name or another."""
 
 import time
-from collections.abc import Callable
 from functools import partial
 from typing import TypeAlias
 
@@ -11,61 +10,63 @@ from tensorhold._common.tensor.channels import channel_axis
 from tensorhold._common.tensor.layout import Layout
 from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pool, References
 from tensorhold_server.service import writes
 from tensorhold_server.service.call import Call, ServerState
-from tensorhold_server.service.fields import describe, parse_axes, parse_ref
+from tensorhold_server.service.derived import DerivedWrite
+from tensorhold_server.service.fields import parse_axes, parse_ref
 from tensorhold_server.store.registry import WriteLock
 from tensorhold_server.store.value import Value
 
 Transform: TypeAlias = pb.ReshapeRequest | pb.ReorderRequest
-FindPool: TypeAlias = Callable[[str], Pool]
 
 
-def transform(store: ServerState, call: Call, request: Transform) -> TensorInfo:
+def transform(store: ServerState, call: Call, request: Transform, pool: Pool | None = None) -> tuple[str, Value]:
+    """Commit the new form, and return its name and value. With no `pool`, it stays on the tensor's device."""
     ref, references = parse_ref(request.tensor), call.references
     if request.HasField("into"):
-        return writes.derive(
-            store, call, ref, request.into, partial(new_form, references, request, store.memory.pool), request
-        )
+        with DerivedWrite(store, call, ref, request.into) as write:
+            return write.name, write.commit(new_form(references, request, pool, write.operand), request)
     if not request.in_place:
         raise InvalidArgumentError("the request sets neither `into` nor `in_place`")
     if ref.diff:
         raise InvalidArgumentError("a diff follows its tensor's spec: change the tensor instead")
     with writes.lock_to_rewrite(store, call, ref) as lock:
         started = time.perf_counter()
-        value = transformed(references, request, store.memory.pool, lock, writes.locked_value(references, lock, ref))
+        value = transformed(references, request, pool, lock, writes.locked_value(references, lock, ref))
         writes.commit_result(store, call, lock, value, request, time.perf_counter() - started)
-    return describe(ref.name, value)
+    return ref.name, value
 
 
-def transformed(
-    references: References, request: Transform, find_pool: FindPool, lock: WriteLock, value: Value
-) -> Value:
-    """The successor that a request in place gives. It depends on nothing but these arguments."""
-    make = partial(new_form, references, request, find_pool, lock=None if value.live else lock)
-    spec, data = make(Operand(value.spec, value.data))
+def transformed(references: References, request: Transform, pool: Pool | None, lock: WriteLock, value: Value) -> Value:
+    """The tensor's next value, for a request in place. It depends only on the arguments, so a restart can replay it."""
+    replacing = None if value.live else lock
+    spec, data = new_form(references, request, pool, Operand(value.spec, value.data), replacing)
     if value.live and data is not value.data:
         raise FailedPreconditionError("it is live, so its storage never moves. Ask for a new tensor instead")
-    return value.successor(spec, data, value.diff and make(Operand(value.spec, value.diff), is_diff=True).buffer)
+    diff = None
+    if value.diff:
+        diff = new_form(references, request, pool, Operand(value.spec, value.diff), replacing, is_diff=True).buffer
+    return value.successor(spec, data, diff)
 
 
 def new_form(
     references: References,
     request: Transform,
-    find_pool: FindPool,
+    pool: Pool | None,
     src: Operand,
-    is_diff: bool = False,
     lock: WriteLock | None = None,
+    *,
+    is_diff: bool = False,
 ) -> Operand:
-    """A diff follows its tensor. With a write lock, the result replaces the operand, and may take over its memory."""
+    """What the request makes of `src`. A diff takes its tensor's new form, but no scale or bias.
+
+    Give the tensor's write `lock` if the result will replace `src`. It may then take over that memory.
+    """
     if isinstance(request, pb.ReorderRequest):
-        return _reorder(
-            references, request, src, find_pool(request.device) if request.device else src.buffer.pool, is_diff
-        )
+        return _reorder(references, request, src, pool, is_diff)
     spec = _reshaped(src.spec, tuple(request.shape), request.layout, request.resize)
     if spec == src.spec or (spec.size == src.spec.size and src.spec.split_axis is None):
         return Operand(spec, src.buffer)
@@ -96,7 +97,9 @@ def _reshaped(spec: Spec, shape: Shape, layout: str, resize: bool) -> Spec:
     return result
 
 
-def _reorder(references: References, request: pb.ReorderRequest, src: Operand, pool: Pool, is_diff: bool) -> Operand:
+def _reorder(
+    references: References, request: pb.ReorderRequest, src: Operand, pool: Pool | None, is_diff: bool
+) -> Operand:
     spec, order = src.spec, None
     if request.HasField("axes"):
         order = parse_axes(spec, request.axes)

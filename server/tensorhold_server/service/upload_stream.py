@@ -4,16 +4,14 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, OutOfMemoryError
 from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.messages import if_version, parse_spec
-from tensorhold._common.system import parallel
 from tensorhold._common.tensor.layout import parse_layout
 from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold.v1.tensor_pb2 import Loan, TensorInfo
+from tensorhold.v1.tensor_pb2 import Loan
+from tensorhold_server.engine.transfers import write_bytes
 from tensorhold_server.memory import Buffer, Pool, loans
 from tensorhold_server.service import fields, reads, staging_rings
 from tensorhold_server.service.call import Call
@@ -117,16 +115,16 @@ class UploadStream:
         lender = self.lending_pool()
         return destination if lender is None or lender is self._call.references.memory.host else lender
 
-    def fill(self, buffers: Sequence[Buffer], tensor: TensorInfo | None = None) -> None:
-        """Return once the client has filled the buffers and committed."""
+    def fill(self, buffers: Sequence[Buffer], description: bytes = b"") -> None:
+        """Return once the client has filled the buffers and committed. A `description` is sent with any loan."""
         call = self._call
 
         def offer(loan: Loan) -> bytes:
-            return pb.CopyFromHostResponse(loan=loan, tensor=tensor).SerializeToString()
+            return pb.CopyFromHostResponse(loan=loan).SerializeToString() + description
 
         lender = self.lending_pool()
         lends_them = lender is not None and all(buffer.pool is lender for buffer in buffers)
-        writer = wire.ScatterWriter(() if lends_them else buffers, _write)
+        writer = wire.ScatterWriter(() if lends_them else buffers, write_bytes)
         if lends_them:
             call.reply_early(offer(loans.lend(buffers, call.fds, set(buffers))), untimed=True)
         elif lender is not None:
@@ -144,11 +142,3 @@ class UploadStream:
             raise InvalidArgumentError("the upload ended without `commit`, so nothing was written")
         self._latest, self._call.data = wire.decode_with_data(pb.CopyFromHostRequest, raw)
         return self._latest
-
-
-def _write(buffer: Buffer, start: int, piece: memoryview) -> None:
-    if (host := buffer.slab.host) is not None:
-        start += buffer.offset
-        parallel.copy_bytes(host[start : start + len(piece)], piece)
-    else:
-        buffer.device.write(buffer, start, np.frombuffer(piece, np.uint8))

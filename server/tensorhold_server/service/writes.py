@@ -8,17 +8,13 @@ from typing import TypeAlias
 from google.protobuf.message import Message
 
 from tensorhold._common.errors import OutOfMemoryError
-from tensorhold._common.protocol.messages import if_version
-from tensorhold.v1.tensor_pb2 import Target, TensorInfo
 from tensorhold_server.engine import moves
-from tensorhold_server.engine.moves import Operand
 from tensorhold_server.engine.patches import Patch
 from tensorhold_server.memory import Buffer, References
 from tensorhold_server.persistence import LoggedOperation
 from tensorhold_server.plan.map import MapPlan
 from tensorhold_server.service.call import Call, ServerState
-from tensorhold_server.service.fields import Ref, describe, parse_attributes, result_name
-from tensorhold_server.service.reads import read
+from tensorhold_server.service.fields import Ref
 from tensorhold_server.store.registry import Changes, WriteLock, require
 from tensorhold_server.store.value import Value
 
@@ -49,47 +45,6 @@ def commit_result(
         return
     with store.disk.operation(call.references, lock, LoggedOperation.of(request, name), (), seconds) as finish:
         call.unsynced = finish(value)
-
-
-def derive(
-    store: ServerState,
-    call: Call,
-    ref: Ref,
-    target: Target,
-    make: Callable[[Operand], Operand],
-    request: Message | None = None,
-) -> TensorInfo:
-    """Store what `make` gives for one tensor as a new value. Give the `request` if it can be replayed."""
-    name = result_name(target)
-    parse_attributes(call, target)  # refuse bad ones before the work
-
-    # Take the target's write lock before reading the source, for three reasons. If the source is also the target, no
-    # other write may be lost. A client that gives up on a nameless result may delete it at once, and that delete must
-    # come after this commit. And the lock's holder may be waiting for the source's readers to finish.
-    with store.registry.write_lock((name,), None, call) as lock:
-        lock.get(name, if_version(target))
-        source, operand = read(store, call, ref)
-        started = time.perf_counter()
-        spec, buffer = make(operand)
-        if source.live and buffer is operand.buffer:
-            buffer = moves.clone(call.references, buffer)
-        value = Value(spec, buffer, None, parse_attributes(call, target))
-        if store.disk is None or not (value.attributes.persists and source.attributes.persists) or source.live:
-            commit(store, call, lock, {name: value})
-            return describe(name, value)
-
-        # The log can refer to the source only if that is still as it was read. Its writers are never waited for.
-        beside, busy = store.registry.write_lock_if_free({ref.name} - {name})
-        with beside:
-            unchanged = not busy and store.registry.peek(ref.name) is source and operand.buffer in source.buffers
-            sources = (ref.name,) if unchanged else ()
-            if request is None or not unchanged or buffer is operand.buffer:
-                _, call.unsynced = store.disk.commit(call.references, lock, {name: value}, sources)
-            else:
-                operation, seconds = LoggedOperation.of(request, name, False, operand), time.perf_counter() - started
-                with store.disk.operation(call.references, lock, operation, sources, seconds) as finish:
-                    call.unsynced = finish(value)
-    return describe(name, value)
 
 
 def lock_to_rewrite(store: ServerState, call: Call, ref: Ref, source: Ref | None = None) -> WriteLock:

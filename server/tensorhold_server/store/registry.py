@@ -107,6 +107,16 @@ class Registry:
         with self._lock:
             return self._reference(references, names, prefix)
 
+    def snapshot_part(self, references: References, name: str, diff: bool) -> Value | None:
+        """As `snapshot` of one name, but it references only the diff or only the data. The other stays writable."""
+        with self._lock:
+            if name in self._being_written:
+                self._await_writers(Scope((name,)))
+            value = self._values.get(name)
+            if value and (buffer := value.buffer(diff)):
+                references.add((buffer,))
+            return value
+
     def group_snapshot(self, references: References, names: Collection[str] = (), prefix: str | None = None) -> Group:
         """A snapshot, with the group's version at that moment."""
         with self._lock:
@@ -247,10 +257,12 @@ class WriteLock(Scope):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def release(self, *_: object) -> None:
         if self._exclusive is not None:
             self._let_readers_in()
         self._registry._write_locks.release(self)
+
+    __exit__ = release
 
     def get(self, name: str, if_version: int | None = None) -> Value | None:
         value = self._registry.peek(name)

@@ -14,7 +14,7 @@ from tensorhold._common.protocol import framing
 from tensorhold._common.sizes import round_up
 from tensorhold._common.system.libc import PAGE
 from tensorhold_server.devices.base import DeviceSlab
-from tensorhold_server.engine import moves
+from tensorhold_server.engine import moves, transfers
 from tensorhold_server.memory import Buffer, Pool, References, loans
 from tensorhold_server.user_kernels.job import Region
 from tensorhold_server.user_kernels.staging_slabs import StagingSlabs
@@ -107,7 +107,7 @@ def _fill(references: References, buffer: Buffer, contents: Buffer | None) -> No
 
 
 def _zero_from(references: References, buffer: Buffer, start: int) -> None:
-    if (host := moves.host_bytes(buffer)) is not None:
+    if (host := transfers.host_bytes(buffer)) is not None:
         host[start:] = 0
     elif start < buffer.nbytes:
         moves.clear(references, buffer, start)

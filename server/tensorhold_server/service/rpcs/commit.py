@@ -10,7 +10,7 @@ from tensorhold_server.store.registry import WriteLock, check_version, require
 from tensorhold_server.store.value import Value
 
 
-def commit(store: ServerState, call: Call, request: pb.CommitRequest) -> pb.CommitResponse:
+def commit(store: ServerState, call: Call, request: pb.CommitRequest) -> bytes:
     fields.check_batch(len(request.copies) + len(request.deletes))
     prefix = request.delete_prefix if request.HasField("delete_prefix") else None
     if prefix is not None:
@@ -38,8 +38,8 @@ def commit(store: ServerState, call: Call, request: pb.CommitRequest) -> pb.Comm
         if len(set(moved)) < len(moved):
             raise InvalidArgumentError("the commit renames one tensor twice")
         version = writes.commit(store, call, lock, {**dict.fromkeys([*doomed, *moved]), **written})
-    tensor = fields.describe(*written.popitem()) if len(written) == 1 else None
-    return pb.CommitResponse(version=version, tensor=tensor, deleted=len(doomed))
+    tensor = fields.describe(pb.CommitResponse.TENSOR_FIELD_NUMBER, *written.popitem()) if len(written) == 1 else b""
+    return pb.CommitResponse(version=version, deleted=len(doomed)).SerializeToString() + tensor
 
 
 def _copied(call: Call, lock: WriteLock, copy: pb.CommitRequest.Copy) -> Value:

@@ -6,7 +6,6 @@ This module writes into an existing tensor. `puts` makes new tensors, and `live_
 from tensorhold._common.errors import InvalidArgumentError, attempt
 from tensorhold._common.tensor.spec import Spec
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves, patches
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pool, References
@@ -31,20 +30,20 @@ def copy_from_host(store: ServerState, call: Call, request: pb.CopyFromHostReque
     with attempt("write to" if mode == "assign" else "edit", ref.name):
         seen = require(store.registry.peek(ref.name), ref.name, ref.if_version)
         if mode == "assign":
-            tensor = _assign(store, call, upload, ref, seen, request.assign)
+            value = _assign(store, call, upload, ref, seen, request.assign)
         elif mode == "merge":
-            tensor = live_edits.merge(store, call, upload, ref, request.merge.since, request.merge.digest)
+            value = live_edits.merge(store, call, upload, ref, request.merge.since, request.merge.digest)
         elif (lender := upload.lending_pool()) is None:
             raise InvalidArgumentError("an edit is made in lent memory, so it needs `lend_on`")
         else:
             edit = live_edits.edit if seen.live else _edit
-            tensor = edit(store, call, upload, ref, lender, request.edit.keep)
-    return fields.upload_response(tensor.version, tensor.SerializeToString())
+            value = edit(store, call, upload, ref, lender, request.edit.keep)
+    return pb.CopyFromHostResponse(version=value.version).SerializeToString() + fields.describe_upload(ref.name, value)
 
 
 def _assign(
     store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, seen: Value, assign: Assign
-) -> TensorInfo:
+) -> Value:
     array, references, indexed = upload.arrays[0], call.references, assign.HasField("index")
     if assign.operator and (indexed or assign.HasField("add")):
         raise InvalidArgumentError("an `operator` is for the whole tensor, and takes neither `index` nor `add`")
@@ -74,7 +73,7 @@ def _assign(
             value = _replace_elements(store, call, lock, ref, value, operand, live=live)
         else:
             value = in_place.write(store, call, lock, ref, value, assign, operand, live=live)
-    return fields.describe(ref.name, value)
+    return value
 
 
 def _replace_elements(
@@ -103,18 +102,15 @@ def _as_whole(spec: Spec, tensor: Spec) -> Spec:
     return fitting.with_dtype(spec.dtype)
 
 
-def _edit(
-    store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, lender: Pool, keep: bool
-) -> TensorInfo:
+def _edit(store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, lender: Pool, keep: bool) -> Value:
     with References(store.memory) as references:  # the old value is not held while the client works
         value = reads.current(store, references, ref)
         if keep and (old := value.buffer(ref.diff)):
             buffer = moves.clone(call.references, old, lender)
         else:
             buffer = moves.zeros(call.references, lender, value.spec.nbytes)
-    upload.fill([buffer], fields.describe(ref.name, value))
+    upload.fill([buffer], fields.describe_upload(ref.name, value))
     moves.clear_padding(call.references, edited := Operand(value.spec, buffer))
     with writes.lock_to_rewrite(store, call, ref) as lock:
         value = writes.locked_value(call.references, lock, ref._replace(if_version=value.version))
-        value = _replace_elements(store, call, lock, ref, value, edited, live=False)
-    return fields.describe(ref.name, value)
+        return _replace_elements(store, call, lock, ref, value, edited, live=False)

@@ -1,9 +1,9 @@
 """CopyToHost: a download or a view, of some tensors or of a prefix."""
 
 from functools import partial
-from typing import TypeAlias, cast
+from typing import TypeAlias
 
-from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, attempt
+from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, TensorholdError, attempt
 from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.messages import parse_dtype, parse_index_message
 from tensorhold._common.tensor.index import Selection, select
@@ -14,9 +14,11 @@ from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Allocator, Buffer, Pool, References
 from tensorhold_server.service import delivery, reads, writes
 from tensorhold_server.service.call import Call, ServerState
-from tensorhold_server.service.fields import check_batch, parse_ref
+from tensorhold_server.service.fields import check_batch, describe, parse_ref
 from tensorhold_server.store.registry import Group, check_version, require
 from tensorhold_server.store.value import Value
+
+_TENSORS = pb.CopyToHostResponse.TENSORS_FIELD_NUMBER
 
 _Found: TypeAlias = list[tuple[str, bool, Value]]  # each name, whether its diff is meant, and its value
 
@@ -30,23 +32,17 @@ def copy_to_host(store: ServerState, call: Call, request: pb.CopyToHostRequest) 
     parts = [pb.CopyToHostResponse(version=version).SerializeToString()] if version else []
     if lending and not _is_only_zeros(found, request.view):
         return _views(call, parts, found, request.view)
-    converts = bool(form and form != "view") or bool(request.dtype)
     items: list[delivery.Item] = []
-    computed = None
-    for name, diff, value in found:
-        spec, item = value.spec, value.buffer(diff)
-        if item is None or converts or (spec.layout and spec.layout.split and not form):
-            with attempt("read", name):
-                spec, result = _converted(call.references, value, item, request)
-            items.append(result)
-            computed = name
-        else:
+    name = ""
+    try:
+        for name, diff, value in found:
+            spec, item = _in_form(call.references, value, value.buffer(diff), request, form)
             items.append(item)
-        parts.append(reads.tensor_head(name, value) + reads.array_head(spec))
-    if computed is None:
-        return delivery.deliver(call, _paged(parts), cast(list[Buffer], items))
-    with attempt("read", computed):
-        return delivery.compute_and_deliver(call, _paged(parts), items)
+            parts.append(describe(_TENSORS, name, value) + reads.array_head(spec))
+        return delivery.deliver(call, _paged(parts), items)
+    except TensorholdError:
+        with attempt("read", name):
+            raise
 
 
 def _views(call: Call, parts: list[bytes], found: _Found, view: pb.CopyToHostRequest.View) -> wire.Stream:
@@ -62,7 +58,7 @@ def _views(call: Call, parts: list[bytes], found: _Found, view: pb.CopyToHostReq
                 buffer = _viewed(call.references, value, diff, homes[buffer.pool])
         if value.live:
             live.add(buffer)
-        parts.append(reads.tensor_head(name, value) + reads.array_head(value.spec))
+        parts.append(describe(_TENSORS, name, value) + reads.array_head(value.spec))
         buffers.append(buffer)
     return delivery.lend(call, _paged(parts), buffers, live)
 
@@ -109,25 +105,26 @@ def _newer(store: ServerState, call: Call, names: list[str], prefix: str | None,
         return group
 
 
-def _converted(
-    references: References, value: Value, buffer: Buffer | None, request: pb.CopyToHostRequest
+def _in_form(
+    references: References, value: Value, buffer: Buffer | None, request: pb.CopyToHostRequest, form: str | None
 ) -> tuple[Spec, delivery.Item]:
-    """The form that the request asks for, of one of the value's buffers. None is an unwritten diff."""
-    spec = value.spec
-    dtype = parse_dtype(request.dtype, 1) if request.dtype else spec.dtype
-    numbers.check_cast(spec.dtype, dtype)
-    if buffer is None and dtype != spec.dtype and spec.dtype.name == "float8_e8m0fnu":  # its bytes of zero are not 0
-        buffer = reads.operand_of(references, value, True).buffer
-    if request.HasField("index"):
-        picked = select(spec.shape, parse_index_message(request.index, spec))
+    """One of the value's buffers in the `form` and dtype that the request asks for. None is an unwritten diff."""
+    spec = wanted = value.spec
+    if request.dtype:
+        wanted = spec.with_dtype(parse_dtype(request.dtype, 1))
+        numbers.check_cast(spec.dtype, wanted.dtype)
+        if buffer is None and wanted != spec and spec.dtype.name == "float8_e8m0fnu":  # its zero byte does not mean 0
+            buffer = reads.operand_of(references, value, True).buffer
+    if form == "index":
+        picked, dtype = select(spec.shape, parse_index_message(request.index, spec)), wanted.dtype
         wanted = make_spec(dtype, picked.shape)
         if buffer is not None:
             as_it_is = dtype == spec.dtype and _is_all_in_order(picked, spec)
             return wanted, buffer if as_it_is else results.Gathered(Operand(spec, buffer), picked, dtype)
-    elif request.HasField("view"):
-        wanted = spec
-    else:
-        wanted = (spec.with_layout(request.layout) if request.layout else spec.logical()).with_dtype(dtype)
+    elif request.layout:
+        wanted = wanted.with_layout(request.layout)
+    elif form != "view" and spec.layout and spec.layout.split:
+        wanted = wanted.logical()
     if buffer is None:
         return wanted, results.Filled(references.memory.host, (wanted,))
     return wanted, buffer if wanted == spec else results.Reordered(Operand(spec, buffer), wanted)

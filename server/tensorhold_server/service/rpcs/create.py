@@ -9,13 +9,9 @@ from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.store.value import Value
 
 
-def create(store: ServerState, call: Call, request: pb.CreateRequest) -> pb.CreateResponse:
+def create(store: ServerState, call: Call, request: pb.CreateRequest) -> bytes:
     with attempt("create", request.name):
-        name, spec, pool = (
-            check_name(request.name),
-            parse_spec(request.spec),
-            store.memory.pool(request.device),
-        )
+        name, spec, pool = check_name(request.name), parse_spec(request.spec), store.memory.pool(request.device)
         fields.parse_attributes(call, request)  # refuse bad ones before the work
         with store.registry.write_lock((name,), None, call) as lock:
             value = lock.get(name)
@@ -30,4 +26,4 @@ def create(store: ServerState, call: Call, request: pb.CreateRequest) -> pb.Crea
                 raise AlreadyExistsError(f"it exists as {found}, which is not what was asked for")
             elif value.attributes.persists:
                 writes.commit(store, call, lock, {})  # whoever made it may still be waiting for the disk
-    return pb.CreateResponse(tensor=fields.describe(name, value))
+    return fields.describe(pb.CreateResponse.TENSOR_FIELD_NUMBER, name, value)

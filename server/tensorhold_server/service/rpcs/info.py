@@ -9,7 +9,7 @@ from tensorhold_server.store.watches import LOG_COMMITS
 _COLLECTED_FOR_INFO = 256  # loans
 
 
-def info(store: ServerState, call: Call, request: pb.InfoRequest) -> pb.InfoResponse:
+def info(store: ServerState, call: Call, request: pb.InfoRequest) -> bytes:
     store.memory.collect_loans(_COLLECTED_FOR_INFO)
     stated = {name.lower(): value for name, value in vars(limits).items() if name.isupper()}
     return pb.InfoResponse(
@@ -29,4 +29,4 @@ def info(store: ServerState, call: Call, request: pb.InfoRequest) -> pb.InfoResp
         socket=store.socket,
         data_dir=str(store.settings.data_dir or ""),
         allow_kernels=store.settings.allow_kernels,
-    )
+    ).SerializeToString()

@@ -68,7 +68,7 @@ class _Arguments:
         return self.parts.setdefault(part, len(self.parts))
 
 
-def launch(store: ServerState, call: Call, request: pb.LaunchRequest) -> pb.LaunchResponse:
+def launch(store: ServerState, call: Call, request: pb.LaunchRequest) -> bytes:
     kernel, only_compile = request.kernel, not request.global_size and not request.arguments
     with attempt("compile" if only_compile else "launch", kernel.name):
         if store.workers is None:
@@ -78,7 +78,8 @@ def launch(store: ServerState, call: Call, request: pb.LaunchRequest) -> pb.Laun
             )
         launches.check_kernel(kernel)
         if only_compile:
-            return pb.LaunchResponse(lists=_compile(store, call, kernel, _likely_pool(store.memory, kernel)).lists)
+            outcome = _compile(store, call, kernel, _likely_pool(store.memory, kernel))
+            return pb.LaunchResponse(lists=outcome.lists).SerializeToString()
         launches.check_range(request)
         arguments = _Arguments(request)
         with store.registry.write_lock({part.name for part in arguments.parts if part.written}, None, call) as lock:
@@ -91,8 +92,8 @@ def launch(store: ServerState, call: Call, request: pb.LaunchRequest) -> pb.Laun
                 changes = _successors(call.references, values, results)
                 writes.commit(store, call, lock, changes)
                 values |= changes
-    tensors = first_page(values)
-    return pb.LaunchResponse(tensors=tensors, elapsed_seconds=outcome.elapsed, lists=outcome.lists)
+    tensors = b"".join(first_page(pb.LaunchResponse.TENSORS_FIELD_NUMBER, values))
+    return tensors + pb.LaunchResponse(elapsed_seconds=outcome.elapsed, lists=outcome.lists).SerializeToString()
 
 
 def _likely_pool(memory: Allocator, kernel: pb.Kernel) -> Pool:

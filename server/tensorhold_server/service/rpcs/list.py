@@ -8,9 +8,10 @@ from tensorhold_server.store.registry import ONE_NAME, require
 from tensorhold_server.store.value import Value
 
 _PAGE_TENSORS = 2000
+_TENSORS = pb.ListResponse.TENSORS_FIELD_NUMBER
 
 
-def list_tensors(store: ServerState, call: Call, request: pb.ListRequest) -> pb.ListResponse:
+def list_tensors(store: ServerState, call: Call, request: pb.ListRequest) -> bytes:
     if request.HasField("tensor"):
         ref = fields.parse_ref(request.tensor)
 
@@ -25,7 +26,8 @@ def list_tensors(store: ServerState, call: Call, request: pb.ListRequest) -> pb.
                 value: Value | None = reads.wait_for(store, call, [ref.name], request.wait, newer)
         else:
             value = store.registry.peek(ref.name)
-        return pb.ListResponse(tensors=[fields.describe(ref.name, require(value, ref.name, ref.if_version))])
+        return fields.describe(_TENSORS, ref.name, require(value, ref.name, ref.if_version))
     found = store.registry.page(request.prefix, request.page_token, _PAGE_TENSORS + 1).values
-    page = fields.first_page(found)[:_PAGE_TENSORS]
-    return pb.ListResponse(tensors=page, next_page_token=page[-1].name if len(page) < len(found) else "")
+    page = fields.first_page(_TENSORS, found)[:_PAGE_TENSORS]
+    last_name = list(found)[len(page) - 1] if len(page) < len(found) else ""
+    return b"".join(page) + pb.ListResponse(next_page_token=last_name).SerializeToString()

@@ -4,7 +4,8 @@ from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.service.call import Call, ServerState
 
 
-def renew(store: ServerState, call: Call, request: pb.RenewRequest) -> pb.RenewResponse:
+def renew(store: ServerState, call: Call, request: pb.RenewRequest) -> bytes:
     if request.release:
         store.lifetimes.release(request.owner)
-    return pb.RenewResponse(held=store.lifetimes.renew(request.owner), lease_seconds=store.lifetimes.lease_seconds)
+    held = store.lifetimes.renew(request.owner)
+    return pb.RenewResponse(held=held, lease_seconds=store.lifetimes.lease_seconds).SerializeToString()

@@ -9,7 +9,7 @@ from tensorhold_server.service.fields import describe, parse_ref
 _ACTIONS = {"add": "add to", "fill": "fill", "scale": "scale"}
 
 
-def update(store: ServerState, call: Call, request: pb.UpdateRequest) -> pb.UpdateResponse:
+def update(store: ServerState, call: Call, request: pb.UpdateRequest) -> bytes:
     ref, op, references = parse_ref(request.tensor), request.WhichOneof("op") or "", call.references
     source = None
     if op in ("add", "arithmetic") and (message := getattr(request, op)).HasField("tensor"):
@@ -21,4 +21,4 @@ def update(store: ServerState, call: Call, request: pb.UpdateRequest) -> pb.Upda
             other = writes.locked_value(references, lock, source)
             operand, live = reads.operand_of(references, other, source.diff), other.live
         value = in_place.write(store, call, lock, ref, value, request, operand, live=live)
-    return pb.UpdateResponse(tensor=describe(ref.name, value))
+    return describe(pb.UpdateResponse.TENSOR_FIELD_NUMBER, ref.name, value)
