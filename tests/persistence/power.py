@@ -6,6 +6,7 @@ name may have reached the disk in any state that it has been in, whatever became
 
 import itertools
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 _SECTOR = 512
@@ -62,13 +63,12 @@ class Disk:
 
     def look(self):
         found = {}
-        for entry in os.scandir(self._folder):
-            if entry.inode() not in self._numbers:
-                self._track(entry.name, number := next(_file_numbers))
+        for name, (inode, content) in self._read().items():
+            if inode not in self._numbers:
+                self._track(name, number := next(_file_numbers))
                 self._files[number] = (b"",)
-            found[entry.name] = number = self._numbers[entry.inode()]
-            with open(entry, "rb", 0) as file:
-                self._files[number] = _extended(self._files[number], file.read())
+            found[name] = number = self._numbers[inode]
+            self._files[number] = _extended(self._files[number], content)
         for name in self._names | found:
             self._names[name] = _extended(self._names.get(name, (None,)), found.get(name))
         needed = set(itertools.chain.from_iterable(self._names.values()))
@@ -86,6 +86,21 @@ class Disk:
         """Linux may then drop the file's dirty pages, and let later syncs succeed without them."""
         self.look()
         self._failed.add(self._names.get(name, (None,))[-1])
+
+    def _read(self):
+        """Each file's inode and content. It starts again if another thread renames or deletes one meanwhile."""
+        while True:
+            inodes = self._inodes()
+            with suppress(FileNotFoundError):
+                files = {}
+                for name, inode in inodes.items():
+                    with open(f"{self._folder}/{name}", "rb", 0) as file:
+                        files[name] = inode, file.read()
+                if inodes == self._inodes():
+                    return files
+
+    def _inodes(self):
+        return {entry.name: entry.inode() for entry in os.scandir(self._folder)}
 
     def _track(self, name, number):
         self._open.append(open(self._folder / name, "rb", 0))  # noqa: SIM115

@@ -37,7 +37,7 @@ class Rehearsal:
         self.states, self.oldest, self.instants = [{}], 0, []
         self.seen, self.before_operation = Counter(), lambda operation: None
         self.folder, self._image, self._sync, self._forgotten = tmp_path / "data", tmp_path / "image", sync, forgotten
-        self._device, self._lock, self._tried = None, threading.Lock(), set()
+        self._device, self._lock, self._tried = None, threading.RLock(), set()
         for name in ("fsync", "fdatasync"):  # only the model's idea of a sync matters
             monkeypatch.setattr(os, name, lambda fd: None)
         intercept(self.folder, self._before, monkeypatch.setattr)
@@ -88,8 +88,9 @@ class Rehearsal:
         self._note("return")
 
     def _note(self, operation):
-        self.seen[operation] += 1
-        self.instants.append(Instant(operation, self._device.look(), self.oldest, len(self.states) - 1))
+        with self._lock:  # a checkpoint may be under way on another thread
+            self.seen[operation] += 1
+            self.instants.append(Instant(operation, self._device.look(), self.oldest, len(self.states) - 1))
 
     def _before(self, operation, file):
         if self._device is None:
