@@ -14,10 +14,10 @@ class FreeRanges:
     def take(self, size: int, alignment: int = 1) -> int | None:
         """The start of a range of that size, if any is free. It is a multiple of `alignment`."""
         by_size = self._by_size
-        place = bisect_left(by_size, (size, 0))
-        if place < len(by_size) and -by_size[place][1] % alignment > by_size[place][0] - size:
+        place, count = bisect_left(by_size, (size, 0)), len(by_size)
+        if place < count and -by_size[place][1] % alignment > by_size[place][0] - size:
             place = bisect_left(by_size, (size + alignment - 1, 0))
-        if place == len(by_size):
+        if place == count:
             return None
         start = by_size.pop(place)[1]
         end = self._end_of.pop(start)

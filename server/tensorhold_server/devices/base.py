@@ -28,7 +28,11 @@ class DeviceSlab:
     file: int | None = None
     file_offset: int = 0
     id: bytes = field(default_factory=partial(os.urandom, 16))  # tells a borrower that it has mapped this one already
-    unlock: Callable[[], None] | None = None  # of host memory that a GPU has locked; to be called before it is freed
+    unlock: Callable[[], None] | None = None  # if a GPU has page-locked this host memory; call it before freeing
+    view: memoryview | None = field(init=False)  # of `host`. Slicing it costs a fraction of what slicing an array does
+
+    def __post_init__(self) -> None:
+        self.view = None if self.host is None else self.host.data
 
     @property
     def discards(self) -> bool:

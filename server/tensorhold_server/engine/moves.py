@@ -140,7 +140,7 @@ def reorder(
 ) -> Operand:
     """As `plan_reorder`, onto any device. Where nothing would change, it is the same buffer."""
     pool = pool or src.buffer.pool
-    if spec == src.spec and affine is None and (order is None or list(order) == sorted(order)):
+    if (spec is src.spec or spec == src.spec) and affine is None and (order is None or list(order) == sorted(order)):
         return moved(references, src, pool, temporary=temporary)
     # The smaller form crosses the bus. Of two the same size, a GPU does the work.
     if (src.spec.nbytes, src.buffer.pool is not references.memory.host) <= (spec.nbytes, False):

@@ -13,6 +13,7 @@ from tensorhold_server.devices.base import Device, Span
 from tensorhold_server.memory import Buffer
 
 CHUNK_BYTES = 8 << 20  # enough to hide the cost of starting a copy to or from a GPU
+_SMALL_BYTES = 128 << 10  # less than this is copied sooner than the GIL could be released and taken back
 _CACHED_BYTES = 1 << 20  # a chunk this small is still in the CPU's cache when its writer checksums it
 
 
@@ -32,8 +33,8 @@ def page_aligned(nbytes: int) -> Array:
 
 def read_chunks(buffer: Buffer, chunk_bytes: int = CHUNK_BYTES) -> Iterable[memoryview]:
     """The buffer's bytes in order. `chunk_bytes` bounds only the chunks that have to be copied."""
-    if (host := buffer.slab.host) is not None:
-        return (host.data[buffer.offset : buffer.offset + buffer.nbytes],)
+    if (view := buffer.slab.view) is not None:
+        return (view[buffer.offset : buffer.offset + buffer.nbytes],)
     return copied_chunks(buffer.device, buffer, chunk_bytes)
 
 
@@ -57,4 +58,8 @@ def write_chunks(buffer: Buffer) -> Iterator[memoryview]:
 
 
 def write_bytes(buffer: Buffer, start: int, data: bytes | memoryview) -> None:
-    buffer.pool.device.write(buffer, start, np.frombuffer(data, np.uint8))
+    if (view := buffer.slab.view) is not None and (nbytes := len(data)) < _SMALL_BYTES:
+        start += buffer.offset
+        view[start : start + nbytes] = data
+    else:
+        buffer.device.write(buffer, start, np.frombuffer(data, np.uint8))

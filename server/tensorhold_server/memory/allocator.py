@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from tensorhold._common.errors import InvalidArgumentError, OutOfMemoryError
@@ -46,7 +47,7 @@ class Requester(Protocol):
 class Allocator(ReferenceCounts):
     def __init__(self, devices: Sequence[Device], limit: int | None = None) -> None:
         self._trimmer = Alarm("slab trimmer", self._return_unused)
-        super().__init__(on_free=lambda: self._trimmer.within(IDLE_SECONDS))
+        super().__init__(on_free=partial(self._trimmer.within, IDLE_SECONDS))
         self.pools = {device.name: Pool(device, limit or device.capacity) for device in devices}
         self.default, self.host = self.pools[devices[0].name], self.pools["cpu"]
         self._reserves = {pool: Reserve(pool, self._lock) for pool in self.pools.values()}
@@ -81,15 +82,17 @@ class Allocator(ReferenceCounts):
         try:
             while True:
                 with self._lock:
-                    while len(buffers) < len(sizes) and (buffer := pool.slabs.take(sizes[len(buffers)])):
+                    for nbytes in sizes[len(buffers) :]:
+                        if not (buffer := pool.slabs.take(nbytes)):
+                            break
                         buffer.temporary = temporary
                         buffers.append(buffer)
-                    if len(buffers) == len(sizes):
+                    else:
                         if scratch:
                             pool.scratch_on_order -= total
                             pool.leaving.update(buffers)
                         return buffers
-                buffers.append(self._in_new_slab(pool, sizes[len(buffers)], work, buffers))
+                buffers.append(self._in_new_slab(pool, nbytes, work, buffers))
                 buffers[-1].temporary = temporary
         except BaseException:
             with self._lock:
@@ -116,7 +119,7 @@ class Allocator(ReferenceCounts):
 
         Buffers that are admitted count in full from then on. It never waits.
         """
-        temporary = {buffer for buffer in gained if buffer.temporary}
+        temporary = [buffer for buffer in gained if buffer.temporary]
         if not temporary and (name_bytes <= 0 or not self.host.name_charge(name_bytes)):
             return
         if self._admit(temporary, name_bytes):
@@ -139,7 +142,7 @@ class Allocator(ReferenceCounts):
         """Returns why not, if not."""
         with self._lock:
             for pool in self.pools.values():
-                own = total_bytes(buffer for buffer in temporary if buffer.pool is pool)
+                own = total_bytes({buffer for buffer in temporary if buffer.pool is pool})
                 names = max(pool.name_charge(name_bytes) - pool.name_charge(0), 0) if pool is self.host else 0
                 if own + names and pool.used - pool.temporary + own + names > pool.limit:
                     shortage = pool.shortage(own + names, own)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tensorhold_server.memory import References
 from tensorhold_server.persistence import live_files
-from tensorhold_server.persistence.commits import CommitLog, LoggedOperation
+from tensorhold_server.persistence.commits import CommitLog
 from tensorhold_server.persistence.directory import Directory
-from tensorhold_server.persistence.entries import EntryBuilder
+from tensorhold_server.persistence.entries import EntryBuilder, LoggedOperation
 from tensorhold_server.persistence.high_water_mark import HighWaterMark, read_high_water_mark
 from tensorhold_server.persistence.live_files import is_mapped
 from tensorhold_server.persistence.log import Entry, LogWriter, Tail, create_log

@@ -10,7 +10,7 @@ from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.file_index import Block, DataFile, FileIndex
 from tensorhold_server.persistence.pacing import paced
 from tensorhold_server.persistence.packing import Packer
-from tensorhold_server.persistence.records import PARTS, record_fields, record_weight
+from tensorhold_server.persistence.records import PARTS, record_json, record_weight
 from tensorhold_server.persistence.store_snapshot import Kept, StoreSnapshot
 
 
@@ -67,8 +67,8 @@ class CheckpointPlan:
             if block.file.alone:
                 self.origins[buffer] = block
             blocks.append(block)
-        fields = record_fields(value, [block.place for block in blocks])
-        self._index.add(name, value, self.packer.add_record(name, fields, record_weight(name, value)), blocks)
+        record = record_json(value, [f"[{block.place.json_items()}]" for block in blocks])
+        self._index.add(name, value, self.packer.add_record(name, record, record_weight(name, value)), blocks)
 
 
 def is_lost(directory: Directory, file: DataFile) -> bool:

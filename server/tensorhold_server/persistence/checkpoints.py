@@ -44,8 +44,8 @@ class Checkpoints:
         self._alarm.within(INTERVAL_SECONDS)
 
     def consider(self) -> None:
-        """After a commit."""
-        if self._dirty.gain > max(LEAST_GAIN, self._dirty.cost):
+        """Called after each commit. It starts a checkpoint early if that would gain much more than usual."""
+        if (gain := self._dirty.gain) > LEAST_GAIN and gain > self._dirty.cost:
             self._alarm.by(self._not_before)
 
     def make_room(self) -> None:

@@ -8,22 +8,19 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import NamedTuple
-
-from google.protobuf.message import Message
+from typing import Concatenate, ParamSpec
 
 from tensorhold._common.errors import FailedPreconditionError, TensorholdError, UnavailableError, quote
-from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, References
 from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.checkpoints import Checkpoints
 from tensorhold_server.persistence.directory import RESERVE_BYTES, Directory, is_full
 from tensorhold_server.persistence.dirty import DirtySet
-from tensorhold_server.persistence.entries import EntryBuilder
-from tensorhold_server.persistence.file_index import ALONE_BYTES, FileIndex
+from tensorhold_server.persistence.entries import EntryBuilder, LoggedOperation, SavedAs
+from tensorhold_server.persistence.file_index import FileIndex
 from tensorhold_server.persistence.log import Entry, LogWriter
 from tensorhold_server.persistence.log_format import Kind, make_record
 from tensorhold_server.persistence.records import PARTS, to_json
@@ -36,20 +33,10 @@ _MOST_BACKLOG = 32 << 20  # bytes of records; past that, writers wait after all
 # A checkpoint's gain is in bytes, so a second that it saves a restart counts as this many.
 _BYTES_A_SECOND = 128 << 20
 _REPLAY_BYTES = 8 << 10  # what replaying any record counts as
+_ZEROED_A_SECOND = 4 << 30  # bytes, by a restart
 
 
-class LoggedOperation(NamedTuple):
-    """A request that gives the same bits when it is run again, on the value that its name had and on its operand."""
-
-    method: str  # the name of the request's type
-    request: bytes
-    name: str
-    diff: bool = False
-    operand: Operand | None = None
-
-    @classmethod
-    def of(cls, request: Message, name: str, diff: bool = False, operand: Operand | None = None) -> "LoggedOperation":
-        return cls(request.DESCRIPTOR.name, request.SerializeToString(), name, diff, operand)
+_Arguments = ParamSpec("_Arguments")
 
 
 class CommitLog:
@@ -87,29 +74,38 @@ class CommitLog:
 
         Returns the store's version, and what to wait for.
         """
-        saved: dict[str, Value | None] = {}
+        saved: dict[str, Value | None] = {}  # the changes that a restart must know of
+        replaced: list[Value] = []
+        shared: list[Buffer] = []  # the buffers of those new values that share memory with an existing name
         for name, value in changes.items():
+            if (old := self._registry.peek(name)) and old.attributes.persists:
+                replaced.append(old)
+                saved[name] = None
             if value and value.attributes.persists:
                 saved[name] = value
-            elif (old := self._registry.peek(name)) and old.attributes.persists:
-                saved[name] = None
+                if value.data.names or (value.diff and value.diff.names):
+                    shared += value.buffers
         if not saved:
             return lock.commit(changes), None if changes else self.latest()
-        beside = self._lock_other_holders(saved, changes, sources)
-
-        def build(builder: EntryBuilder) -> None:
-            builder.share(self._holders(changes, sources, beside.names if beside else ()))
-            records = {name: value and builder.fields(name, value, zeros) for name, value in saved.items()}
-            builder.entry.deletes = not any(saved.values())
-            builder.entry.urgent = builder.entry.deletes or lock.confirmed  # or bytes may have changed in place
-            builder.finish(Kind.VALUES, {"tensors": records})
-
-        with beside or nullcontext(), self._prepare(references, build, saved) as builder:
-            for value in filter(None, saved.values()):
-                if value.live:
+        others = builder = None
+        try:
+            saved_as: SavedAs = {}
+            if shared:
+                others = self._lock_other_holders(shared, changes, sources)
+                saved_as = self._saved_as(changes, sources, others.names)
+            # A confirmed write may have changed bytes in place, so a nearly full disk must not refuse it now.
+            urgent = lock.confirmed
+            builder = self._prepare(references, replaced, EntryBuilder.add_values, saved, saved_as, zeros, urgent)
+            for value in saved.values():
+                if value and value.live:
                     self._use_live_files(builder, value)
-            work = sum(buffer.nbytes for buffer in zeros) / (4 << 30)
-            return lock.commit(changes, partial(self._append, builder, work, ())), builder.entry
+            seconds = builder.zeroed_bytes / _ZEROED_A_SECOND
+            return lock.commit(changes, partial(self._append, builder, seconds, ())), builder.entry
+        finally:
+            if builder and not builder.entry.version:
+                builder.discard()
+            if others:
+                others.release()
 
     @contextmanager
     def operation(
@@ -124,30 +120,28 @@ class CommitLog:
 
         The operand may be a buffer of the locked `sources`. `seconds` is how long it has taken so far.
         """
-        method, request, name, diff, operand = operation
+        _, _, name, diff, operand = operation
         old = self._registry.peek(name)
+        saved_as = self._saved_as((name,), sources) if operand and operand.buffer.names else {}
+        builder = self._prepare(references, (old,) if old else (), EntryBuilder.add_operation, operation, saved_as)
+        started = time.perf_counter() - seconds
 
-        def build(builder: EntryBuilder) -> None:
-            builder.share(self._holders((name,), sources))
-            fields = operand and builder.fields(name, Value(*operand))
-            head = {"name": name, "diff": diff, "method": method, "request": len(request), "operand": fields}
-            builder.finish(Kind.REQUEST, head, request)
-            builder.origins.clear()  # no name takes the operand's file
+        def commit(value: Value) -> Entry:
+            read = {*(old.buffers if old else ())} - {value.buffer(diff)} | {*([operand.buffer] if operand else ())}
+            lock.commit({name: value}, partial(self._append, builder, time.perf_counter() - started, read))
+            return builder.entry
 
-        with self._prepare(references, build, (name,)) as builder, self._dirty.writing_in_place(name):
-            started = time.perf_counter() - seconds
-
-            def commit(value: Value) -> Entry:
-                read = {*(old.buffers if old else ())} - {value.buffer(diff)} | {*([operand.buffer] if operand else ())}
-                lock.commit({name: value}, partial(self._append, builder, time.perf_counter() - started, read))
-                return builder.entry
-
-            yield commit
+        try:
+            with self._dirty.writing_in_place(name):
+                yield commit
+        finally:
+            if not builder.entry.version:
+                builder.discard()
 
     def check_room(self, references: References, buffers: Collection[Buffer]) -> None:
         """Refuse now a write that is to change these live buffers in place, and only then be logged by `commit`."""
         nbytes = sum(buffer.nbytes for buffer in buffers if not live_files.is_mapped(buffer))
-        self._prepare(references, lambda _: self._directory.check_free(nbytes), ()).discard()
+        self._prepare(references, (), lambda _: self._directory.check_free(nbytes)).discard()
 
     def latest(self) -> Entry:
         """What to wait for when a write finds its work done already, perhaps by a commit that is not yet synced."""
@@ -170,34 +164,44 @@ class CommitLog:
         self.checkpoints.save_live_tensors()
         return version
 
-    def _lock_other_holders(self, saved: Changes, *locked: Collection[str]) -> WriteLock | None:
-        """A copy of an unsaved value may share its memory with a saved name. If the log wrote those bytes again, a
-        restart would hold them twice, and might not fit in the quota. Writers of such names are never waited for.
-        """
-        names = {each.saved_as for value in saved.values() if value for each in value.buffers if each.names > 1}
-        if names and (names := names.difference(("",), *locked)):
-            return self._registry.write_lock_if_free(names)[0]
-        return None
+    def _lock_other_holders(self, shared: Iterable[Buffer], *locked: Collection[str]) -> WriteLock:
+        """Lock the saved names that may hold these buffers too, so that the log can refer to them.
 
-    def _holders(self, *locked: Iterable[str]) -> Iterator[tuple[Buffer, tuple[str, str]]]:
-        """The buffers that a restart could take from these names, each with its name and part."""
+        A copy of an unsaved value may share its memory with a saved name. If the log wrote those bytes again, a restart
+        would hold them twice, and might not fit in the quota. A name that another write has locked is left out.
+        """
+        names = {buffer.saved_as for buffer in shared if buffer.names > 1}
+        return self._registry.write_lock_if_free(names.difference(("",), *locked))[0]
+
+    def _saved_as(self, *locked: Iterable[str]) -> SavedAs:
+        """The buffers that a restart could take from these names."""
+        found = {}
         for name in itertools.chain(*locked):
             if (value := self._registry.peek(name)) and value.attributes.persists:
                 for part, buffer in zip(PARTS, value.buffers, strict=False):
-                    # A live buffer may have been written in place just now.
+                    # If a live buffer has been written in place since its last commit, the log lacks its bytes.
                     if not value.live or live_files.is_mapped(buffer) or buffer.stamp in self._dirty.live[name]:
-                        yield buffer, (name, part)
+                        found[buffer] = name, part
+        return found
 
     def _prepare(
-        self, references: References, build: Callable[[EntryBuilder], object], names: Collection[str]
+        self,
+        references: References,
+        replaced: Collection[Value],
+        build: Callable[Concatenate[EntryBuilder, _Arguments], None],
+        *arguments: _Arguments.args,
+        **options: _Arguments.kwargs,
     ) -> EntryBuilder:
-        """An entry whose files are written and whose room is reserved. Use it in a `with`."""
+        """Build an entry, write its files and reserve its room. If the disk is full, free what can go and try again.
+
+        The caller must discard the builder unless it commits.
+        """
         snapshots, made_room = self._dirty.snapshots if self._background else None, False
         while True:
             builder = EntryBuilder(self._directory, self._index, self.log, references, snapshots)
             try:
-                build(builder)
-                builder.reserve(self._freeing_bytes(names))
+                build(builder, *arguments, **options)
+                builder.reserve(replaced)
                 return builder
             except BaseException as error:
                 builder.discard()
@@ -208,13 +212,8 @@ class CommitLog:
             self._make_room()
             made_room = True
 
-    def _freeing_bytes(self, names: Collection[str]) -> int:
-        """The most that the record of the files freed by replacing these names can take."""
-        values = filter(None, map(self._registry.peek, names))
-        return sum([128 for value in values if value.live or value.spec.nbytes >= ALONE_BYTES])
-
     def _use_live_files(self, builder: EntryBuilder, value: Value) -> None:
-        """Sync those that it has, which a write may just have changed, and give it those that it is to have."""
+        """Sync the live files that the value has, which this write may have changed, and give it its new ones."""
         for buffer in () if self._background else filter(live_files.is_mapped, value.buffers):
             try:
                 live_files.sync(buffer)
@@ -223,14 +222,23 @@ class CommitLog:
         builder.use_live_files(value)
 
     def _append(
-        self, builder: EntryBuilder, seconds: float, read: Collection[Buffer], version: int, changes: Changes
+        self,
+        builder: EntryBuilder,
+        seconds: float,
+        read: Collection[Buffer],
+        version: int,
+        changes: Changes,
+        replaced: Mapping[str, Value],
     ) -> None:
-        """Under the registry's lock, once nothing can refuse the commit."""
+        """Queue the entry. It runs under the registry's lock, once nothing can refuse the commit.
+
+        A replay of the entry would take about `seconds`, and would need the buffers that its operation has `read`.
+        """
         entry, dirty = builder.entry, self._dirty
         with dirty.lock:
             if read:
                 dirty.origins.note_reads(read, version)
-            freed = dirty.note(changes)
+            freed = dirty.note(changes, replaced)
             dirty.gain += entry.reserved + _REPLAY_BYTES * len(changes) + int(seconds * _BYTES_A_SECOND)
             if builder.files:
                 dirty.origins.blocks.update(builder.origins)

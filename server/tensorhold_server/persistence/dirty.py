@@ -1,7 +1,7 @@
 """What has changed since the last checkpoint, and what the next would cost and save."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from tensorhold._common.errors import FailedPreconditionError
@@ -40,21 +40,19 @@ class DirtySet:
     def __len__(self) -> int:
         return len(self._costs)
 
-    def note(self, changes: Changes) -> list[DataFile]:
-        """Call it under the lock, just before a commit takes effect. Returns the files that it makes needless."""
+    def note(self, changes: Changes, replaced: Mapping[str, Value]) -> list[DataFile]:
+        """Call it under `lock`, just before a commit takes effect. Returns the files that the commit makes needless."""
         lost: list[Buffer] = []
-        gained: list[Buffer] = []
         for name, value in changes.items():
-            old = self._registry.peek(name)
-            lost += old.buffers if old else ()
-            gained += value.buffers if value else ()
+            if old := replaced.get(name):
+                lost += old.buffers
             if self._store_snapshot:
                 self._store_snapshot.keep(name, old)
             if value and value.attributes.persists:
                 self._mark(name, old, value)
             elif old and old.attributes.persists:
                 self._mark(name, old, None)
-        freed, later = self.origins.release(lost, gained)
+        freed, later = self.origins.release(lost, changes)
         self.gain += later
         return freed
 
@@ -128,7 +126,8 @@ class DirtySet:
         if value:
             cost = record_weight(name, value)
             for buffer in value.buffers:
-                cost += 0 if buffer.stamp in self._index.blocks or is_mapped(buffer) else buffer.nbytes
+                if buffer.stamp not in self._index.blocks and not (value.live and is_mapped(buffer)):
+                    cost += buffer.nbytes
         if old and name not in self._costs:  # its record, and its arrays if they are small, lie in a shared file
             self.gain += sum(buffer.nbytes for buffer in old.buffers if buffer.nbytes < ALONE_BYTES)
         self.cost += cost - self._costs.get(name, 0)

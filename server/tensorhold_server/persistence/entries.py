@@ -1,11 +1,15 @@
 """What a commit puts in the log: its names' records, and where a restart finds each buffer's bytes."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
-from typing import NamedTuple, Self
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
+from google.protobuf.message import Message
+
+from tensorhold._common.protocol.wire import Bytes
 from tensorhold._common.tensor.spec import Spec
+from tensorhold_server.engine.moves import Operand
 from tensorhold_server.engine.transfers import copied_chunks, read_chunks
 from tensorhold_server.memory import Buffer, References
 from tensorhold_server.persistence import live_files
@@ -15,25 +19,41 @@ from tensorhold_server.persistence.file_index import ALONE_BYTES, Block, DataFil
 from tensorhold_server.persistence.log import Entry, LogWriter
 from tensorhold_server.persistence.log_format import Kind, LogRecord, make_record
 from tensorhold_server.persistence.packing import NewArray, NewFile, Packer
-from tensorhold_server.persistence.records import PARTS, record_fields, to_json
+from tensorhold_server.persistence.records import PARTS, ArrayPlace, json_string, record_json, to_json
 from tensorhold_server.persistence.writing import create_file, header_of, write_file
+from tensorhold_server.store.registry import Changes
 from tensorhold_server.store.value import Value
 
-_FILE_RECORD_BYTES = 256  # at most
+_FILE_RECORD_BYTES = 256  # the most that the record of one new file takes
+_FREED_BYTES = 128  # the most that one replaced value adds to the record of freed files
+
+SavedAs: TypeAlias = Mapping[Buffer, tuple[str, str]]
+"""Buffers that are saved already, each with a name that holds it and its part there, "data" or "diff"."""
 
 
-class _New(NamedTuple):
-    """A buffer whose bytes must be written."""
+class LoggedOperation(NamedTuple):
+    """A request that gives the same bits when it is run again, on the value that its name had and on its operand."""
 
-    buffer: Buffer
-    key: str
-    value: Value
-    source: list[object]
+    method: str  # the name of the request's type
+    request: bytes
+    name: str
+    diff: bool = False
+    operand: Operand | None = None
+
+    @classmethod
+    def of(cls, request: Message, name: str, diff: bool = False, operand: Operand | None = None) -> "LoggedOperation":
+        return cls(request.DESCRIPTOR.name, request.SerializeToString(), name, diff, operand)
 
 
 class EntryBuilder:
-    """A buffer's source is its device and size, then one of: "same", a name and a part, as they were just before the
-    commit; "zeros"; "inline" and an offset in the record's blob; or "file", its name and a key.
+    """Builds the log entry of one commit, and writes the data files that the entry refers to.
+
+    The entry's head lists the commit's buffers. Each has its device, its size and its *source*, which is one of:
+
+        "same", name, part    the buffer that this name held just before the commit
+        "zeros"
+        "inline", offset      bytes in the record's own blob
+        "file", file, key     an array in a data file
     """
 
     def __init__(
@@ -47,80 +67,50 @@ class EntryBuilder:
         """With `background`, files are written later, from snapshots."""
         self.entry = Entry()
         self.files: list[NewFile] = []
-        self.origins: dict[Buffer, Block] = {}
+        self.origins: dict[Buffer, Block] = {}  # the buffers that now have a file to themselves
         self.mapped: dict[Buffer, Buffer] = {}  # live files, by the buffers that they are to replace
-        self._directory, self._index, self._log, self._pins, self._background = (
-            directory,
-            index,
-            log,
-            references,
-            background,
-        )
-        self._sources: dict[Buffer, tuple[int, list[object]]] = {}
-        self._holders: Iterable[tuple[Buffer, tuple[str, str]]] = ()
-        self._new: list[_New] = []
+        self.zeroed_bytes = 0  # that a restart would have to clear
+        self._directory, self._index, self._log = directory, index, log
+        self._references, self._background = references, background
+        self._places: dict[Buffer, int] = {}  # each buffer's position in the head's list
+        self._sources: dict[Buffer, str] = {}  # as JSON
+        self._new: list[tuple[Buffer, str, Value]] = []  # buffers to write, each with a name and value that hold it
+        self._new_bytes = 0
         self._snapshots: list[BufferSnapshot] = []
 
-    def __enter__(self) -> Self:
-        return self
+    def add_values(self, values: Changes, saved_as: SavedAs, zeros: Collection[Buffer], urgent: bool) -> None:
+        """Log new values and deletes. An `urgent` entry may take the room in the log that is kept for deletes."""
+        members, deletes = [], True
+        for name, value in values.items():
+            members.append(f"{json_string(name)}:{self._record(name, value, saved_as, zeros) if value else 'null'}")
+            deletes = deletes and not value
+        self.entry.deletes, self.entry.urgent = deletes, deletes or urgent
+        self._finish(Kind.VALUES, f'"tensors":{{{",".join(members)}}}', b"")
 
-    def __exit__(self, *_: object) -> None:
-        if not self.entry.version:
-            self.discard()
+    def add_operation(self, operation: LoggedOperation, saved_as: SavedAs) -> None:
+        method, request, name, diff, operand = operation
+        record = self._record(name, Value(*operand), saved_as, ()) if operand else "null"
+        head = f'"name":{json_string(name)},"diff":{"true" if diff else "false"},"method":"{method}"'
+        self._finish(Kind.REQUEST, f'{head},"request":{len(request)},"operand":{record}', request)
+        self.origins.clear()  # No name will hold the operand, so no later commit can free its file.
 
-    def share(self, holders: Iterable[tuple[Buffer, tuple[str, str]]]) -> None:
-        """Offer buffers that are saved already, each with its name and part. Most commits never look at them."""
-        self._holders = holders
-
-    def fields(self, name: str, value: Value, zeros: Collection[Buffer] = ()) -> dict[str, object]:
-        """A value's record."""
-        places = []
-        for part, buffer in zip(PARTS, value.buffers, strict=False):
-            if buffer not in self._sources:
-                source: list[object] = [buffer.pool.device.name, buffer.nbytes]
-                self._sources[buffer] = len(self._sources), source
-                if buffer.names and (holder := self._saved_as.get(buffer)):
-                    source += "same", *holder
-                elif value.live and not buffer.names and live_files.can_be_mapped(buffer, len(self.mapped)):
-                    source += "file", *self.map_live(buffer, value.spec, buffer in zeros)
-                elif buffer in zeros:
-                    source.append("zeros")
-                else:
-                    self._new.append(_New(buffer, f"{part}:{name}", value, source))
-            places.append(self._sources[buffer][0])
-        return record_fields(value, places)
-
-    def finish(self, kind: Kind, head: dict[str, object], blob: bytes = b"") -> None:
-        """Write the new buffers: a few bytes in the record, after `blob`, and more in files."""
-        if any(new.buffer.names for new in self._new):
-            self._pins.retain([new.buffer for new in self._new])
-        if sum([new.buffer.nbytes for new in self._new]) < ALONE_BYTES:
-            parts: list[bytes | memoryview] = [blob]
-            offset = len(blob)
-            for new in self._new:
-                new.source.extend(("inline", offset))
-                parts += read_chunks(new.buffer)
-                offset += new.buffer.nbytes
-            blob = b"".join(parts)
-        else:
-            self._write_files()
-        if self.entry.records:
-            self._directory.sync()
-        head["buffers"] = [source for _, source in self._sources.values()]
-        self.entry.records.append(make_record(kind, to_json(head), blob))
-
-    def reserve(self, more: int) -> None:
-        """Room in the log for its records, and for that many more bytes."""
-        nbytes = sum([record.nbytes for record in self.entry.records]) + _FILE_RECORD_BYTES * len(self.files)
-        self._log.reserve(self.entry, nbytes + more)
+    def reserve(self, replaced: Iterable[Value]) -> None:
+        """Reserve room in the log for all of its records, with the one that may free the files of `replaced`."""
+        nbytes = _FILE_RECORD_BYTES * len(self.files)
+        for record in self.entry.records:
+            nbytes += record.nbytes
+        for value in replaced:
+            if value.live or value.spec.nbytes >= ALONE_BYTES:
+                nbytes += _FREED_BYTES
+        self._log.reserve(self.entry, nbytes)
 
     def use_live_files(self, value: Value) -> None:
-        """Put them in the place of the buffers that they were made from, in a value that nobody can see yet."""
+        """Replace the value's buffers by the live files made from them. Nobody may be able to see the value yet."""
         value.data = self.mapped.get(value.data, value.data)
         value.diff = value.diff and self.mapped.get(value.diff, value.diff)
 
     def discard(self) -> None:
-        """Undo it all, for a commit that will not happen."""
+        """Give back the log's room and delete the new files, for a commit that will not happen."""
         self._log.cancel(self.entry)
         for snapshot in self._snapshots:
             snapshot.close()
@@ -129,15 +119,53 @@ class EntryBuilder:
                 self._directory.remove(new.file.name)
             self._index.unlog(new.file.name)
 
-    @cached_property
-    def _saved_as(self) -> dict[Buffer, tuple[str, str]]:
-        return dict(self._holders)
+    def _record(self, name: str, value: Value, saved_as: SavedAs, zeros: Collection[Buffer]) -> str:
+        """The value's record. Buffers that the entry does not list yet are added to it."""
+        places = []
+        for buffer in value.buffers:
+            if buffer not in self._places:
+                self._places[buffer] = len(self._places)
+                if buffer in saved_as:
+                    self._sources[buffer] = f'"same",{json_string(saved_as[buffer][0])},"{saved_as[buffer][1]}"'
+                elif value.live and not buffer.names and live_files.can_be_mapped(buffer, len(self.mapped)):
+                    self._sources[buffer] = f'"file",{self.map_live(buffer, value.spec, buffer in zeros).json_items()}'
+                elif buffer in zeros:
+                    self._sources[buffer] = '"zeros"'
+                    self.zeroed_bytes += buffer.nbytes
+                else:
+                    if buffer.names:  # Compaction could move it while its bytes are being written.
+                        self._references.retain((buffer,))
+                    self._new.append((buffer, name, value))
+                    self._new_bytes += buffer.nbytes
+            places.append(self._places[buffer])
+        return record_json(value, places)
+
+    def _finish(self, kind: Kind, members: str, blob: bytes) -> None:
+        """Write the new buffers, and add the record whose head has these JSON `members` and the list of buffers.
+
+        A few bytes go into the record itself, after `blob`. More go into data files.
+        """
+        if self._new_bytes < ALONE_BYTES:
+            parts: list[Bytes] = [blob]
+            offset = len(blob)
+            for buffer, _, _ in self._new:
+                self._sources[buffer] = f'"inline",{offset}'
+                parts += read_chunks(buffer)
+                offset += buffer.nbytes
+            blob = b"".join(parts)
+        else:
+            self._write_files()
+        if self.entry.records:  # They list new files, whose names must be on disk before the records are.
+            self._directory.sync()
+        buffers = [f'["{each.pool.device.name}",{each.nbytes},{self._sources[each]}]' for each in self._places]
+        self.entry.records.append(make_record(kind, f'{{{members},"buffers":[{",".join(buffers)}]}}', blob))
 
     def _write_files(self) -> None:
         packer, deferred = Packer(), []
-        for buffer, key, value, source in self._new:
-            block = packer.add_array(key, value.spec, buffer.stamp, self._pieces(buffer, value.live), value.live)
-            source += "file", *block.place
+        for buffer, name, value in self._new:
+            part, pieces = PARTS[buffer is not value.data], self._pieces(buffer, value.live)
+            block = packer.add_array(f"{part}:{name}", value.spec, buffer.stamp, pieces, value.live)
+            self._sources[buffer] = f'"file",{block.place.json_items()}'
             if block.file.alone:
                 self.origins[buffer] = block
         for new, header in [(new, self._create(new)) for new in packer.files]:
@@ -155,12 +183,12 @@ class EntryBuilder:
         self._snapshots.append(self._background.take(buffer))
         return self._snapshots[-1].pieces()
 
-    def map_live(self, buffer: Buffer, spec: Spec, is_zeros: bool) -> tuple[str, str]:
+    def map_live(self, buffer: Buffer, spec: Spec, is_zeros: bool) -> ArrayPlace:
         """Copy a live buffer to a file that is to take its place. Returns where its array is."""
         block = Block(DataFile(live=True, alone=True), "data", buffer.nbytes, buffer.stamp)
         new = NewFile(block.file, [NewArray(block, spec, () if is_zeros else read_chunks(buffer), False)])
         self._write(new, self._create(new))
-        self.mapped[buffer] = mapped = live_files.map_file(self._pins, self._directory, block, buffer)
+        self.mapped[buffer] = mapped = live_files.map_file(self._references, self._directory, block, buffer)
         self.origins[mapped] = block
         return block.place
 

@@ -70,7 +70,8 @@ class LogWriter:
         self._idle = threading.Condition(self._lock)
         self._growing = threading.Lock()  # taken before the turn to write
         self._queue: list[Entry] = []
-        self._writing = False
+        self._writing = False  # whether a thread has the turn to write
+        self._awaited = False  # whether other threads are waiting for that turn to end
         self._writing_since: float | None = None  # when the oldest entry being written was appended
         self._failure: str | None = None
         self._mend(tail)
@@ -92,7 +93,8 @@ class LogWriter:
         needed = nbytes if entry.urgent else nbytes + _DELETE_BYTES
         while True:
             with self._lock:
-                self._check()
+                if self._failure:
+                    raise self._refusal()
                 if self._room >= needed:
                     self._room -= nbytes
                     entry.reserved += nbytes
@@ -116,7 +118,7 @@ class LogWriter:
 
     def sync(self, version: int) -> None:
         """Return once the entries up to that version are on disk."""
-        if version > self.synced and (entries := self._take_turn(version)) is not None:
+        if (entries := self._take_turn(version)) is not None:
             self._write(entries)
 
     def rotate(self) -> None:
@@ -143,7 +145,8 @@ class LogWriter:
         with suppress(UnavailableError):
             self.sync(self.appended)
         with self._growing, self._lock:
-            self._idle.wait_for(lambda: not self._writing)
+            while self._writing:
+                self._wait_for_writer()
             self._failure = self._failure or "it was asked to"
             os.close(self._fd)
 
@@ -153,10 +156,6 @@ class LogWriter:
         stopping.fail(self._failure)
         return self._refusal()
 
-    def _check(self) -> None:
-        if self._failure:
-            raise self._refusal()
-
     def _refusal(self) -> UnavailableError:
         return UnavailableError(f"the server is stopping, since {self._failure}")
 
@@ -164,42 +163,55 @@ class LogWriter:
         """Become the one writer, and take the queue. None if another thread syncs that version first."""
         with self._lock:
             while version is None or self.synced < version:
-                self._check()
+                if self._failure:
+                    raise self._refusal()
                 if not self._writing:
                     self._writing = True
                     if version is None:
                         return []
                     entries, self._queue, self._writing_since = self._queue, [], self._queue[0].time
                     return entries
-                self._idle.wait()
+                self._wait_for_writer()
         return None
 
-    def _end_turn(self) -> None:
+    def _wait_for_writer(self) -> None:
+        self._awaited = True
+        self._idle.wait()
+
+    def _end_turn(self, synced: int = 0, reserved: int = 0, written: int = 0) -> None:
+        """Let the next thread write. Entries up to `synced` had `reserved` bytes of room, and took `written`."""
         with self._lock:
+            self.synced = synced or self.synced
+            self._room += reserved - written
+            self.backlog -= reserved
             self._writing, self._writing_since = False, None
-            self._idle.notify_all()
+            if self._awaited:
+                self._awaited = False
+                self._idle.notify_all()
 
     def _write(self, entries: list[Entry]) -> None:
-        last, reserved, records = entries[-1].version, 0, []
+        """Write the entries as one frame, sync it, and end the turn."""
+        last, reserved = entries[-1].version, 0
+        records: list[tuple[int, LogRecord]] = []
         try:
             for entry in entries:
                 for step in entry.deferred:
                     entry.records += step(last)
-                records += [(entry.version, record) for record in entry.records]
+                for record in entry.records:
+                    records.append((entry.version, record))
                 reserved += entry.reserved
-            self._write_frame(frame := encode_frame(self.number, self._end, records))
-            with self._lock:
-                self._room += reserved - len(frame)
-                self.backlog -= reserved
-                self.synced = last
+            written = self._write_frame(encode_frame(self.number, self._end, records))
         except Exception as error:
-            raise self.fail(error) from error
-        finally:
+            failure = self.fail(error)
             self._end_turn()
+            raise failure from error
+        self._end_turn(last, reserved, written)
 
-    def _write_frame(self, frame: bytes) -> None:
+    def _write_frame(self, frame: bytes) -> int:
+        """Write and sync a frame at the end of the log, and return its size."""
+        nbytes = len(frame)
         try:
-            if self._end + len(frame) + FRAME.size > self._synced_size:
+            if self._end + nbytes + FRAME.size > self._synced_size:
                 # The file's length goes first, so one that ends within a frame is known to have been cut short.
                 self._synced_size = self._size
                 os.fdatasync(self._fd)
@@ -210,7 +222,8 @@ class LogWriter:
                 write_all(self._fd, bytes(FRAME.size), self._end)
                 os.fdatasync(self._fd)
             raise self.fail(error) from error
-        self._end += len(frame)
+        self._end += nbytes
+        return nbytes
 
     def _grow(self, least: int, *, zeros: bool) -> None:
         """A sync within written zeros need not record new blocks, which pays where records are small."""

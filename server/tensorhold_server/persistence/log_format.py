@@ -67,8 +67,9 @@ def make_record(kind: Kind, head: str, blob: bytes = b"") -> LogRecord:
 def encode_frame(number: int, offset: int, records: Iterable[tuple[int, LogRecord]]) -> bytes:
     """Each record comes with its commit's version. A frame with none seals its file."""
     parts: list[Bytes] = []
-    for version, (kind, head, blob) in records:
-        parts += RECORD.pack(kind, version, len(head), len(blob)), head, blob
+    for version, record in records:
+        head, blob = record.head, record.blob
+        parts += RECORD.pack(record.kind, version, len(head), len(blob)), head, blob
     body = b"".join(parts)
     return FRAME.pack(number, offset, len(body), xxh3_64_intdigest(body, number ^ offset)) + body
 

@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from tensorhold_server.memory import Buffer
 from tensorhold_server.persistence.file_index import ALONE_BYTES, Block, DataFile
+from tensorhold_server.store.registry import Changes
 
 
 class Origins:
@@ -22,16 +23,16 @@ class Origins:
     def note_reads(self, buffers: Iterable[Buffer], version: int) -> None:
         self._read_at.update((buffer, version) for buffer in buffers if buffer.names and buffer.nbytes >= ALONE_BYTES)
 
-    def release(self, lost: Collection[Buffer], gained: Iterable[Buffer]) -> tuple[list[DataFile], int]:
-        """Call it just before a commit changes these buffers' names.
+    def release(self, lost: Iterable[Buffer], changes: Changes) -> tuple[list[DataFile], int]:
+        """Call it just before a commit makes these changes, which take a name from each of the `lost` buffers.
 
         Returns the files that are no longer needed, and the bytes of those that the next checkpoint will free.
         """
         freed, later = [], 0
-        if not self.blocks.keys().isdisjoint(lost):
-            losing = Counter(filter(self.blocks.__contains__, lost))
-            losing.subtract(gained)
-            for buffer, count in losing.items():
+        if self.blocks and (losing := [buffer for buffer in lost if buffer in self.blocks]):
+            counts = Counter(losing)
+            counts.subtract(buffer for value in changes.values() if value for buffer in value.buffers)
+            for buffer, count in counts.items():
                 if count == buffer.names and (block := self.blocks.pop(buffer, None)):
                     if buffer in self._read_at:
                         later += block.nbytes

@@ -19,7 +19,7 @@ class NewArray(NamedTuple):
 class NewFile:
     file: DataFile
     arrays: list[NewArray] = field(default_factory=list)
-    records: list[tuple[str, dict[str, object]]] = field(default_factory=list)
+    records: list[tuple[str, str]] = field(default_factory=list)  # each tensor's name, and its record as JSON
 
 
 class Packer:
@@ -38,8 +38,8 @@ class Packer:
         new.arrays.append(NewArray(Block(new.file, key, spec.nbytes, stamp), spec, pieces, live))
         return new.arrays[-1].block
 
-    def add_record(self, name: str, fields: dict[str, object], weight: int) -> DataFile:
-        (new := self._pack_for(weight)).records.append((name, fields))
+    def add_record(self, name: str, record: str, weight: int) -> DataFile:
+        (new := self._pack_for(weight)).records.append((name, record))
         return new.file
 
     def _pack_for(self, nbytes: int) -> NewFile:

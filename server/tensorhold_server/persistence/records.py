@@ -1,7 +1,7 @@
 """A tensor's record: all about it but its bytes, and where those are. Records stand in file headers and in the log."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,11 +14,16 @@ PARTS = ("data", "diff")
 _PLAIN = Attributes()
 
 to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+json_string: Callable[[str], str] = json.encoder.encode_basestring
 
 
 class ArrayPlace(NamedTuple):
     file: str
     key: str
+
+    def json_items(self) -> str:
+        """As two items of a JSON array, without its brackets."""
+        return f"{json_string(self.file)},{json_string(self.key)}"
 
 
 class TensorRecord(NamedTuple):
@@ -35,17 +40,21 @@ class TensorRecord(NamedTuple):
         return Value(self.spec, buffers[0], diff, attributes, self.live, self.version)
 
 
-def record_fields(value: Value, places: Sequence[object]) -> dict[str, object]:
-    """Those that are empty, false or not yet known are left out."""
-    fields = {**_spec_fields(value.spec), "device": value.data.pool.device.name}
+def record_json(value: Value, places: Sequence[int | str]) -> str:
+    """The value's record as JSON text. `places` has the JSON for where each of its buffers lies.
+
+    Fields that are empty, false or not yet known are left out. Every durable write makes a record, and joining cached
+    text takes a fraction of the time that the `json` module does.
+    """
+    text = _common_members(value.spec, value.data.pool.device.name)
     if value.version:
-        fields["version"] = value.version
+        text += f',"version":{value.version}'
     if value.live:
-        fields["live"] = True
+        text += ',"live":true'
     if value.attributes.metadata:
-        fields["metadata"] = dict(value.attributes.metadata)
-    fields.update(zip(PARTS, places, strict=False))
-    return fields
+        text += f',"metadata":{to_json(dict(value.attributes.metadata))}'
+    diff = f',"diff":{places[1]}' if value.diff else ""
+    return f'{{{text},"data":{places[0]}{diff}}}'
 
 
 def parse_record(fields: dict[str, Any]) -> TensorRecord:
@@ -56,14 +65,15 @@ def parse_record(fields: dict[str, Any]) -> TensorRecord:
 
 
 def record_weight(name: str, value: Value) -> int:
-    """About the bytes that it takes in a header."""
+    """About how many bytes of a file's header the value's record and its arrays' entries take."""
     metadata = value.attributes.metadata
     text = sum(len(key) + len(text) + 10 for key, text in metadata.items()) if metadata else 0
-    return 96 + len(name) + (64 + len(name)) * len(value.buffers) + text
+    return 32 + (64 + len(name)) * (3 if value.diff else 2) + text
 
 
-def as_metadata(records: Iterable[tuple[str, Mapping[str, object]]]) -> dict[str, str]:
-    return {"tensors": "{" + ",".join(f"{to_json(name)}:{to_json(fields)}" for name, fields in records) + "}"}
+def as_metadata(records: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The metadata of a data file that holds these records, each given as a name and its `record_json`."""
+    return {"tensors": "{" + ",".join(f"{json_string(name)}:{record}" for name, record in records) + "}"}
 
 
 def decode_records(metadata: Mapping[str, str]) -> dict[str, TensorRecord]:
@@ -72,11 +82,12 @@ def decode_records(metadata: Mapping[str, str]) -> dict[str, TensorRecord]:
 
 
 @lru_cache(maxsize=4096)
-def _spec_fields(spec: Spec) -> Mapping[str, object]:
+def _common_members(spec: Spec, device: str) -> str:
+    """The members of a record that many tensors have in common, without the object's braces."""
     fields: dict[str, object] = {"dtype": dtype_name(spec.dtype), "shape": spec.shape}
     if spec.layout:
         fields.update(layout=str(spec.layout), storage_shape=spec.storage_shape)
-    return fields
+    return to_json({**fields, "device": device})[1:-1]
 
 
 @lru_cache(maxsize=4096)

@@ -2,7 +2,7 @@
 
 import json
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeAlias
@@ -15,9 +15,9 @@ from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, Pool, References
 from tensorhold_server.persistence import log_format
-from tensorhold_server.persistence.commits import LoggedOperation
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.dirty import DirtySet
+from tensorhold_server.persistence.entries import LoggedOperation
 from tensorhold_server.persistence.file_index import Block, FileIndex
 from tensorhold_server.persistence.loading import Loader, Wanted
 from tensorhold_server.persistence.log import Tail
@@ -118,9 +118,9 @@ class Replay:
             self._commit(lock, version, {name: value}, [*read, *buffers])
 
     def _commit(self, lock: WriteLock, version: int, changes: Changes, read: Sequence[Buffer]) -> None:
-        def note(version: int, changes: Changes) -> None:
+        def note(version: int, changes: Changes, replaced: Mapping[str, Value]) -> None:
             self._dirty.origins.note_reads(read, version)
-            self._dirty.gain += sum(file.size or 0 for file in self._dirty.note(changes))
+            self._dirty.gain += sum(file.size or 0 for file in self._dirty.note(changes, replaced))
 
         if version <= self._registry.version:
             raise ValueError("its version is out of order")

@@ -74,8 +74,11 @@ def _is_made_whole(results: Sequence[Result]) -> bool:
 
 
 def _scratch_bytes(pool: Pool, results: Sequence[Result]) -> int:
-    piece = _PIECE_BYTES if pool.free >= 4 * _PIECE_BYTES else _SPARING_PIECE_BYTES
-    return max(piece, *(result.least_scratch for result in results))
+    return max(_piece_bytes(pool), *(result.least_scratch for result in results))
+
+
+def _piece_bytes(pool: Pool) -> int:
+    return _PIECE_BYTES if pool.limit - pool.used >= 4 * _PIECE_BYTES else _SPARING_PIECE_BYTES
 
 
 def _scratch_order(pool: Pool) -> tuple[bool, str]:
@@ -124,7 +127,7 @@ def _fill(slots: Iterable[Array], spans: Iterator[tuple[Device, Span]]) -> None:
 
 def _chunks(items: Iterable[Item], scratch: Mapping[Pool, Buffer]) -> Iterator[memoryview]:
     for item in items:
-        step = wire.CHUNK_BYTES if item.pool.free < 4 * _PIECE_BYTES else _PIECE_BYTES
+        step = _piece_bytes(item.pool)
         if isinstance(item, Buffer):
             yield from transfers.read_chunks(item, step)
         else:  # one message may take several pieces, and each piece overwrites the one before, so they are copied

@@ -85,7 +85,9 @@ def describe(field_number: int, name: str, value: Value) -> bytes:
     description that many tensors share is serialized only once.
     """
     common = _common_info(value.spec, value.data.pool.device.name, value.live, value.diff is not None)
-    own = pb.TensorInfo(name=name, version=value.version, metadata=value.attributes.metadata or None)
+    own = pb.TensorInfo(name=name, version=value.version)
+    if value.attributes.metadata:
+        own.metadata.update(value.attributes.metadata)
     return wire.nested(field_number, own.SerializeToString() + common)
 
 

@@ -50,19 +50,18 @@ def put(store: ServerState, call: Call, upload: UploadStream, message: Put | Non
         prefix = options.prefix if options.replace or (options.prefix and required is not None) else None
         sources = [array.source.name for array in upload.arrays if array.source]
         with store.registry.write_lock(names + sources if prefix is None else sources, prefix, call) as lock:
-            for name, array in zip(names, upload.arrays, strict=True):
+            for place, array in enumerate(upload.arrays):
                 if array.if_version is not None:
-                    lock.get(name, array.if_version)
-            doomed: dict[str, None] = {}
+                    lock.get(names[place], array.if_version)
+            doomed: dict[str, Value | None] = {}
             if required is not None or options.replace:
                 group = store.registry.group(names, prefix)
                 check_version(group.version, required)
                 doomed = dict.fromkeys(group.values if options.replace else ())
             arrays = _gather(call.references, lock, names, upload.arrays, received, options)
-            values = _new_values(
-                call.references, names, upload.arrays, arrays, fields.parse_attributes(call, message), options.live
-            )
-            version = writes.commit(store, call, lock, {**doomed, **values})
+            attributes = fields.parse_attributes(call, message)
+            values = _new_values(call.references, names, upload.arrays, arrays, attributes, options.live)
+            version = writes.commit(store, call, lock, doomed | values)
     tensor = fields.describe_upload(names[0], values[names[0]]) if one else b""
     return pb.CopyFromHostResponse(version=version).SerializeToString() + tensor
 
@@ -88,14 +87,14 @@ def _receive(
             raise InvalidArgumentError(f"array {place} is the same as array {array.same_as}, not an earlier one")
 
     staging = upload.staging_pool(pool)
-    temporary = staging is not pool or all(map(operator.ne, sent, stored))
+    temporary = staging is not pool or all(map(operator.is_not, sent, stored))  # if no name will hold these buffers
     buffers = references.allocate_many(staging, [spec.nbytes for spec in sent], temporary=temporary)
     upload.fill(buffers)
 
-    received = list(map(Operand, sent, buffers))
-    for place, operand in enumerate(received):
-        moves.clear_padding(references, operand)
-        received[place] = moves.reorder(references, operand, stored[place], pool)
+    received = []
+    for place, buffer in enumerate(buffers):
+        moves.clear_padding(references, operand := Operand(sent[place], buffer))
+        received.append(moves.reorder(references, operand, stored[place], pool))
     return received
 
 
@@ -107,16 +106,16 @@ def _gather(
     received: list[Operand],
     options: _Options,
 ) -> list[_Array]:
-    """All of the arrays: those received, and those that come from a stored tensor or from an earlier array."""
+    """All of the arrays. Each is the next of those `received`, or comes from a stored tensor, or repeats another."""
     gathered: list[_Array] = []
     sent = iter(received)
-    for name, array in zip(names, arrays, strict=True):
+    for place, array in enumerate(arrays):
         if array.source:
-            with attempt("put", name):
+            with attempt("put", names[place]):
                 gathered.append(_from_source(references, lock, array, options))
         elif array.same_as is None:
             gathered.append((next(sent), None))
-        else:
+        else:  # Live tensors are written in place, so two of them cannot share memory.
             (spec, buffer), metadata = gathered[array.same_as]
             gathered.append((Operand(spec, moves.clone(references, buffer) if options.live else buffer), metadata))
     return gathered
@@ -142,7 +141,8 @@ def _new_values(
     live: bool,
 ) -> dict[str, Value]:
     values: dict[str, Value] = {}
-    for name, array, (operand, inherited) in zip(names, arrays, gathered, strict=True):
+    for place, (operand, inherited) in enumerate(gathered):
+        name, array = names[place], arrays[place]
         value = values.get(name)
         if not array.diff and value is None:
             metadata = array.metadata or (not attributes.metadata and inherited)
@@ -158,6 +158,7 @@ def _new_values(
 
 
 def _stored_spec(spec: Spec, options: _Options) -> Spec:
+
     if options.store_as:
         if spec.layout is None:
             raise InvalidArgumentError("store_as needs the array's own layout too, as in layout='NHWC'")

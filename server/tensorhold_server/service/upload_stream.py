@@ -81,7 +81,7 @@ _parse_common_array = lru_cache(maxsize=4096)(_parse_array)
 
 
 class UploadStream:
-    __slots__ = ("_call", "_latest", "_lend_on", "arrays", "names")
+    __slots__ = ("_call", "_latest", "arrays", "lender", "names")
 
     def __init__(self, call: Call, first: pb.CopyFromHostRequest) -> None:
         """Read all of the declarations."""
@@ -96,23 +96,23 @@ class UploadStream:
                 self.names.append(array.name)
                 array.name = ""  # the rest is the same for many arrays, and is parsed once
                 rest = array.SerializeToString()
-                self.arrays.append(_parse_common_array(rest) if len(rest) < _CACHED_BYTES else _parse_array(rest))
-                if len(rest) >= _CACHED_BYTES and (metadata_room := metadata_room - len(rest)) < 0:
+                if len(rest) < _CACHED_BYTES:
+                    self.arrays.append(_parse_common_array(rest))
+                    continue
+                self.arrays.append(_parse_array(rest))
+                if (metadata_room := metadata_room - len(rest)) < 0:
                     raise OutOfMemoryError("the batch's metadata alone is over the host's quota")
-            self._lend_on = self._latest.lend_on
-            if call.data or self._lend_on or self._latest.commit:
-                return
+            if (lend_on := self._latest.lend_on) or call.data or self._latest.commit:
+                break
             self._next()
-
-    def lending_pool(self) -> Pool | None:
-        """Where the client asks for a loan, if it does."""
-        if self._lend_on and not self._call.lends:
+        if lend_on and not call.lends:
             raise FailedPreconditionError("only the local socket lends memory: send the bytes in `data`")
-        return reads.lending_pool(self._call.references.memory, self._lend_on) if self._lend_on else None
+        # The device on which the client asks to borrow memory, if it does.
+        self.lender = reads.lending_pool(call.references.memory, lend_on) if lend_on else None
 
     def staging_pool(self, destination: Pool) -> Pool:
-        """Where the buffers to `fill` should lie. Bytes from the host go straight to any device."""
-        lender = self.lending_pool()
+        """Where the buffers to `fill` should lie. Bytes from the host can go straight to any device."""
+        lender = self.lender
         return destination if lender is None or lender is self._call.references.memory.host else lender
 
     def fill(self, buffers: Sequence[Buffer], description: bytes = b"") -> None:
@@ -122,7 +122,7 @@ class UploadStream:
         def offer(loan: Loan) -> bytes:
             return pb.CopyFromHostResponse(loan=loan).SerializeToString() + description
 
-        lender = self.lending_pool()
+        lender = self.lender
         lends_them = lender is not None and all(buffer.pool is lender for buffer in buffers)
         writer = wire.ScatterWriter(() if lends_them else buffers, write_bytes)
         if lends_them:

@@ -64,9 +64,10 @@ class Lifetimes:
 
     def _committed(self, version: int, changes: Changes, replaced: Mapping[str, Value]) -> None:
         for name, value in changes.items():
-            _, was_due, had_owner, _ = replaced[name].attributes if name in replaced else _NONE
-            _, due, owner, _ = value.attributes if value else _NONE
-            if (was_due, had_owner) != (due, owner):
+            old = replaced[name].attributes if name in replaced else _NONE
+            new = value.attributes if value else _NONE
+            was_due, had_owner, due, owner = old.expires, old.owner, new.expires, new.owner
+            if was_due != due or had_owner != owner:
                 with self._lock:
                     if was_due is not None:
                         self._expiring.discard((was_due, name))

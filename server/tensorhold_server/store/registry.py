@@ -24,11 +24,10 @@ MAX_TENSORS = 2_000_000
 ONE_NAME = "This call takes one name, and not a prefix"
 _POLL_SECONDS = 1e-4  # nothing announces the end of a read
 
+
 Changes: TypeAlias = Mapping[str, Value | None]  # None deletes
 Observer: TypeAlias = Callable[[int, Changes, Mapping[str, Value]], None]
-"""Told each commit's version, its changes and the values that they replaced, in order and under the lock."""
-Recorder: TypeAlias = Callable[[int, Changes], None]
-"""Told one commit's version and changes under the lock, when nothing can refuse it and nothing has changed yet."""
+"""Told a commit's version, its changes and the values that they replace. It runs under the registry's lock."""
 
 
 class Page(NamedTuple):
@@ -169,7 +168,10 @@ class Registry:
         if self._being_written:
             self._await_writers(Scope(names, prefix))
         values = self._find(names, prefix)
-        references.add([buffer for value in values.values() for buffer in value.buffers])
+        buffers: list[Buffer] = []
+        for value in values.values():
+            buffers += value.buffers
+        references.add(buffers)
         return values
 
     def _find(self, names: Collection[str], prefix: str | None) -> dict[str, Value]:
@@ -198,50 +200,48 @@ class Registry:
         return itertools.takewhile(lambda name: name.startswith(prefix), names)
 
     def _apply(
-        self, changes: Changes, version: int, record: Recorder | None = None, *, admit: bool
+        self, changes: Changes, version: int, record: Observer | None = None, *, admit: bool
     ) -> dict[str, Value]:
         """Returns the values replaced. With `admit`, it changes nothing unless the new ones fit."""
         values, replaced, name_bytes = self._values, {}, 0
         gained: list[Buffer] = []
         lost: list[Buffer] = []
-        added, deleted = [], []
+        added: list[str] = []  # This and `deleted` leave out nameless results, which are never listed.
+        deleted: list[str] = []
+        growth = 0
         for name, value in changes.items():
-            if (old := values.get(name)) is None:
-                added.append(name)
-            else:
+            if (old := values.get(name)) is not None:
                 replaced[name] = old
                 lost += old.buffers
-            if value is None:
-                deleted.append(name)
-            else:
+            if value is not None:
                 gained += value.buffers
+            if old is None or value is None:
+                growth += 1 if old is None else -1
+                if not name.startswith(NAMELESS):
+                    (added if old is None else deleted).append(name)
             if old is None or value is None or old.attributes is not value.attributes:
                 name_bytes += heap_bytes(name, value) - heap_bytes(name, old)
         if admit:
-            if len(values) + len(added) - len(deleted) > MAX_TENSORS:
+            if growth > 0 and len(values) + growth > MAX_TENSORS:
                 raise OutOfMemoryError(f"the store is at its limit of {MAX_TENSORS} tensors")
             self.memory.admit(gained, name_bytes)
         if record:
-            record(version, changes)
-        self.version = version  # before `peek` can find a value that has it
+            record(version, changes, replaced)
+        self.version = version  # Set first, since `peek` takes no lock and must not find a value newer than the store.
         for name, value in changes.items():
             if value is None:
                 del values[name]
             else:
                 values[name] = value
-                for buffer in value.buffers if value.attributes.persists else ():
-                    buffer.saved_as = name
-        for name in _listed(added):
+                if value.attributes.persists:
+                    value.data.saved_as = (value.diff or value.data).saved_as = name
+        for name in added:
             self._sorted.add(name)
-        for name in (deleted := _listed(deleted)):
+        for name in deleted:
             self._sorted.remove(name)
         self._deletions.record(version, changes, deleted)
         self.memory.rename(gained, lost, name_bytes)
         return replaced
-
-
-def _listed(names: list[str]) -> list[str]:
-    return names and [name for name in names if not name.startswith(NAMELESS)]
 
 
 class WriteLock(Scope):
@@ -307,8 +307,11 @@ class WriteLock(Scope):
             self.caller.check()
             self.confirmed = True
 
-    def commit(self, changes: Changes, record: Recorder | None = None) -> int:
-        """Make the changes at one new version. Each value is new, and each name deleted exists."""
+    def commit(self, changes: Changes, record: Observer | None = None) -> int:
+        """Make the changes at one new version. Each value must be new, and each name that is deleted must exist.
+
+        `record` is called once nothing can refuse the commit, and before anything has changed.
+        """
         registry = self._registry
         if not changes:
             return registry.version

@@ -4,7 +4,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold_server.store.registry import Changes, Registry
@@ -15,7 +15,8 @@ _LOG_BYTES = 24 << 20  # of names: enough for a whole batch of ordinary ones
 _NAME_OVERHEAD = 64  # bytes
 
 
-class CommitEvent(NamedTuple):
+@dataclass(slots=True)
+class CommitEvent:
     version: int
     changed: list[str]
     deleted: list[str]

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tensorhold._common.system.parallel import CORES, copy, copy_bytes
+from tensorhold._common.system.parallel import CORES, copy
 from tensorhold._common.tensor.dtypes import Array, DType
 from tensorhold_server.devices.base import Device, DeviceSlab, Span
 from tensorhold_server.devices.cpu import general, lanes
@@ -48,9 +48,7 @@ class CpuDevice(Device):
         self._memory.free(slab)
 
     def write(self, dst: Span, start: int, data: Array) -> None:
-        assert dst.slab.host is not None
-        start += dst.offset
-        copy_bytes(dst.slab.host[start : start + len(data)], data.data)
+        copy(_bytes(dst)[start : start + len(data)], data)
 
     def read(self, src: Span, start: int, out: Array) -> None:
         copy(out, _bytes(src)[start : start + len(out)])

@@ -33,7 +33,7 @@ def copy_from_host(store: ServerState, call: Call, request: pb.CopyFromHostReque
             value = _assign(store, call, upload, ref, seen, request.assign)
         elif mode == "merge":
             value = live_edits.merge(store, call, upload, ref, request.merge.since, request.merge.digest)
-        elif (lender := upload.lending_pool()) is None:
+        elif (lender := upload.lender) is None:
             raise InvalidArgumentError("an edit is made in lent memory, so it needs `lend_on`")
         else:
             edit = live_edits.edit if seen.live else _edit

@@ -1,11 +1,12 @@
 """CopyToHost: a download or a view, of some tensors or of a prefix."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import TypeAlias
 
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, TensorholdError, attempt
 from tensorhold._common.protocol import wire
-from tensorhold._common.protocol.messages import parse_dtype, parse_index_message
+from tensorhold._common.protocol.messages import if_version, parse_dtype, parse_index_message
 from tensorhold._common.tensor.index import Selection, select
 from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
@@ -14,7 +15,7 @@ from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Allocator, Buffer, Pool, References
 from tensorhold_server.service import delivery, reads, writes
 from tensorhold_server.service.call import Call, ServerState
-from tensorhold_server.service.fields import check_batch, describe, parse_ref
+from tensorhold_server.service.fields import Ref, check_batch, describe, parse_ref
 from tensorhold_server.store.registry import Group, check_version, require
 from tensorhold_server.store.value import Value
 
@@ -83,17 +84,23 @@ def _snapshot(store: ServerState, call: Call, request: pb.CopyToHostRequest, len
         raise InvalidArgumentError("a download takes tensors or a prefix, and not both")
     if lending:
         refs = [writes.with_storage(store, call, ref) for ref in refs]
+    required = if_version(request)
     if request.HasField("wait"):
         newer = partial(_newer, store, call, names, prefix, request.wait.newer_than)
         group = reads.wait_for(store, call, names if prefix is None else [prefix], request.wait, newer)
-    else:
+    elif prefix is not None or required is not None:
         group = store.registry.group_snapshot(call.references, names, prefix)
-    if request.HasField("if_version"):
-        check_version(group.version, request.if_version)
-    if prefix is not None:
-        found = group.values if request.own_versions else group.showing_version()
-        return [(name, False, value) for name, value in found.items()], group.version
-    return [(name, diff, require(group.values.get(name), name, version)) for name, diff, version in refs], 0
+    else:  # Nothing depends on the version of the names as a group.
+        return _required(refs, store.registry.snapshot(call.references, names)), 0
+    check_version(group.version, required)
+    if prefix is None:
+        return _required(refs, group.values), 0
+    found = group.values if request.own_versions else group.showing_version()
+    return [(name, False, value) for name, value in found.items()], group.version
+
+
+def _required(refs: list[Ref], values: Mapping[str, Value]) -> _Found:
+    return [(ref.name, ref.diff, require(values.get(ref.name), ref.name, ref.if_version)) for ref in refs]
 
 
 def _newer(store: ServerState, call: Call, names: list[str], prefix: str | None, version: int) -> Group | None:
@@ -127,7 +134,7 @@ def _in_form(
         wanted = wanted.logical()
     if buffer is None:
         return wanted, results.Filled(references.memory.host, (wanted,))
-    return wanted, buffer if wanted == spec else results.Reordered(Operand(spec, buffer), wanted)
+    return wanted, buffer if wanted is spec or wanted == spec else results.Reordered(Operand(spec, buffer), wanted)
 
 
 def _is_all_in_order(picked: Selection, spec: Spec) -> bool:
