@@ -25,7 +25,7 @@ _MEMORY = {
 
 
 class _Counted(Call):
-    """Stands between a handler and a transport's call, to count the bytes of its requests."""
+    """Wraps a transport's call, to count the bytes of its requests."""
 
     def __init__(self, call: Call, received: prometheus.Counter) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class Metrics(Collector):
         registry.register(self)
 
     def serve(self, store: ServerState, method: wire.Method, call: Call) -> wire.Stream:
-        """`service.serve`, measured. Only a server with metrics pays for it."""
+        """`service.serve` with measurements. A server without `--metrics` does not go through this."""
         transport = "local" if call.lends else "grpc"
         call, sent = _Counted(call, self._bytes.labels(transport, "in")), self._bytes.labels(transport, "out")
         code, start = "CANCELLED", time.perf_counter()
@@ -117,7 +117,7 @@ class Metrics(Collector):
 
     @contextmanager
     def exported(self, port: Port) -> Iterator[str]:
-        """Serve them, and give their URL. Beyond loopback they take the gRPC port's TLS."""
+        """Serve the metrics over HTTP, and yield their URL. Beyond loopback they use the gRPC port's TLS."""
         settings = self._store.settings
         files = (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
         cert, key, authority = (str(path) if path and not port.is_loopback else None for path in files)

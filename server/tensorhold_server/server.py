@@ -31,7 +31,7 @@ from tensorhold_server.user_kernels.workers import WorkerPool
 log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 5.0
-_GIL_SECONDS = 5e-4  # a small call beside a large batch waits this long for the GIL, several times
+_GIL_SECONDS = 5e-4  # the GIL's switch interval. A small call beside a large batch waits this long several times
 
 
 class Running(NamedTuple):
@@ -57,7 +57,7 @@ def running(settings: Settings) -> Iterator[Running]:
 
 
 def _start(settings: Settings, stack: ExitStack) -> Running:
-    """Each step leaves its undoing on the stack, so a stop reads from the bottom up."""
+    """Start each part in turn. Each pushes its own shutdown onto the stack, so they stop in reverse order."""
     _tune_process()
     asked = permitted_port(settings.listen, settings)
     metrics_port = permitted_port(settings.metrics, settings) if settings.metrics else None
@@ -88,13 +88,14 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
 
     token_file = settings.data_dir / "token" if settings.data_dir else folder / f"{stem}.token"
     made_token = None if settings.token or settings.no_auth else kept_token(token_file)
-    lasting = bool(asked.number or settings.data_dir)  # or no later server will be asked for at this address
+    # Otherwise the port is random, and no later server would use the token.
+    lasting = bool(asked.number or settings.data_dir)
     if made_token and not lasting:
         token_file.unlink()
     discovery_file = folder / f"{stem}.card"
     stack.enter_context(published(discovery_file, discovery.DiscoveryFile(str(own), store.socket, made_token)))
 
-    gc.freeze()  # a full collection would hold up every call while it walked the modules
+    gc.freeze()  # A full garbage collection would otherwise walk every module, and stall every call meanwhile
     local.start(serve_call)
     remote.start(serve_call, settings.token or made_token)
     stack.callback(remote.refuse_new_calls)
@@ -135,7 +136,7 @@ def _announce(store: ServerState, port: Port, made_token_file: str) -> None:
 
 
 def _tune_process() -> None:
-    os.environ.pop(TOKEN_VARIABLE, None)  # no child process inherits it
+    os.environ.pop(TOKEN_VARIABLE, None)  # so that no child process inherits the token
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(_GIL_SECONDS)

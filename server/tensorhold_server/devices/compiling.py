@@ -17,7 +17,7 @@ class CompileQueue(Generic[Key, Code]):
     def __init__(self, device: str, build: Callable[[Key], Code]) -> None:
         self._device, self._build = device, build
         self.ready: dict[Key, Code] = {}
-        self.ordered: set[Key] = set()  # ever, so that one that fails is not tried on every call
+        self.ordered: set[Key] = set()  # every key ever ordered, so that one that fails is not tried on every call
         self._queue: list[Key] = []
         self._changed = threading.Condition()
         self._working = self._has_failed = False
@@ -30,7 +30,7 @@ class CompileQueue(Generic[Key, Code]):
         return code
 
     def order(self, keys: Sequence[Key]) -> None:
-        """Ready these, ahead of earlier orders."""
+        """Compile these in the background, ahead of earlier orders."""
         with self._changed:
             fresh = [key for key in keys if key not in self.ordered or key in self._queue]
             self.ordered.update(fresh)

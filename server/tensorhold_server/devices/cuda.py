@@ -117,7 +117,7 @@ class _CudaQueue(CommandQueue):
 
 
 def _is_direct(host: Array) -> bool:
-    """Whether it is locked, or so small that the driver's own staging is as fast."""
+    """Whether to copy without our own staging: the memory is page-locked, or so small that the driver's is as fast."""
     return len(host) <= _LEAST_STAGE or bool(cupy.cuda.runtime.pointerGetAttributes(host.ctypes.data).type)
 
 
@@ -180,7 +180,7 @@ class CudaDevice(GpuDevice):
         return _CudaSlab(nbytes=mapping.nbytes, buffer=address, memory=mapping, file=self._loan_file)
 
     def _can_lend(self) -> bool:
-        """Try it, since a driver's capability bits may promise what it cannot do."""
+        """Whether this GPU's memory can be exported. It tries, since a driver's capability bits may be wrong."""
         if self._gpu.is_exclusive:
             log.warning("%s is in exclusive-process mode, so views of it will be copies in host memory", self.name)
             return False
@@ -213,7 +213,7 @@ class CudaDevice(GpuDevice):
     @contextmanager
     def _driver(self) -> Iterator[None]:
         try:
-            # Never set back: that would cost a context on GPU 0, which new threads start on.
+            # The previous device is not restored. That would create a context on GPU 0, where new threads start.
             cupy.cuda.runtime.setDevice(self._gpu.ordinal)
             yield
         except _ERRORS as error:

@@ -80,7 +80,7 @@ def moved(references: References, operand: Operand, pool: Pool, *, temporary: bo
 
 
 def mirror(references: References, buffer: Buffer, pool: Pool) -> Buffer:
-    """Its contents on that device, copied once however many readers ask."""
+    """The buffer's contents on that device. The copy is cached, so that many readers share one."""
     if buffer.pool is pool:
         return buffer
     if found := references.mirror_of(buffer, pool):
@@ -100,7 +100,7 @@ def is_prefix(old: Spec, new: Spec) -> bool:
 
 
 def resized(references: References, src: Operand, spec: Spec) -> Buffer:
-    """The leading elements, in logical order, then zeros."""
+    """A buffer for `spec` with the leading elements of `src`, in logical order, and then zeros."""
     if is_prefix(src.spec, spec):
         buffer = references.allocate(src.buffer.pool, spec.nbytes)
         copy_bytes(src.buffer, buffer)
@@ -142,7 +142,7 @@ def reorder(
     pool = pool or src.buffer.pool
     if (spec is src.spec or spec == src.spec) and affine is None and (order is None or list(order) == sorted(order)):
         return moved(references, src, pool, temporary=temporary)
-    # The smaller form crosses the bus. Of two the same size, a GPU does the work.
+    # Transfer whichever form is smaller. If they are the same size, let the GPU do the reorder.
     if (src.spec.nbytes, src.buffer.pool is not references.memory.host) <= (spec.nbytes, False):
         src = moved(references, src, pool, temporary=True)
     here = src.buffer.pool

@@ -19,7 +19,8 @@ from tensorhold_server.memory import Buffer, Pool
 from tensorhold_server.plan.map import plan_gather, plan_reorder
 from tensorhold_server.plan.reduce import ReducePlan
 
-_LEAST_REDUCTION_PIECE = 8 << 20  # bytes: one of few outputs would be summed in another order, and round differently
+# Bytes. A piece with few outputs would be summed in another order, and so round differently.
+_LEAST_REDUCTION_PIECE = 8 << 20
 
 
 class Result(ABC):
@@ -176,7 +177,7 @@ def _transposed(src: Spec, dst: Spec) -> Selection:
 
 
 def _narrowed(picked: Selection, tile: Sequence[slice]) -> Selection:
-    """What gives that part of the selection's result."""
+    """The selection that gives one tile of this one's result."""
     axes = zip(picked.ranges, picked.result_axes, strict=True)
     ranges = tuple(positions if axis is None else positions[tile[axis]] for positions, axis in axes)
     rows = None if picked.rows is None else picked.rows[tuple(tile[: picked.rows.ndim])]

@@ -20,7 +20,7 @@ from tensorhold_server.process.alarm import Alarm
 IDLE_SECONDS = 5.0  # that freed memory waits for reuse
 _WORTH_A_HEAP_TRIM = 16 << 20  # bytes
 _COLLECTED_PER_ALLOCATION = 8  # loans
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02  # between looks at loans, whose end nothing announces
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02  # seconds between polls, since nothing signals the end of a loan
 _MOST_SECONDS_FOR_READS = 120.0  # a client that was stopped in the middle of a read may never end it
 
 
@@ -41,7 +41,7 @@ class Requester(Protocol):
     pause: Callable[[float], None]
 
     def held(self) -> Collection[Buffer]:
-        """What it would be waiting for in vain."""
+        """The buffers that it holds itself, whose release it must not wait for."""
 
 
 class Allocator(ReferenceCounts):
@@ -128,7 +128,7 @@ class Allocator(ReferenceCounts):
                 raise OutOfMemoryError(shortage)
 
     def rename(self, gained: Iterable[Buffer], lost: Iterable[Buffer], name_bytes: int = 0) -> None:
-        """Count a name more for each of `gained`, a name less for each of `lost`, and the change in names' bytes."""
+        """Update the counts after a commit: each of `gained` has one more name, and each of `lost` one fewer."""
         with self._lock:
             if name_bytes:
                 self.host.count_names(name_bytes)
@@ -139,7 +139,7 @@ class Allocator(ReferenceCounts):
             self._rename(gained, lost)
 
     def _admit(self, temporary: Collection[Buffer], name_bytes: int) -> str | None:
-        """Returns why not, if not."""
+        """Count the temporary buffers in full if they and the names fit. Otherwise return the reason."""
         with self._lock:
             for pool in self.pools.values():
                 own = total_bytes({buffer for buffer in temporary if buffer.pool is pool})
@@ -152,7 +152,7 @@ class Allocator(ReferenceCounts):
         return None
 
     def _reclaim(self, *pools: Pool) -> None:
-        """Free what can go at once and with nothing lost."""
+        """Free what is only being kept for convenience: buffers whose loans have ended, and unused mirrors."""
         loan_locks.settle_all(even_busy_files=True)
         self.collect_loans()
         for pool in pools:

@@ -18,7 +18,7 @@ stamps = itertools.count(1)
 
 
 class Holders(NamedTuple):
-    """Who can see a buffer, besides one name."""
+    """Whether anyone can see a buffer, apart from one name."""
 
     names: bool
     views: bool  # which last as long as their processes like
@@ -35,18 +35,19 @@ class Buffer(Span):
     pool: "Pool"
     place: int | None  # in the pool's free ranges, if it shares its slab
     references: int = 1  # readers, for whom its contents must not change
-    retains: int = 0  # those who only need it to stay where it is
+    retains: int = 0  # holders that only need it not to move, and allow writes in place
     names: int = 0
-    saved_as: str = ""  # the last saved name to take it, which may hold it still
+    saved_as: str = ""  # the last persistent name that it was committed under, which may still hold it
     temporary: bool = False  # it may overdraw the quota, so no name may hold it until it is admitted
     moving: bool = False  # compaction is copying it; whoever references or retains it calls the move off
-    loans: list[LoanLock] | None = None  # some may have ended; only the kernel knows
+    loans: list[LoanLock] | None = None  # some of these may have ended, which only the OS knows
     mirrors: "dict[Pool, Buffer] | None" = None
     # A prefix lies over the front of its base, and takes that memory over when the base is freed.
     base: "Buffer | None" = None
     prefix: "Buffer | None" = None
-    on_free: Callable[[], None] | None = None  # of one whose slab belongs to somebody else
-    stamp: int = field(default_factory=stamps.__next__)  # no other contents have had it, unless it is live
+    on_free: Callable[[], None] | None = None  # set if its slab is not the pool's, but was adopted
+    # Identifies its contents: a write in place changes it, except through a live view.
+    stamp: int = field(default_factory=stamps.__next__)
 
     @property
     def device(self) -> Device:
@@ -57,7 +58,7 @@ class Buffer(Span):
         return room_for(self.nbytes)
 
     def loan(self, presumed: Collection[LoanLock] = ()) -> LoanLock | None:
-        """A loan of it that has not ended, or is among `presumed`. Nothing may be lending it meanwhile."""
+        """One of its loans that is still held, or is `presumed` to be. Nothing may lend the buffer meanwhile."""
         while self.loans:
             if (lock := self.loans[-1]) in presumed or lock.is_held():
                 return lock

@@ -1,4 +1,4 @@
-"""How the server knows that a loan has ended. The mapping is the reference, and the kernel tracks it.
+"""How the server knows that a loan has ended: the OS holds a file lock for as long as any process maps the memory.
 
 A loan is a description of the slab's file, with a lock on a byte that stands for that loan. Once the server has
 closed its own descriptor, the lock lasts exactly as long as some process holds or maps it, through fork and kill.
@@ -36,7 +36,7 @@ class LoanLock:
     held: bool = True  # when last asked
 
     def is_held(self) -> bool:
-        """Ask only on behalf of a buffer, which keeps the file open. One that is still joinable counts as held."""
+        """Ask the OS. The caller must hold a buffer in the file, to keep it open. A joinable lock counts as held."""
         self.held = self.held and locks.is_held(self.file, self.byte, 1)
         return self.held
 
@@ -106,7 +106,7 @@ def settle(nbytes: int, loans: list[LoanLock]) -> None:
 
 
 def settle_all(*, even_busy_files: bool) -> None:
-    """The small buffers of a file that still has many locks may be left waiting, for the same reason."""
+    """Let no more views join any lock. Unless `even_busy_files`, skip files with many locks, as `settle` explains."""
     with _mutex:
         for key, joined in list(_joinable.items()):
             views = _views[joined.lock.file]
@@ -122,7 +122,7 @@ def _seal(key: Hashable) -> None:
 
 
 def _forget_ended(views: deque[LoanLock], most_held: int) -> None:
-    """Ask about the oldest in turn, until that many have proved to be held."""
+    """Drop ended locks, oldest first, and stop once `most_held` have been found to be still held."""
     while views and most_held:
         if (lock := views.popleft()).is_held():
             views.append(lock)

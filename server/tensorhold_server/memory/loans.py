@@ -118,7 +118,8 @@ def _loan(
         else:
             last = max(starts, key=starts.__getitem__)
             start, end = min(starts.values()), starts[last] + last.room
-            # A huge page that is mapped whole faults once. Another's file has none, and holds more than the slab.
+            # Mapping a whole huge page costs one page fault. An adopted file has no huge pages, and holds more than the
+            # slab.
             page = HUGE_PAGE if end - start > _FEW_PAGES and first.on_free is None else PAGE
             base = start // page * page
             loan.mappings.add(offset=base, nbytes=round_up(end - base, page), shared=writable)
@@ -129,7 +130,7 @@ def _loan(
 
 
 def _record(lock: LoanLock, buffers: Iterable[Buffer]) -> None:
-    """Look at two older loans of each on the way, so that ended ones do not pile up."""
+    """Add the loan to each buffer. Two of its older loans are checked each time, so that ended ones do not pile up."""
     held: set[LoanLock] = set()
     with _recording:
         for buffer in buffers:

@@ -21,11 +21,13 @@ class Pool:
         self.used = 0
         self.held = 0  # the part of `used` that names hold
         self.temporary = 0  # the part of `used` that may overdraw
-        self.adopted = 0  # the part of `used` that lies in others' slabs
+        self.adopted = 0  # the part of `used` that lies in adopted slabs, such as live files
         self.peak = 0  # of `used`, since memory was last returned to the system
-        self.name_bytes = 0  # of the server's heap, on the host's pool
-        self.mirrors: dict[Buffer, Buffer] = {}  # those that lie here, oldest first, and their originals
-        self.leaving: set[Buffer] = set()  # held only by reads and saves under way, unless a view has them too
+        self.name_bytes = 0  # the heap that names and metadata take. Only the host's pool counts it
+        # Copies on this device of other devices' buffers, oldest first, each with its original.
+        self.mirrors: dict[Buffer, Buffer] = {}
+        # Buffers that no name holds, and that will be freed when the reads and saves under way end.
+        self.leaving: set[Buffer] = set()
         self.scratch_on_order = 0  # bytes that count as used, and will be `leaving` once they are allocated
         self.slabs = Slabs(self)
 
@@ -53,7 +55,10 @@ class Pool:
         return not nbytes or self._is_within(self.used + nbytes, self.temporary, temporary)
 
     def will_fit(self, nbytes: int, own: Container[Buffer], *, temporary: bool) -> bool:
-        """Whether it will once the reads and saves under way have ended. `own` buffers stay."""
+        """Whether that many bytes will fit once the reads and saves under way have ended.
+
+        `own` buffers are not freed.
+        """
         coming = [buffer for buffer in self.leaving if buffer not in own and not buffer.is_viewed()]
         freed = self.scratch_on_order + total_bytes(coming)
         freed_temporary = self.scratch_on_order + total_bytes(buffer for buffer in coming if buffer.temporary)
@@ -76,13 +81,13 @@ class Pool:
         self.held += charge
 
     def settle(self, buffer: Buffer) -> None:
-        """A temporary buffer is here to stay."""
+        """Count a temporary buffer in full, since a name is about to hold it."""
         if buffer.temporary:
             buffer.temporary = False
             self.temporary -= buffer.nbytes
 
     def take_over_charge(self, buffer: Buffer) -> None:
-        """Count as many bytes again, for its successor. It is about to be freed, and overdraws until then."""
+        """Move a buffer's charge to the one that replaces it. The old one counts as temporary until it is freed."""
         self.used += buffer.nbytes
         self.temporary += buffer.nbytes
         buffer.temporary = True
@@ -105,7 +110,7 @@ class Pool:
             self.slabs.give(buffer)
 
     def shortage(self, nbytes: int, own: int = 0) -> str:
-        """`own` of those bytes count as used already."""
+        """The message for an allocation that does not fit. `own` of its bytes are counted as used already."""
         used, names = self.used - own, self.name_charge(0)
         of_names = f"{format_size(names)} of it by their names and metadata, " if names else ""
         return (

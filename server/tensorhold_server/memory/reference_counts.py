@@ -19,7 +19,7 @@ class ReferenceCounts:
     def __init__(self, on_free: Callable[[], None]) -> None:
         self._on_free = on_free
         self._lock = threading.Lock()
-        self._only_lent: dict[LoanLock, list[Buffer]] = {}  # by the loan that each waits for
+        self._only_lent: dict[LoanLock, list[Buffer]] = {}  # buffers that only loans hold, by one such loan
         self._collector = Alarm("loan collector", self._collect_in_background)
         self._disowned: deque[Callable[[], None]] = deque()  # the callbacks of adopted buffers that have been freed
 
@@ -75,13 +75,13 @@ class ReferenceCounts:
             return buffer.loan() is None
 
     def written(self, buffer: Buffer) -> None:
-        """Its contents changed in place."""
+        """Note that the buffer was written in place, which makes its mirrors stale."""
         with self._lock:
             buffer.stamp = next(stamps)
             self._drop_mirrors(buffer)
 
     def mirror_of(self, buffer: Buffer, pool: Pool) -> Buffer | None:
-        """Its mirror there, referenced once more, if it has one."""
+        """The buffer's copy on that device, if there is one. The caller gets a reference to it."""
         with self._lock:
             if mirror := buffer.mirrors and buffer.mirrors.get(pool):
                 mirror.references += 1
@@ -121,7 +121,7 @@ class ReferenceCounts:
                     self._free(buffer)
 
     def _free(self, buffer: Buffer) -> None:
-        """Only loans can hold it now."""
+        """Free a buffer that no name or call holds. If it is still lent, it is freed when its last loan ends."""
         buffer.moving = False
         if buffer.mirrors:
             self._drop_mirrors(buffer)

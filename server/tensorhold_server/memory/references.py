@@ -1,4 +1,4 @@
-"""What one piece of work holds."""
+"""The references that one call, or one piece of background work, holds on buffers."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -64,12 +64,15 @@ class References:
         return buffer
 
     def prefix(self, base: Buffer, nbytes: int) -> Buffer:
-        """The first bytes of a buffer that nobody else can see, with no copy, to take its place under its name."""
+        """A buffer over the first bytes of `base`, with no copy.
+
+        Nobody else may see `base`, which this is to replace.
+        """
         self._referenced.append(buffer := self.memory.prefix(base, nbytes))
         return buffer
 
     def add(self, buffers: Sequence[Buffer]) -> None:
-        """Reference buffers that something else is sure to hold meanwhile."""
+        """Reference buffers for reading. Something else must keep them alive during this call."""
         self.memory.add_references(buffers)
         self._referenced += buffers
 

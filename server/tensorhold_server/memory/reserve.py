@@ -91,12 +91,12 @@ class Reserve:
         return next_oldest
 
     def _is_wasteful(self, arena: Arena, share: float) -> bool:
-        """Less than a device rounds a new slab up by is not worth moving."""
+        """Whether gaps take over that share of the slab. Less than a new slab is rounded up by is not worth a move."""
         rounding = PAGE if arena.slab.discards else self._pool.device.slab_bytes // 128
         return arena.waste > max(arena.reserved * share, rounding)
 
     def _wasteful(self, share: float) -> list[Arena]:
-        """The emptiest first."""
+        """The slabs that are worth compacting, emptiest first."""
         found = [arena for arena in self._slabs.arenas.values() if self._is_wasteful(arena, share)]
         return sorted(found, key=lambda arena: arena.occupied / arena.reserved)
 
@@ -188,7 +188,10 @@ class Reserve:
         return offsets
 
     def _discard_gaps(self, arena: Arena) -> None:
-        """Under the lock, or the slab might be reused meanwhile. It takes no new buffers after this."""
+        """Return the whole pages in a slab's gaps to the system. The slab takes no new buffers after this.
+
+        Hold the lock, or a gap might be reused meanwhile.
+        """
         pages = [(round_up(start, PAGE), end // PAGE * PAGE) for start, end in arena.gaps()]
         pages = [(start, end) for start, end in pages if start < end]
         reserved = arena.slab.nbytes - sum(end - start for start, end in pages)
@@ -201,7 +204,7 @@ class Reserve:
 
 
 def _can_move(buffer: Buffer, held: set[LoanLock]) -> bool:
-    """`held` gathers the loans found to be held, to spare the kernel the same question."""
+    """Whether only names hold the buffer. `held` caches the loans found to be held, to save system calls."""
     if buffer.references or buffer.retains or buffer.prefix or not buffer.names:
         return False
     if lock := buffer.loan(held):

@@ -46,7 +46,7 @@ class Arena:
         return self.origin + offset if self.free else None
 
     def gaps(self) -> list[tuple[int, int]]:
-        """The start and end of each."""
+        """The start and end of each free range in the slab."""
         gaps, start = [], 0
         for buffer in sorted(self.buffers, key=attrgetter("offset")):
             if buffer.offset > start:
@@ -78,7 +78,7 @@ class Slabs:
         self._numbers = itertools.count()
 
     def size_for(self, room: int) -> int:
-        """Of a new slab for a buffer that takes that much."""
+        """The size of a new slab for a buffer that takes that much room."""
         free = self._free_for(room)
         return room if free is None else self.shared_size(free)
 
@@ -137,7 +137,10 @@ class Slabs:
             arena.free.give(arena.origin + prefix.offset + prefix.room, rest)
 
     def move(self, buffer: Buffer, to: Arena, offset: int) -> None:
-        """Both arenas are closed. One that this empties is not kept for reuse."""
+        """Record that compaction has moved a buffer.
+
+        Both arenas must be closed. One that this empties is not reused.
+        """
         arena = self.arenas[buffer.slab]
         arena.buffers.remove(buffer)
         arena.occupied -= buffer.room
@@ -160,14 +163,17 @@ class Slabs:
                 arena.free.remove(arena.origin + start)
 
     def end(self, arena: Arena, since: float) -> None:
-        """It is empty, and idle since then."""
+        """Stop using an empty slab, and keep it for reuse. `since` is when it fell idle."""
         self.close(arena)
         del self.arenas[arena.slab]
         self._shared.pop(arena.origin, None)
         insort(self._idle, _Idle(arena.reserved if arena.is_whole else 0, next(self._numbers), since, arena))
 
     def withdraw_idle(self, before: float) -> tuple[list[Arena], float | None]:
-        """Those that fell idle by then, for the caller to free; and when the oldest other did."""
+        """Remove the slabs that fell idle by then, for the caller to free.
+
+        Also returns when the oldest other one did.
+        """
         arenas = [idle.arena for idle in self._idle if idle.since <= before]
         self._idle = [idle for idle in self._idle if idle.since > before]
         return arenas, min((idle.since for idle in self._idle), default=None)

@@ -32,7 +32,7 @@ def persisted(
             from_the_clock = registry.version
             restored = restore(directory, registry, redo, fallback)
             registry.version = max(from_the_clock, registry.version + 1, read_high_water_mark(directory) + 1)
-            directory.take_over()  # the first change: all that could refuse has passed
+            directory.take_over()  # the first change to the directory, now that nothing can refuse the start
             for name in restored.log.sealed:  # a killed server may have left its last seal in memory only
                 directory.sync_file(name)
             log = LogWriter(directory, restored.log.tail or _start_log(directory, restored))
@@ -43,7 +43,7 @@ def persisted(
             commits.checkpoints.tidy()
             if _map_live_tensors(directory, log, registry, restored) or restored.moved:
                 commits.checkpoints.make(every_record=restored.moved)
-        del restored  # with its mappings of the log
+        del restored  # which unmaps the log's files
         with closing(high_water_mark), closing(log), closing(commits.checkpoints):
             yield commits
             _delete_unsaved(registry)
@@ -78,7 +78,7 @@ def _map_live_tensors(directory: Directory, log: LogWriter, registry: Registry, 
 
 
 def _delete_unsaved(registry: Registry) -> None:
-    """They go with the server. As a commit, that moves on the versions of their groups."""
+    """Delete the values that are not saved, at a clean stop. Doing so as a commit advances their groups' versions."""
     unsaved = [name for name, value in registry.page("").values.items() if not value.attributes.persists]
     lock, _ = registry.write_lock_if_free(unsaved)
     with lock:

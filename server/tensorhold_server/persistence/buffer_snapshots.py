@@ -28,7 +28,7 @@ _OVERHEAD = 400  # bytes, of the Python objects around one write's pages in one 
 
 
 class BufferSnapshots:
-    """All that are open."""
+    """All of the open snapshots, by buffer."""
 
     def __init__(self, memory: Allocator) -> None:
         self.memory = memory
@@ -60,7 +60,7 @@ class BufferSnapshot:
         self._plan: MapPlan | None = None  # the last that was prepared for
 
     def pieces(self) -> Iterator[memoryview]:
-        """Once only. Each lasts until the next."""
+        """The snapshot's bytes in order. Call it only once. Each piece is overwritten by the next."""
         nbytes = self.buffer.nbytes
         bounce = page_aligned(min(round_up(nbytes, _PAGE), _PIECE_PAGES * _PAGE))
         while (start := self._read * _PAGE) < nbytes:
@@ -129,7 +129,7 @@ class BufferSnapshot:
 
 
 def _written_pages(plan: MapPlan, most_bytes: int) -> Array | None:
-    """In order, or None if they may come to over `most_bytes`."""
+    """The sorted numbers of the pages that the plan writes, or None if they may come to over `most_bytes`."""
     rows, size = np.zeros(1, np.int64) if plan.rows is None else plan.rows.dst, plan.dst_dtype.itemsize
     found = [np.zeros(0, np.int64)]
     for box in plan.boxes:

@@ -30,7 +30,7 @@ _SMALL_COST = 16 << 20  # bytes that are written at each interval, however littl
 
 
 class Checkpoints:
-    """One is made when it would gain more than it costs, so the disk's work follows what has changed."""
+    """Makes a checkpoint when it would gain more than it costs, so that the disk's work follows what has changed."""
 
     def __init__(
         self, directory: Directory, registry: Registry, index: FileIndex, dirty: DirtySet, log: LogWriter
@@ -69,7 +69,7 @@ class Checkpoints:
                 log.warning("repacking failed: %s", error)
 
     def close(self) -> None:
-        """Make the last one, unless memory cannot be trusted. Nothing writes a checkpoint after this."""
+        """Make the last checkpoint, unless memory cannot be trusted. Nothing writes one after this."""
         with self._running:
             try:
                 if not stopping.failure:
@@ -92,7 +92,7 @@ class Checkpoints:
                 log.error("%s", error)
 
     def _sync_live_files(self, *, checksums: bool = False) -> bool:
-        """Returns whether views have changed any live tensor that is not a file."""
+        """Sync the live tensors that are files. Returns whether views have changed any other live tensor."""
         with References(self._registry.memory) as references:
             values = self._registry.snapshot(references, list(self._dirty.live)).values()
             buffers = [
@@ -110,7 +110,10 @@ class Checkpoints:
             return any(is_altered(self._index, each) for each in buffers if not live_files.is_mapped(each))
 
     def _lost_files(self) -> set[DataFile]:
-        """Those that are to be written again. A live one cannot be, since views are mappings of it."""
+        """The files that are missing or cut short, and must be written again.
+
+        A live one cannot be, since views map it.
+        """
         files = list(self._index.files.values())
         return {file for file in files if not file.live and is_lost(self._directory, file)}
 
@@ -130,7 +133,10 @@ class Checkpoints:
             raise self._failure(_explain(error)) from error
 
     def _deletions_changed(self) -> bool:
-        """They change without the log when a value that is not saved leaves a group."""
+        """Whether the record of deletions is newer than the manifest.
+
+        Deleting an unsaved value changes it, unlogged.
+        """
         assert self._directory.manifest is not None
         return self._registry.last_deletion > self._directory.manifest.version
 
@@ -141,7 +147,8 @@ class Checkpoints:
             except BusyError as error:
                 log.debug("starting the checkpoint again, since %s", error)
             finally:
-                if not stopping.failure:  # or the log may end with a seal, and need the file after it
+                # After a failure the log may end with a seal, and then needs the file after it.
+                if not stopping.failure:
                     self.tidy()
 
     def tidy(self) -> None:
@@ -159,7 +166,7 @@ class Checkpoints:
             self._log.sync(self._log.appended)  # late writes, and the files of commits that were not waited for
             plan = CheckpointPlan(directory, index, state, leaving)
             state.close(but=plan.snapshots)
-            # Asked first, so that one which cannot fit does not take the space that commits could use.
+            # Check the space first, so that a checkpoint that cannot fit does not take what commits could use.
             directory.check_free(sum(block.nbytes for block in plan.snapshots.values()))
             for new in plan.packer.files:
                 create_file(directory, new, header := header_of(new))

@@ -28,7 +28,7 @@ from tensorhold_server.process.alarm import Alarm
 from tensorhold_server.store.registry import Changes, Registry, WriteLock
 from tensorhold_server.store.value import Value
 
-_BACKGROUND_SECONDS = 0.05  # that commits gather for a sync, when nobody waits for it
+_BACKGROUND_SECONDS = 0.05  # for which commits accumulate before a sync that nobody waits for
 _MOST_BACKLOG = 32 << 20  # bytes of records; past that, writers wait after all
 # A checkpoint's gain is in bytes, so a second that it saves a restart counts as this many.
 _BYTES_A_SECOND = 128 << 20
@@ -54,7 +54,7 @@ class CommitLog:
         self._directory, self._registry, self._index, self._dirty = directory, registry, index, dirty
         self._background = background
         self._refusals = 0
-        self._freed: deque[tuple[int, str]] = deque()  # files, and the versions that must be synced before they go
+        self._freed: deque[tuple[int, str]] = deque()  # files to delete, each once the log is synced up to its version
         self._removing = threading.Lock()
         self._alarm = Alarm("log writer", self._sync_in_background)
 

@@ -21,7 +21,7 @@ _FIRST_TIMEOUT_SECONDS = 2.0
 
 
 class DirtySet:
-    """Its lock comes after the registry's."""
+    """The names that the next checkpoint must save. Take `lock` after the registry's, never before it."""
 
     def __init__(self, registry: Registry, index: FileIndex) -> None:
         self.lock = threading.Lock()
@@ -64,7 +64,7 @@ class DirtySet:
 
     @contextmanager
     def writing_in_place(self, name: str) -> Iterator[None]:
-        """From before the first byte changes until after the commit, with the name's write lock held."""
+        """Mark a name as being written in place. Hold its write lock, and stay inside until after the commit."""
         with self.lock:
             if self._store_snapshot:
                 self._store_snapshot.keep(name, self._registry.peek(name))
@@ -81,7 +81,7 @@ class DirtySet:
 
     @contextmanager
     def snapshot_store(self, also: Iterable[str]) -> Iterator[StoreSnapshot]:
-        """The changed names and some others, all kept. If the block fails, they still count as changed."""
+        """A snapshot of the changed names and of `also`. If the block fails, they still count as changed."""
         for names in batches(also, _BATCH):
             with self.lock:
                 self._include(names)

@@ -28,11 +28,11 @@ class DataFile:
     live: bool = False
     alone: bool = False  # it holds one array, and no records
     logged_at: float = 0  # the version of the commit that wrote it, if one did
-    freed_at: float = math.inf  # and of the one after which its contents no longer matter
+    freed_at: float = math.inf  # the version of the commit after which its contents no longer matter
     users: set[str] = field(default_factory=set)  # the names with a record or an array in it, as of the checkpoint
     useful: int = 0  # roughly, in bytes
     load: int = 0  # towards PACK_BYTES
-    worn: bool = False  # whether anything in it may have stopped counting
+    worn: bool = False  # whether any of its contents may be out of date
 
     @property
     def waste(self) -> int:
@@ -80,7 +80,7 @@ class SavedTensor(NamedTuple):
 
 
 class FileIndex:
-    """It takes in a checkpoint before the disk does. Files that then fail to appear are written again.
+    """The contents of the data files. A checkpoint updates it before writing, and files that fail are written again.
 
     Only the checkpoint under way changes it, apart from `log` and `unlog`.
     """
@@ -117,7 +117,7 @@ class FileIndex:
             self.files[each.name] = each
 
     def remove(self, name: str) -> Sequence[Block]:
-        """Returns its blocks. `release` them once other names have had their chance to take them up."""
+        """Drop a name, and return its blocks. `release` them only after other names have had a chance to reuse them."""
         if (saved := self.saved.pop(name, None)) is None:
             return ()
         saved.file.discount(saved.weight)

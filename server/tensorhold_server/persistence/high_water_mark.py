@@ -24,7 +24,7 @@ def read_high_water_mark(directory: Directory) -> int:
 
 
 class HighWaterMark:
-    """It is overwritten in place, which needs no free space, and does not wait for a save."""
+    """Keeps the number ahead of the store's version. Its file is overwritten in place, which needs no free space."""
 
     def __init__(self, directory: Directory, registry: Registry) -> None:
         self._registry = registry

@@ -25,7 +25,7 @@ _open: set[int] = set()  # their descriptors
 
 
 def can_be_mapped(buffer: Buffer, more: int) -> bool:
-    """Whether it can become one, after that many more. Other live tensors are saved like any tensor."""
+    """Whether the buffer can become a live file, after `more` others have. If not, it is saved like any tensor."""
     return buffer.slab.host is not None and buffer.nbytes > 0 and len(_open) + more < _MOST_FILES
 
 
@@ -59,7 +59,7 @@ def sync(buffer: Buffer) -> None:
 
 
 def checksum(buffer: Buffer) -> str:
-    """Of its whole file, as it is now."""
+    """The checksum of the buffer's whole file, as it is now."""
     assert buffer.slab.file is not None
     header = os.pread(buffer.slab.file, buffer.slab.file_offset, 0)
     return f"{checksums.of_buffer(buffer, header):016x}"

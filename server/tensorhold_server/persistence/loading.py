@@ -80,7 +80,10 @@ class Loader:
         *,
         temporary: bool = False,
     ) -> dict[ArrayPlace, tuple[Buffer, Block]]:
-        """The array of a freed file gets a buffer with any contents: the log goes on to delete all that holds it."""
+        """Read the wanted arrays into new buffers, checking each file's checksum.
+
+        An array in a freed file gets a buffer with any contents, since the log goes on to delete all that holds it.
+        """
         for place, (name, _, nbytes) in wanted.items():
             opened = files.get(place.file)
             array = opened and opened.header and opened.header.arrays.get(place.key)

@@ -13,14 +13,14 @@ from tensorhold_server.persistence.directory import Directory, write_all
 from tensorhold_server.persistence.log_format import FRAME, LogRecord, encode_frame, log_name
 from tensorhold_server.process import stopping
 
-_DELETE_BYTES = 256 << 10  # of room that only deletes may take, so that they work on a full disk
+_DELETE_BYTES = 256 << 10  # of room in the log that only deletes may take, so that they work on a full disk
 _GROWTH_BYTES = 1 << 20
 _SMALL_BYTES = 64 << 10
 _SEAL_BYTES = 2 * FRAME.size  # always left, for the seal or for the zeros that end the last frame
 
 
 class Tail(NamedTuple):
-    """Where the log goes on after a restart."""
+    """The position at which the log continues after a restart."""
 
     number: int
     last: int  # where the last whole frame starts
@@ -35,7 +35,7 @@ class Entry:
     # What must reach the disk before the records do. Each step is told the last version of their frame.
     deferred: list[Callable[[int], Sequence[LogRecord]]] = field(default_factory=list)
     reserved: int = 0  # bytes
-    deletes: bool = False  # and does nothing else
+    deletes: bool = False  # whether the commit only deletes
     urgent: bool = False  # it may take the room that is kept for deletes
     version: int = 0
     time: float = 0.0
@@ -109,7 +109,7 @@ class LogWriter:
             self._room += entry.reserved
 
     def append(self, entry: Entry, version: int) -> None:
-        """In the order of versions. It does no I/O."""
+        """Queue an entry, with no I/O. Entries must come in the order of their versions."""
         entry.version, entry.time = version, time.monotonic()
         with self._lock:
             self._queue.append(entry)
@@ -122,7 +122,7 @@ class LogWriter:
             self._write(entries)
 
     def rotate(self) -> None:
-        """Go on in a new file, so that a checkpoint can delete the old ones."""
+        """Seal the current file and continue in a new one, so that a checkpoint can delete the old ones."""
         with self._growing:
             # All that is reserved in the old file must fit in the new one.
             create_log(self._directory, self.number + 1, nbytes := max(self._size - self._end, _DELETE_BYTES))
@@ -226,7 +226,10 @@ class LogWriter:
         return nbytes
 
     def _grow(self, least: int, *, zeros: bool) -> None:
-        """A sync within written zeros need not record new blocks, which pays where records are small."""
+        """Extend the file.
+
+        With `zeros` it is written now, so later syncs of small records need not record new blocks.
+        """
         try:
             self._extend(nbytes := least + _GROWTH_BYTES, zeros)
         except OSError:

@@ -41,7 +41,10 @@ class Origins:
         return freed, later
 
     def checkpointed(self, version: int, saved: Mapping[Buffer, Block]) -> int:
-        """Returns the bytes of those that lost their names while they were being saved."""
+        """Note the files that a checkpoint has written.
+
+        Returns the bytes of those whose tensors were deleted meanwhile.
+        """
         self._read_at = {buffer: read for buffer, read in self._read_at.items() if read > version}
         # One that a later commit has logged afresh is rebuilt from that commit's file.
         later = {buffer: block for buffer, block in self.blocks.items() if block.file.logged_at > version}

@@ -9,7 +9,10 @@ Item = TypeVar("Item")
 
 
 def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    """Other threads run between batches. Left to itself, Python would keep each waiting for 5 ms at a time."""
+    """Yield the items in batches, releasing the GIL between them.
+
+    Otherwise each call would wait a switch interval for it.
+    """
     rest = iter(items)
     while batch := list(itertools.islice(rest, size)):
         yield batch

@@ -80,7 +80,7 @@ class Replay:
         self._registry, self._index, self._dirty, self._loader, self._redo = registry, index, dirty, loader, redo
 
     def run(self, log: LogContents) -> int:
-        """Returns the number of commits."""
+        """Make each logged commit again, and return how many there were."""
         count = 0
         for number, version, record in log.records():
             if record.kind in (Kind.VALUES, Kind.REQUEST):
@@ -138,7 +138,7 @@ class Replay:
         *,
         temporary: bool = False,
     ) -> tuple[list[Buffer], dict[Buffer, Block]]:
-        """Those of one commit, and the files that the large ones came from."""
+        """The buffers of one commit, and the files that the large ones came from."""
         wanted = {ArrayPlace(*at): Wanted(name, device, size) for device, size, kind, *at in sources if kind == "file"}
         files = {file: self._loader.open(_listing(log, file)) for file in {place.file for place in wanted}}
         loaded = self._loader.load(references, files, wanted, temporary=temporary) if wanted else {}

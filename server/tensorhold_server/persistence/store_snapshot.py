@@ -18,8 +18,8 @@ class Kept(NamedTuple):
 
 
 class StoreSnapshot:
-    """Making one takes no time, however many names it has. Each is kept when the checkpoint comes to it, or just
-    before a write changes it, whichever is first.
+    """Taking one costs nothing, however many names it has. Each name's value is kept when the checkpoint reaches it, or
+    just before a write changes it, whichever comes first.
 
     A name that was being written in place at that moment is *late*, and is kept as that write leaves it. The write
     holds the name's lock, so no commit in between has read it, and a restart skips the write by its version.
@@ -40,7 +40,7 @@ class StoreSnapshot:
         self._origins, self._snapshots = origins, snapshots
 
     def keep(self, name: str, value: Value | None) -> None:
-        """`value` is what the name holds now."""
+        """Keep `value`, which the name holds now, unless the name has been kept already."""
         if name in self.names and name not in self.kept and name not in self.late:
             self.kept[name] = None
             if value and value.attributes.persists:

@@ -25,7 +25,7 @@ _DIRECT_BYTES = 64 << 20  # at a time, so that a sync of the log does not queue 
 
 
 def header_of(new: NewFile) -> bytes:
-    """It also puts the arrays in order. A lone array starts on a page, to be written directly or mapped."""
+    """The file's header. This also sorts its arrays. A lone array starts on a page, for direct I/O and mapping."""
     new.arrays.sort(key=lambda array: -alignment(_as_array(array.spec).dtype))
     arrays = {array.block.key: _as_array(array.spec) for array in new.arrays}
     return encode_header(arrays, as_metadata(paced(new.records)), PAGE if new.file.alone else 8)
@@ -102,5 +102,5 @@ def _size(new: NewFile, header: bytes) -> int:
 
 
 def _as_array(spec: Spec) -> Spec:
-    """Where safetensors lacks the dtype, its bytes."""
+    """The spec to give in the header. If safetensors lacks the dtype, that is flat bytes."""
     return spec if code_of(spec.dtype) else make_spec(UINT8, (spec.nbytes,))

@@ -39,7 +39,7 @@ class Alarm:
 
 
 class LeaseClock:
-    """Seconds, without those for which the server was paused: no client could be heard then, so none was silent.
+    """A clock for leases, which stands still while the server is paused, since no client could be heard then.
 
     A pause shows as a long gap between two readings. So whoever awaits a deadline must read it as `next_reading` says.
     """

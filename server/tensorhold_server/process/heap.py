@@ -15,7 +15,7 @@ def tune() -> None:
     """By default glibc maps and unmaps every chunk-sized block, which halves the speed of a transfer."""
     _libc.mallopt(_TRIM_THRESHOLD, 32 << 20)
     _libc.mallopt(_MMAP_THRESHOLD, 16 << 20)
-    _libc.mallopt(_ARENA_MAX, 1)  # malloc_trim cannot shrink any other
+    _libc.mallopt(_ARENA_MAX, 1)  # malloc_trim can shrink only the main arena
     _trimmer()
 
 
@@ -26,5 +26,5 @@ def trim_soon() -> None:
 
 @cache
 def _trimmer() -> Alarm:
-    """Its thread must start after `tune`, or it would make an arena for others to use."""
+    """Made on first use. If its thread started before `tune`, glibc would create a second arena for it."""
     return Alarm("heap", lambda: _libc.malloc_trim(0))

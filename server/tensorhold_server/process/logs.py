@@ -20,7 +20,7 @@ def configure(level: str, form: str) -> None:
 
 
 def printable(text: str) -> str:
-    """So that a user's text can neither forge a line nor steer a terminal."""
+    """Escape control characters, so that a user's text can neither forge a log line nor steer a terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 

@@ -10,7 +10,7 @@ log = logging.getLogger(__name__)
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 _reasons: list[str] = []
-# A lock would sleep through a signal that another thread caught, or that came just before the wait.
+# `wait` reads this pipe. Waiting on a lock would miss a signal that another thread caught, or that came just before.
 _woken, _wake = os.pipe()
 os.set_blocking(_wake, False)
 failure: str | None = None  # once set, what is in memory cannot be trusted
@@ -18,7 +18,7 @@ failure: str | None = None  # once set, what is in memory cannot be trusted
 
 def ask(reason: str) -> None:
     _reasons.append(reason)
-    with suppress(BlockingIOError):  # then there is plenty to wake for
+    with suppress(BlockingIOError):  # a full pipe will wake the reader anyway
         os.write(_wake, b".")
 
 
@@ -31,7 +31,8 @@ def fail(cause: str) -> None:
 def on_signals() -> None:
     signal.set_wakeup_fd(_wake, warn_on_full_buffer=False)
     for number in _SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
+        # Nohup ignores SIGHUP, and that must stay so.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: ask(signal.Signals(number).name))
 
 

@@ -52,7 +52,7 @@ _HANDLERS: dict[str, Callable[[ServerState, Call, Any], Any]] = {
 
 
 def serve(store: ServerState, method: wire.Method, call: Call) -> wire.Stream:
-    """Run one call. It raises only TensorholdError, and holds no memory by its last response."""
+    """Run one call, for any transport. It raises only TensorholdError, and holds no buffer by its last response."""
     try:
         with References(store.memory, call.pause) as call.references:
             if (raw := call.receive()) is None:

@@ -1,4 +1,4 @@
-"""What a handler is given: the store, and one call through either transport."""
+"""What a handler is given: the server's state, and one call from either transport."""
 
 import secrets
 import time
@@ -23,8 +23,8 @@ class ServerState:
     registry: Registry
     watches: Watches
     lifetimes: Lifetimes
-    disk: CommitLog | None = None  # None saves nothing
-    workers: WorkerPool | None = None  # None runs no kernels
+    disk: CommitLog | None = None  # None if the server has no data directory
+    workers: WorkerPool | None = None  # None without --allow-kernels
     socket: str = ""
     instance: str = field(default_factory=secrets.token_hex)
 
@@ -34,13 +34,13 @@ class Call(ABC):
 
     __slots__ = ("data", "fds", "owner", "references", "unsynced")
 
-    lends: bool  # whether descriptors can travel
+    lends: bool  # whether file descriptors can travel, so that memory can be lent
     references: References
 
     def __init__(self) -> None:
         self.data: Bytes = b""  # the `data` field of the latest request
         self.fds: list[int] = []  # to go with the next response; the transport closes them
-        self.owner = ""  # of a value that this call made
+        self.owner = ""  # the owner of a tensor that this call made, if it has one
         self.unsynced: Entry | None = None  # what must be on disk before the call is answered
 
     @abstractmethod
@@ -49,11 +49,11 @@ class Call(ABC):
 
     @abstractmethod
     def sleep(self, timeout: float | None) -> None:
-        """Block until `wake` is called, or has been since the last sleep, or the time is up."""
+        """Block until the function from `waker` is called or the time is up. A wake since the last sleep counts too."""
 
     @abstractmethod
     def waker(self) -> Callable[[], None]:
-        """The `wake` for `sleep`. It may be called from any thread, until the call ends."""
+        """A function that ends `sleep`. It may be called from any thread, until the call ends."""
 
     def check(self) -> None:
         """Raise if the client is known to have cancelled the call, hung up or passed its deadline."""
@@ -68,13 +68,16 @@ class Call(ABC):
         """It is about to wait for the disk, so it should have a thread to itself."""
 
     def pidfd(self) -> int | None:
-        """The caller's process, if it sent it."""
+        """A pidfd of the client's process, if the client sent one."""
         return None
 
     def reply_early(self, response: bytes, *, untimed: bool = False) -> None:
-        """Where the call lends: answer at once. With `untimed`, the client may take its time over the next request."""
+        """Send a response before the handler returns. Only for a call that `lends`.
+
+        With `untimed`, the client may take as long as it likes to send its next request.
+        """
         raise NotImplementedError
 
     def await_signal(self) -> None:
-        """Where the call lends: wait until the client hands over a slot of a staging ring."""
+        """Wait until the client hands over a slot of a staging ring. Only for a call that `lends`."""
         raise NotImplementedError

@@ -23,7 +23,7 @@ _LOAN = pb.CopyToHostResponse.LOAN_FIELD_NUMBER
 
 
 def lend(call: Call, heads: list[bytes], buffers: Sequence[Buffer], shared: Collection[Buffer]) -> wire.Stream:
-    """Lend buffers as views, those in `shared` for writing."""
+    """Lend buffers as views, those in `shared` for writing. `heads` are the serialized messages that describe them."""
     return _lending(heads, partial(loans.lend_views, buffers, call.fds, shared))
 
 
@@ -87,7 +87,7 @@ def _scratch_order(pool: Pool) -> tuple[bool, str]:
 
 
 def _in_pieces(call: Call, heads: list[bytes], items: Sequence[Item], needs: Mapping[Pool, int]) -> wire.Stream:
-    """`needs` is the size of the scratch buffer on each device that has results to compute."""
+    """Send the items a piece at a time. `needs` is the scratch memory to take on each device that computes results."""
     references, host, nbytes = call.references, call.references.memory.host, wire.total_bytes(items)
     sizes = {pool: [need] for pool, need in needs.items()}
     if call.lends:

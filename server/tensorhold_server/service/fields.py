@@ -37,7 +37,7 @@ def parse_metadata(message: Any) -> Mapping[str, str]:
 
 
 def parse_attributes(call: Call, parent: Any) -> Attributes:
-    """From a message with an `attributes` field. Call it just before the commit: the ttl starts now."""
+    """Read the `attributes` field of `parent`. Call it just before the commit, since the ttl starts now."""
     if parent is None or not parent.HasField("attributes"):
         return _PLAIN
     message: pb.Attributes = parent.attributes
@@ -53,7 +53,7 @@ def parse_attributes(call: Call, parent: Any) -> Attributes:
 
 
 def result_name(target: pb.Target) -> str:
-    """A nameless result must be one that will go by itself."""
+    """The target's name. It may be a nameless result's only if an owner or a ttl will delete it."""
     if target.attributes.owner or target.attributes.HasField("ttl_seconds"):
         check_name(target.name.removeprefix(NAMELESS))
         return target.name

@@ -46,7 +46,8 @@ def write(
     if disk is None or not value.attributes.persists or (value.live and any(map(is_mapped, value.buffers))):
         if value.live:
             writes.confirm_live(store, call, lock, (value,))
-        # A buffer that is not saved now may have been a moment ago, and a checkpoint may still be reading it.
+        # Even an unsaved tensor's buffer may have had a saved name a moment ago, so a checkpoint may still be reading
+        # it.
         value = apply(references, lock, ref, value, request, operand, disk.before_write if disk else None)
         writes.commit(store, call, lock, {ref.name: value})
         return value
@@ -69,7 +70,10 @@ def apply(
     operand: Operand | None,
     preserve: writes.Preserve | None = None,
 ) -> Value:
-    """The successor that a write in place gives. It depends on nothing but these arguments. Commit straight after."""
+    """Write the tensor's bytes, and return its next value. The caller must commit that at once.
+
+    The result depends only on the arguments, so a restart can replay it.
+    """
     if isinstance(request, pb.UpdateRequest) and request.HasField("step"):
         return _stepped(references, lock, ref, value, request.step, preserve)
     patch = _patch(references, value, request, operand)

@@ -24,7 +24,7 @@ from tensorhold_server.store.value import Value
 
 
 def merge(store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, since: int, digest: bytes) -> Value:
-    """Commit changes that the client worked out."""
+    """Commit the changed elements of an edit, which the client has worked out and sent."""
     buffers = call.references.allocate_many(
         store.memory.host, [array.spec().nbytes for array in upload.arrays], temporary=True
     )
@@ -34,7 +34,7 @@ def merge(store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref,
 
 
 def edit(store: ServerState, call: Call, upload: UploadStream, ref: fields.Ref, lender: Pool, keep: bool) -> Value:
-    """Lend a copy, and commit whatever differs in it afterwards."""
+    """Lend the client a copy of the tensor, and commit the elements that differ in it afterwards."""
     references, host = call.references, store.memory.host
     value, (spec, storage) = reads.read(store, call, ref)
     before = moves.clone(references, storage, host, temporary=True)

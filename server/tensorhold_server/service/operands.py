@@ -15,7 +15,7 @@ from tensorhold_server.service.upload_stream import HostArray
 
 
 def as_declared(references: References, source: Operand, array: HostArray, like: Spec | None = None) -> Operand:
-    """A stored source, in the layout that its declaration gives."""
+    """A stored tensor in the layout that the upload declares for it."""
     if not (array.layout or array.shape):
         return source
     reordered = None
@@ -32,7 +32,7 @@ def as_declared(references: References, source: Operand, array: HostArray, like:
 
 
 def logical(references: References, operand: Operand) -> Operand:
-    """Without its letters and blocks. Only blocks take a copy."""
+    """The operand in logical order, with no blocks. Only a blocked one is copied."""
     spec = operand.spec.logical()
     if operand.spec.split_axis is None:
         return Operand(spec, operand.buffer)
@@ -44,7 +44,10 @@ def same_letters(one: Spec, other: Spec) -> bool:
 
 
 def matched(references: References, operand: Operand, tensor: Spec, index: Index | None) -> Operand:
-    """The operand with its axes where `tensor[index]` has the same letters, if that has them all."""
+    """The operand with its axes reordered to match those of `tensor[index]` by letter.
+
+    It is left as it is if it has an axis, longer than 1, that the selection lacks.
+    """
     spec = operand.spec
     if spec.layout is None or tensor.layout is None:
         return operand
@@ -62,7 +65,7 @@ def matched(references: References, operand: Operand, tensor: Spec, index: Index
 
 
 def _selected_letters(axes: str, index: Index) -> list[str]:
-    """One for each axis of the selection, or "" for an axis that the tensor lacks."""
+    """The letter of each axis of `tensor[index]`, or "" for an axis that the index adds."""
     unreached = max(len(axes) - sum(term is not None and term is not ... for term in index), 0)
     rest, letters = iter(axes), list[str]()
     for term in index:

@@ -1,4 +1,4 @@
-"""CopyFromHost, of new values."""
+"""The `put` mode of CopyFromHost, which stores arrays as new values."""
 
 import operator
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ _Array: TypeAlias = tuple[Operand, Mapping[str, str] | None]  # with the metadat
 
 
 class _Options(NamedTuple):
-    """A Put's fields. Most uploads have none, and then none is read."""
+    """A Put message's fields, read once. Most uploads have no such message, and take these defaults."""
 
     device: str = ""
     live: bool = False
@@ -43,7 +43,7 @@ def put(store: ServerState, call: Call, upload: UploadStream, message: Put | Non
     with attempt("put", names[0]) if one else attempt("put the batch", options.prefix):
         if options.replace:
             fields.check_deleting_prefix(options.prefix)
-        fields.parse_attributes(call, message)  # refuse bad ones before the transfer
+        fields.parse_attributes(call, message)  # to refuse invalid ones before the transfer
         received = _receive(store, call, upload, names, options)
 
         required = None if message is None else if_version(message)
@@ -127,7 +127,8 @@ def _from_source(references: References, lock: WriteLock, array: HostArray, opti
     operand = operands.as_declared(references, reads.operand_of(references, source, array.source.diff), array)
     pool = references.memory.pool(options.device, source.data.pool)
     spec, buffer = moves.reorder(references, operand, _stored_spec(operand.spec, options), pool)
-    if (source.live or options.live) and buffer in source.buffers:  # live storage is written where it lies
+    # A live tensor is written in place, so it cannot share memory with another.
+    if (source.live or options.live) and buffer in source.buffers:
         buffer = moves.clone(references, buffer)
     return Operand(spec, buffer), source.attributes.metadata
 

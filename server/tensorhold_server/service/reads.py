@@ -43,7 +43,7 @@ def operand_of(references: References, value: Value, diff: bool) -> Operand:
 def wait_for(
     store: ServerState, call: Call, prefixes: Collection[str], wait: pb.Wait, look: Callable[[], Found | None]
 ) -> Found:
-    """Look after each commit under the prefixes, until something is found."""
+    """Call `look` now, and after each commit under the prefixes, until it returns something other than None."""
     if (found := look()) is not None:
         return found
     timeout = wait.timeout_seconds if wait.HasField("timeout_seconds") else None

@@ -22,7 +22,10 @@ _REQUESTS: dict[str, type[in_place.Request | transforms.Transform]] = {
 def redo(
     references: References, lock: WriteLock, operation: LoggedOperation, find_pool: Callable[[str], Pool]
 ) -> Value:
-    """The versions that the request requires are not checked again: they may be of values that were never saved."""
+    """Run a logged request again, and return the value to commit.
+
+    Its `if_version` fields are not checked, since they may refer to values that were never saved.
+    """
     request, ref = wire.decode(_REQUESTS[operation.method], operation.request), Ref(operation.name, operation.diff)
     if not isinstance(request, pb.ReshapeRequest | pb.ReorderRequest):
         return in_place.apply(

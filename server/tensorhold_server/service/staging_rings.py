@@ -1,4 +1,8 @@
-"""Local transfers of arrays that the client cannot map: those on a GPU, and those that are computed in pieces."""
+"""Staging rings, for local transfers of arrays that the client cannot map: on a GPU, or computed in pieces.
+
+A ring is a few slots of lent host memory. One side fills a slot while the other empties the one before. The protocol
+calls it a window.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -27,7 +31,7 @@ class StagingRing(NamedTuple):
     def slots(
         self, call: Call, memory: Buffer, devices: Iterable[Device], offer: Callable[[Loan], bytes], *, filling: bool
     ) -> Iterator[Array]:
-        """Lend its host memory in the response that `offer` makes, and take turns on its slots."""
+        """Lend the ring's `memory` in the response that `offer` makes, and yield each slot in the server's turn."""
         for device in devices:
             device.expect_copies(memory.slab)
         loan = loans.lend([memory], call.fds, () if filling else [memory], temporary=True)

@@ -21,7 +21,7 @@ _METADATA_SLACK = 16 << 20  # bytes
 
 
 class HostArray(NamedTuple):
-    """A declaration, but for its name."""
+    """All that an upload declares about one array, except its name."""
 
     plain: Spec | None  # None where no bytes are sent
     layout: str
@@ -33,7 +33,10 @@ class HostArray(NamedTuple):
     source: fields.Ref | None
 
     def spec(self, like: Spec | None = None) -> Spec:
-        """The spec whose storage form the array is: for an existing tensor, if it is to be `like` one."""
+        """The spec of the tensor that this array is the storage of.
+
+        `like` is the tensor that it will be written into.
+        """
         plain = self.plain
         if plain is None:
             raise InvalidArgumentError("the array has no spec")
@@ -94,7 +97,8 @@ class UploadStream:
             fields.check_batch(len(self.names) + len(declared))
             for array in declared:
                 self.names.append(array.name)
-                array.name = ""  # the rest is the same for many arrays, and is parsed once
+                # Without its name, a declaration is the same for many arrays, so its bytes are a cache key.
+                array.name = ""
                 rest = array.SerializeToString()
                 if len(rest) < _CACHED_BYTES:
                     self.arrays.append(_parse_common_array(rest))

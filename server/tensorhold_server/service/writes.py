@@ -28,7 +28,10 @@ Preserve: TypeAlias = Callable[[Buffer, MapPlan], None]
 
 
 def commit(store: ServerState, call: Call, lock: WriteLock, changes: Changes, zeros: Collection[Buffer] = ()) -> int:
-    """The call is answered once the disk has them. Naming the buffers that are all `zeros` spares it their bytes."""
+    """Commit the changes. `serve` waits for the disk before it answers the call.
+
+    The log does not store the bytes of the buffers in `zeros`, which must hold only zeros.
+    """
     if store.disk is None:
         return lock.commit(changes)
     version, call.unsynced = store.disk.commit(call.references, lock, changes, lock.names, zeros)
@@ -38,7 +41,7 @@ def commit(store: ServerState, call: Call, lock: WriteLock, changes: Changes, ze
 def commit_result(
     store: ServerState, call: Call, lock: WriteLock, value: Value, request: Message, seconds: float
 ) -> None:
-    """Commit what a request has made of the one locked name. The log takes the request, and not the result."""
+    """Commit the value that a request made of the one locked name. The log holds the request in place of new bytes."""
     (name,) = lock.names
     if store.disk is None or not value.attributes.persists or all(buffer.names for buffer in value.buffers):
         commit(store, call, lock, {name: value})
@@ -48,12 +51,15 @@ def commit_result(
 
 
 def lock_to_rewrite(store: ServerState, call: Call, ref: Ref, source: Ref | None = None) -> WriteLock:
-    """So that no other write to the name, or to `source`, comes between reading them and committing."""
+    """Lock the name and any `source`, so that no other write comes between reading them and committing."""
     return store.registry.write_lock((ref.name, source.name) if source else (ref.name,), None, call)
 
 
 def confirm_live(store: ServerState, call: Call, lock: WriteLock, values: Iterable[Value]) -> None:
-    """Call it before changing live values' bytes outside a logged operation, since that cannot be taken back."""
+    """Make sure that the commit will succeed, before changing live tensors' bytes, which cannot be undone.
+
+    A logged operation needs no such call, since it reserves its room in the log first.
+    """
     saved = [buffer for value in values if value.live and value.attributes.persists for buffer in value.buffers]
     if store.disk and saved:
         store.disk.check_room(call.references, saved)
@@ -61,7 +67,7 @@ def confirm_live(store: ServerState, call: Call, lock: WriteLock, values: Iterab
 
 
 def locked_value(references: References, lock: WriteLock, ref: Ref) -> Value:
-    """A locked name's value, to work on. Its buffers stay where they lie, and no write counts this as a read."""
+    """A locked name's value. Its buffers are retained: they cannot move, but may still be written in place."""
     value = require(lock.get(ref.name), ref.name, ref.if_version)
     references.retain(value.buffers)
     return value
@@ -82,17 +88,21 @@ def with_storage(store: ServerState, call: Call, ref: Ref) -> Ref:
 def patched(
     references: References, lock: WriteLock, ref: Ref, value: Value, patch: Patch, preserve: Preserve | None
 ) -> Value:
-    """Run the patch: in place if nobody else can see the buffer, else on a copy. Commit straight after."""
+    """Run the patch, and return the tensor's next value. The caller must commit that at once.
+
+    It runs in place if nobody else can see the buffer, and otherwise on a copy.
+    """
     buffer = old = value.buffer(ref.diff)
     if preserve and old and old.names == 1:
-        preserve(old, patch.plan)  # which may take a while, so it comes before readers are held up
+        preserve(old, patch.plan)  # This may be slow, so do it before readers are blocked
     if buffer is None:
         buffer = moves.zeros(references, value.data.pool, value.spec.nbytes)
     elif not value.live:
         buffer = exclusive_or_copied(references, lock, ref.name, buffer, partial(moves.clone, references, buffer))
     if buffer is old:
         if preserve:
-            preserve(buffer, patch.plan)  # in case another name shared it a moment ago
+            # Again, in case the first call was skipped since another name shared the buffer.
+            preserve(buffer, patch.plan)
         lock.confirm()
     buffer.device.map(patch.plan, patch.src or buffer, buffer)
     references.memory.written(buffer)

@@ -1,4 +1,4 @@
-"""Values that go by themselves: at a time, or with their owner."""
+"""Values that are deleted automatically: when their ttl ends, or when their owner goes."""
 
 import math
 import os
@@ -38,7 +38,7 @@ class Lifetimes:
         registry.observers.append(self._committed)
 
     def renew(self, owner: str) -> bool:
-        """Whether the owner has any values."""
+        """Extend the owner's lease. Returns whether it has any values."""
         with self._lock:
             return owner in self._owners and bool(self._renewed(owner).names)
 
@@ -91,7 +91,7 @@ class Lifetimes:
             self.release(name)
         with self._lock:
             for name in lapsed:
-                if self._owners[name].names:  # a write has some, and their deletion waits for it
+                if self._owners[name].names:  # a write has locked some of them, and their deletion is waiting for it
                     self._renewed(name)
                 elif self._owners[name].deadline <= lease_now:
                     del self._owners[name]
@@ -125,7 +125,7 @@ class Lifetimes:
 
 
 def _delete_locked(lock: WriteLock, doomed: _Doomed) -> None:
-    """Ask again under the write lock: by now a name may hold a successor."""
+    """Check each value again under the write lock, since its name may have been overwritten meanwhile."""
     lock.commit({name: None for name, value in lock.group().items() if doomed(value.attributes)})
 
 

@@ -22,7 +22,7 @@ from tensorhold_server.store.write_locks import Caller, InternalCaller, Scope, W
 
 MAX_TENSORS = 2_000_000
 ONE_NAME = "This call takes one name, and not a prefix"
-_POLL_SECONDS = 1e-4  # nothing announces the end of a read
+_POLL_SECONDS = 1e-4  # a reader does not signal when it has finished, so a writer polls
 
 
 Changes: TypeAlias = Mapping[str, Value | None]  # None deletes
@@ -40,7 +40,7 @@ class Group(NamedTuple):
     version: int
 
     def showing_version(self) -> dict[str, Value]:
-        """The values, for a client that takes the highest of their versions for the group's.
+        """The values, for an older client that takes the highest of their versions to be the group's.
 
         If a deletion came last, the first is described at that version, since it was the same then as it is now.
         """
@@ -52,7 +52,7 @@ class Group(NamedTuple):
 
 
 def check_version(version: int, required: int | None, name: str | None = None) -> None:
-    """0 stands for nothing being there. With no name, it is a group's version."""
+    """Enforce an `if_version`, where 0 means that nothing exists. With no `name`, the version is a group's."""
     if required is not None and version != required:
         subject = "the group" if name is None else quote(name)
         found = f"is at version {version}" if version else "does not exist"
@@ -83,18 +83,18 @@ class Registry:
         self._write_locks = WriteLockTable()
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._being_written: set[str] = set()  # in place
-        self._held_up: list[Scope] = []  # readers of those
+        self._being_written: set[str] = set()  # names that a writer has made exclusive, to write in place
+        self._held_up: list[Scope] = []  # the readers that are waiting for those names
 
     def __len__(self) -> int:
         return len(self._sorted)
 
     def peek(self, name: str) -> Value | None:
-        """For its description only: its buffers are not referenced."""
+        """A name's value, taking no lock. Do not touch its bytes: its buffers are not referenced."""
         return self._values.get(name)
 
     def page(self, prefix: str, after: str = "", count: int | None = None) -> Page:
-        """For their descriptions only."""
+        """The first `count` values under the prefix that sort after `after`. Their buffers are not referenced."""
         with self._lock:
             names = itertools.islice(self._under(prefix, after), count)
             return Page({name: self._values[name] for name in names}, self.version)
@@ -102,7 +102,10 @@ class Registry:
     def snapshot(
         self, references: References, names: Collection[str] = (), prefix: str | None = None
     ) -> dict[str, Value]:
-        """Those of the names that exist, or all under the prefix, as of one moment."""
+        """The values of those names that exist, or of all under the prefix, at one moment.
+
+        Their buffers are referenced.
+        """
         with self._lock:
             return self._reference(references, names, prefix)
 
@@ -123,7 +126,7 @@ class Registry:
             return Group(values, self._group_version(values, names, prefix))
 
     def group(self, names: Collection[str] = (), prefix: str | None = None) -> Group:
-        """For their descriptions only, unless they are locked."""
+        """The values and their version as a group. Their buffers are not referenced."""
         with self._lock:
             values = self._find(names, prefix)
             return Group(values, self._group_version(values, names, prefix))
@@ -131,7 +134,10 @@ class Registry:
     def write_lock(
         self, names: Collection[str] = (), prefix: str | None = None, caller: Caller | None = None
     ) -> "WriteLock":
-        """Use it in a `with`. If the caller gives up before the commit, nothing is written."""
+        """Wait for the write lock on the names and the prefix, and use it in a `with`.
+
+        The wait ends if the caller gives up.
+        """
         lock = WriteLock(self, names, prefix, caller or InternalCaller())
         self._write_locks.acquire(lock, lock.caller)
         return lock
@@ -202,7 +208,10 @@ class Registry:
     def _apply(
         self, changes: Changes, version: int, record: Observer | None = None, *, admit: bool
     ) -> dict[str, Value]:
-        """Returns the values replaced. With `admit`, it changes nothing unless the new ones fit."""
+        """Make the changes, and return the values that they replace.
+
+        With `admit`, raise first if they exceed a quota.
+        """
         values, replaced, name_bytes = self._values, {}, 0
         gained: list[Buffer] = []
         lost: list[Buffer] = []
@@ -278,7 +287,7 @@ class WriteLock(Scope):
             return self._registry._find(sorted(self.names), self.prefix)
 
     def make_exclusive(self, name: str, buffer: Buffer, timeout: float) -> bool:
-        """Whether nobody else can see the buffer, once reads under way have had this long to end.
+        """Try to become the only one who can see the buffer, waiting up to `timeout` for its readers to finish.
 
         New readers of the name wait meanwhile. If this succeeds, they wait until the write lock is released.
         A write lock can make only one name exclusive.
@@ -286,7 +295,8 @@ class WriteLock(Scope):
         registry, had_it = self._registry, self._exclusive is not None
         if not had_it:
             with registry._lock:
-                while any(reader.has(name) for reader in registry._held_up):  # or writers could starve it
+                # Let waiting readers go first, or a stream of writes would starve them.
+                while any(reader.has(name) for reader in registry._held_up):
                     registry._changed.wait()
                 registry._being_written.add(name)
                 self._exclusive = name
@@ -302,7 +312,10 @@ class WriteLock(Scope):
         return True
 
     def confirm(self) -> None:
-        """Raise if the caller has given up. Call it before changing bytes in place: the commit then follows anyway."""
+        """Raise if the caller has given up. After this the commit goes ahead even if it does.
+
+        Call it before changing bytes in place, which cannot be undone.
+        """
         if not self.confirmed:
             self.caller.check()
             self.confirmed = True

@@ -16,12 +16,12 @@ class Attributes(NamedTuple):
     metadata: Mapping[str, str] = MappingProxyType({})
     expires: float | None = None  # by time.monotonic()
     owner: str = ""
-    persists: bool = True  # whether it is saved; never with either of the two above
+    persists: bool = True  # whether it is saved to disk. One that expires or has an owner never is
 
 
 @dataclass(slots=True)
 class Value:
-    """The commit that first holds it sets its version. After that, only `described_at` changes."""
+    """One version of a tensor. Its commit sets `version`, and after that only `described_at` changes."""
 
     spec: Spec
     data: Buffer
@@ -57,5 +57,5 @@ def metadata_bytes(metadata: Mapping[str, str]) -> int:
 
 
 def text_bytes(text: str) -> int:
-    """Not sys.getsizeof, which grows when a string is first encoded, so that a delete would refund too much."""
+    """About a string's heap bytes. sys.getsizeof grows once it is encoded, so a delete would refund too much."""
     return len(text) if text.isascii() else 4 * len(text)

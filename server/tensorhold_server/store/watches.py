@@ -24,7 +24,7 @@ class CommitEvent:
 
 
 class Backlog:
-    """The latest commits. Any up to `horizon` may be missing."""
+    """The latest commits. Those up to the version `horizon` may have been dropped."""
 
     def __init__(self, horizon: int) -> None:
         self.horizon = horizon

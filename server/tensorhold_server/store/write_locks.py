@@ -15,7 +15,7 @@ _FIRST_RESERVATION_SECONDS = 0.02
 
 
 class Caller(Protocol):
-    """Whom a write is for. `sleep` and `check` raise once it has given up."""
+    """The call that a write is for. `sleep` and `check` raise once its client has given up."""
 
     def waker(self) -> Callable[[], None]: ...
     def sleep(self, timeout: float | None) -> None: ...

@@ -37,7 +37,7 @@ class Port(NamedTuple):
         return self._replace(ip="127.0.0.1") if ipaddress.ip_address(self.ip).is_unspecified else self
 
     def obstacle(self) -> str:
-        """Why it cannot be bound, which gRPC does not say."""
+        """Why the port cannot be bound. gRPC does not say, so this tries to bind it."""
         try:
             socket.create_server(self, family=socket.AF_INET6 if ":" in self.ip else socket.AF_INET).close()
         except OSError as error:
@@ -46,7 +46,7 @@ class Port(NamedTuple):
 
 
 def permitted_port(address: str, settings: Settings) -> Port:
-    """One numeric address, by preference IPv4."""
+    """Resolve an address to one IP address, IPv4 if there is one. Beyond loopback it needs TLS or `--plaintext`."""
     host, number = addresses.split_address(address)
     try:
         port = Port(min(addresses.resolve(host), key=lambda ip: ":" in ip), number)

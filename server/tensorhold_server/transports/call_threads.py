@@ -17,7 +17,10 @@ _Inbox: TypeAlias = queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]]
 
 
 class CallThreads(Executor):
-    """Unlike ThreadPoolExecutor it never queues a call behind idle waiters, and it shrinks again."""
+    """An executor that grows and shrinks.
+
+    ThreadPoolExecutor would queue new calls behind long waits, and never shrink.
+    """
 
     def __init__(self) -> None:
         self._idle: list[_Inbox] = []  # the last one idle is the first reused, so that the rest can time out
@@ -33,7 +36,8 @@ class CallThreads(Executor):
             inbox.put(task)
             try:
                 threading.Thread(target=self._work, args=(inbox,), name="grpc call", daemon=True).start()
-            except RuntimeError:  # at the system's limit. To raise would end gRPC's only serving thread
+            # The system has no more threads. Raising here would end the one thread on which gRPC accepts calls.
+            except RuntimeError:
                 self._threadless.append(inbox)
         return future
 
@@ -42,7 +46,7 @@ class CallThreads(Executor):
             try:
                 future, job = inbox.get(timeout=_IDLE_SECONDS)
             except queue.Empty:
-                with suppress(ValueError):  # it was taken just now, and a job is on its way
+                with suppress(ValueError):  # `submit` took this thread just now, so a job is on its way
                     self._idle.remove(inbox)
                     heap.trim_soon()
                     return

@@ -18,7 +18,7 @@ def _private(path: str, flags: int) -> int:
 
 
 def kept_token(path: Path) -> str:
-    """The token in that file, made at the first start."""
+    """The token in that file. The first start makes one, and later starts reuse it."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with open(path, "a+", errors="replace", opener=_private) as file:
         if os.fstat(file.fileno()).st_mode & 0o077:
@@ -36,7 +36,7 @@ def kept_token(path: Path) -> str:
 
 @contextmanager
 def published(path: Path, discovery_file: DiscoveryFile) -> Iterator[None]:
-    """Call it only while holding the discovery file's address."""
+    """Publish the discovery file for as long as the block lasts. The caller must have bound its address."""
     with open(path, "w+", opener=_private) as file:
         json.dump(discovery_file._asdict(), file)
         file.flush()

@@ -33,11 +33,11 @@ log = logging.getLogger(__name__)
 
 _PENDING_CALLS = 16384
 _LAST_RESPONSE_SECONDS = 1.0
-_DETAIL_BYTES = 2000  # escaped, they must stay under gRPC's 8 KB for metadata
+_DETAIL_BYTES = 2000  # of an error's text. Once escaped, it must stay under gRPC's 8 KB limit for metadata
 
 _OPTIONS = [
     *GRPC_OPTIONS,
-    ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
+    ("grpc.so_reuseport", 0),  # otherwise a second server could bind the same port unnoticed
     ("grpc.max_receive_message_length", limits.MESSAGE_BYTES),
     ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_MS // 2),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -94,7 +94,7 @@ class _GrpcCall(Call):
 
 
 class GrpcListener:
-    """Binds at once, and serves from `start`."""
+    """The gRPC server. It binds its port when it is made, and answers calls after `start`."""
 
     def __init__(self, store: ServerState, port: Port, credentials: grpc.ServerCredentials | None) -> None:
         self._store = store
@@ -144,7 +144,8 @@ class GrpcListener:
         try:
             self._admit(call, method.name)
             responses = wire.each(self._serve(self._store, method, call))
-            # A watcher that does not read holds no memory, and is told what it has lost.
+            # A client that stops reading is cancelled, to free its buffers. A Watch is exempt: it holds no buffers, and
+            # is told later that it has missed commits.
             yield from call.paced(responses) if method.streams and method.name != "Watch" else responses
         except TensorholdError as error:
             _abort(context, error)
@@ -165,7 +166,7 @@ class GrpcListener:
         if not self._health.serving:  # worded as gRPC words a call that was never sent, which is safe to repeat
             raise UnavailableError("failed to connect: the server is stopping")
         self._authenticate(call.context)
-        # Owned values must not lapse, nor an operator be shut out, because others are waiting.
+        # Renew and Info are exempt from the limit, so that owned tensors do not expire and operators can still look.
         if len(self._calls) >= limits.GRPC_CALLS and method not in ("Renew", "Info"):
             raise OutOfMemoryError(f"the server has {limits.GRPC_CALLS} gRPC calls open, which is its limit")
         self._calls.add(call)

@@ -19,7 +19,7 @@ _WATCHERS = 256
 
 
 class Health:
-    """The library's servicer would read any number of requests of any size, and its watches outlast a stop."""
+    """grpcio's own servicer would read any number of requests of any size, and its watches would outlast a stop."""
 
     def __init__(self) -> None:
         self.serving = True
@@ -63,7 +63,11 @@ class Health:
             self._watchers.discard(over.set)
 
     def _asks_about_us(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bool:
-        """While another's is being read, the request goes unread and the answer is about the whole server."""
+        """Whether the request names one of our services.
+
+        Only one request is read at a time, which bounds the memory that strangers can take. A call that cannot have its
+        turn soon is answered for the whole server.
+        """
         if not self._reading.acquire(timeout=0.05):
             return True
         try:

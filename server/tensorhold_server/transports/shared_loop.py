@@ -1,4 +1,4 @@
-"""One thread for all of the connections that are making quick calls at the same time.
+"""The shared event loop: one thread for all of the local connections that are making quick calls at the same time.
 
 On threads of their own, they would spend longer passing the GIL between cores than working. Each keeps its thread,
 which sleeps until the connection is alone again or makes a slow call.
@@ -18,9 +18,9 @@ from tensorhold_server.process.alarm import Alarm
 log = logging.getLogger(__name__)
 
 _QUICK_SECONDS = 300e-6
-_HANDOVER_TIMEOUT_SECONDS = 2e-3  # with one call, before another thread takes over the rest
-_QUICK_CALLS = 4  # in a row, before a connection joins
-_LONE_CALLS = 64  # in a row, before it leaves
+_HANDOVER_TIMEOUT_SECONDS = 2e-3  # that one call may block the loop before a new thread takes over the others
+_QUICK_CALLS = 4  # in a row, before a connection joins the loop
+_LONE_CALLS = 64  # in a row with no other connection calling, before it leaves
 
 
 @dataclass(eq=False, slots=True)
@@ -39,14 +39,14 @@ class SharedEventLoop:
         self._ready = select.epoll()
         self._members: dict[int, _LoopMember] = {}
         self._latest: _LoopMember | None = None
-        self._lone_calls = 0  # that `_latest` has made since another's
+        self._lone_calls = 0  # that `_latest` has made since any other connection made one
         self._led = False
-        self._serving: _LoopMember | None = None  # on the shared thread
+        self._serving: _LoopMember | None = None  # the connection whose call the loop is running
         self._due = 0.0
         self._watchdog = Alarm("shared loop watchdog", self._relieve_if_stuck)
 
     def serve(self, connection: FramedConnection) -> None:
-        """Until the connection is finished."""
+        """Serve a connection until it closes, on the calling thread or on the loop."""
         member = _LoopMember(connection)
         while member.is_open:
             if self._take_call(member) and not self._lone_calls and self._join(member):
@@ -54,7 +54,7 @@ class SharedEventLoop:
                 member.left.clear()
 
     def _take_call(self, member: _LoopMember) -> bool:
-        """Returns whether its next one suits the shared thread."""
+        """Serve one call. Returns whether the connection's next call should run on the loop."""
         try:
             seconds = self._answer(member.connection)
         except OSError:  # the client hung up
@@ -65,7 +65,7 @@ class SharedEventLoop:
         member.is_open = seconds is not None
         member.quick_calls = member.quick_calls + 1 if seconds is not None and seconds < _QUICK_SECONDS else 0
         self._lone_calls, self._latest = self._lone_calls + 1 if self._latest is member else 0, member
-        # Polling would not show a request that has been read already.
+        # Epoll would not report a request that is already in the connection's read buffer.
         return (
             member.quick_calls >= _QUICK_CALLS and self._lone_calls < _LONE_CALLS and not member.connection.within_frame
         )

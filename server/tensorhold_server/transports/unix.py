@@ -42,12 +42,13 @@ class _LocalCall(Call):
     def __init__(self, connection: FramedConnection, kind: int, first: wire.Bytes, fds: list[int]) -> None:
         super().__init__()
         self.finished = kind == LAST  # the client has sent all that it will
-        self.blocked = False  # on the disk. Calls that shared a thread could not share a sync
-        self.replied_early = False  # so signals may be on their way
+        # Whether it waited for the disk. On the shared event loop, such calls could not share a sync.
+        self.blocked = False
+        self.replied_early = False  # if so, the client may still be sending a staging ring's signals
         self._connection, self._received = connection, fds
         self._first: wire.Bytes | None = first
         self._alarm: int | None = None
-        self._untimed = False  # the client has a loan to fill, and may take its time
+        self._untimed = False  # the client is filling a loan, so the lease does not limit its silence
 
     def receive(self) -> wire.Bytes | None:
         if self._first is not None or self.finished:
@@ -73,7 +74,8 @@ class _LocalCall(Call):
         try:
             self._connection.send(kind, 0, message, self.fds)
         except OSError as error:
-            _shut(self._connection.socket, socket.SHUT_RDWR)  # nothing may follow half a frame
+            # Half a frame may have been sent, so the connection cannot be used again.
+            _shut(self._connection.socket, socket.SHUT_RDWR)
             raise _lost(error) from None
         finally:
             framing.close_all(self.fds)
@@ -120,7 +122,7 @@ class _LocalCall(Call):
 
 
 class LocalListener:
-    """Binds at once, and serves from `start`."""
+    """The local socket's server. It binds the path when it is made, and answers calls after `start`."""
 
     def __init__(self, store: ServerState, path: Path, mode: int) -> None:
         self._store, self._path = store, path
@@ -134,7 +136,7 @@ class LocalListener:
                 held.callback(self._lock_path.unlink, missing_ok=True)
                 _remove_if_stale(path)
                 self._listener = socket.socket(socket.AF_UNIX)
-                self._listener.settimeout(None)  # whatever socket.setdefaulttimeout says
+                self._listener.settimeout(None)  # overriding any socket.setdefaulttimeout
                 self._listener.bind(str(path))
                 path.chmod(mode)  # nobody can connect before `listen`
                 self._listener.listen(socket.SOMAXCONN)
@@ -158,7 +160,8 @@ class LocalListener:
         deadline = time.monotonic() + grace
         for sock in list(self._threads):
             call = self._calls.get(sock)
-            if not (call and call.finished):  # one that has its whole request may yet need a staging ring's signals
+            # A call that has its whole request may still need to read a staging ring's signals.
+            if not (call and call.finished):
                 _shut(sock, socket.SHUT_RD)
         for thread in list(self._threads.values()):
             with suppress(RuntimeError):  # accepted just now, and not yet started
@@ -206,7 +209,9 @@ class LocalListener:
             started = time.monotonic()
             if number not in _METHODS or kind == ERROR:
                 raise InvalidArgumentError(f"this server has no method number {number}")
-            if number == _WATCH:  # one that does not read holds no memory, and is told what it has lost
+            # A watcher may stop reading for any time: it holds no buffers, and is told later that it has missed
+            # commits.
+            if number == _WATCH:
                 framing.limit_silence(connection.socket, None)
             responses = self._serve(self._store, _METHODS[number], call)
             try:
@@ -219,7 +224,7 @@ class LocalListener:
                 responses.close()
             ready = call.finished
         except TensorholdError as error:
-            framing.limit_silence(connection.socket, self._store.settings.lease)  # a watch ends here
+            framing.limit_silence(connection.socket, self._store.settings.lease)  # in case a Watch had lifted the limit
             _send_error(connection, error)
             seconds, ready = time.monotonic() - started, bool(call and call.finished and not call.replied_early)
         finally:
@@ -229,7 +234,7 @@ class LocalListener:
 
 
 def _next_frame(connection: FramedConnection) -> tuple[int, int, wire.Bytes, list[int]]:
-    """Wait for as long as it takes the client to begin one."""
+    """The next frame. The client may stay silent before it for any time, but may not stall within it."""
     while True:
         try:
             return connection.receive()
@@ -260,7 +265,7 @@ def _turn_away(sock: socket.socket, cause: str) -> None:
 
 
 def _remove_if_stale(path: Path) -> None:
-    """A server that was killed leaves its socket. Anything else there is somebody's, and stays."""
+    """Remove the socket that a killed server left behind. Anything else at that path is not ours to remove."""
     if not os.path.lexists(path):
         return
     if not stat.S_ISSOCK(path.lstat().st_mode):
@@ -277,6 +282,6 @@ def _take_lock(path: Path) -> int:
     while True:
         fd = os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.fstat(fd).st_nlink:  # or its last holder removed it just now
+        if os.fstat(fd).st_nlink:  # otherwise its last holder removed it just now, and this locked a deleted file
             return fd
         os.close(fd)

@@ -55,7 +55,7 @@ def _choose_block(items: Sequence[int]) -> tuple[int, ...]:
 
 
 class CudaRunner(Runner):
-    """What a launch needs is made once, since allocating or mapping GPU memory takes longer than a small kernel."""
+    """Keeps GPU memory between launches, since allocating or mapping it takes longer than a small kernel."""
 
     def __init__(self, ordinal: int) -> None:
         self._gpu = cuda.gpus()[ordinal]
@@ -110,7 +110,7 @@ class CudaRunner(Runner):
 
     @contextmanager
     def _addresses(self, job: Job, fds: Sequence[int]) -> Iterator[list[int]]:
-        """Of the regions on the GPU. They come in host memory if the server's GPU memory cannot be lent."""
+        """The regions' addresses on the GPU. They arrive in host memory if the server's GPU memory cannot be lent."""
         with ExitStack() as stack:
             if all(region.slab_bytes for region in job.regions):
                 bases = self._map_slabs(job, fds, stack)
@@ -125,7 +125,7 @@ class CudaRunner(Runner):
             self._stream.synchronize()
 
     def _map_slabs(self, job: Job, fds: Sequence[int], stack: ExitStack) -> dict[int, int]:
-        """Their addresses, by descriptor. Afterwards nothing else is mapped, so no earlier job's bytes are in reach."""
+        """Map the job's GPU slabs, and return their addresses by descriptor. Earlier jobs' other slabs are unmapped."""
         for number in self._slabs.keys() - {region.slab_number for region in job.regions}:
             self._slabs.pop(number).unmap()
         bases = {}
@@ -144,7 +144,7 @@ class CudaRunner(Runner):
         runtime.memcpyAsync(dst, src, nbytes, runtime.memcpyDefault, self._stream.ptr)
 
     def _upload(self, array: Array, stack: ExitStack) -> int:
-        """Outside CuPy's pool, which would keep the memory from the server."""
+        """Allocate outside CuPy's pool, which would keep the memory from the server after the launch."""
         address: int = cupy.cuda.runtime.malloc(array.nbytes)
         stack.callback(cupy.cuda.runtime.free, address)
         self._gpu.upload(address, array.ctypes.data, array.nbytes)

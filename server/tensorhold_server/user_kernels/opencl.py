@@ -34,7 +34,7 @@ class _UserFunction(NamedTuple):
 
 
 def _host_device() -> Any:
-    """The first that is a CPU, or failing that the first."""
+    """The first OpenCL device that is a CPU, or else the first of any kind."""
     first = find_device(0)
     devices = (device for platform in cl.get_platforms() for device in platform.get_devices())
     return next((device for device in devices if device.type & cl.device_type.CPU), first)
@@ -137,7 +137,7 @@ class OpenClRunner(Runner):
         return block
 
     def _check_limits(self, function: _UserFunction, job: Job) -> None:
-        """Some drivers abort rather than refuse."""
+        """Check the launch's sizes here, since some drivers abort the process and do not return an error."""
         if math.prod(job.local_size) > function.most_items:
             raise InvalidArgumentError(
                 f"local_size {tuple(job.local_size)} is over the device's {function.most_items} work items"

@@ -100,7 +100,7 @@ def _lay_out(rooms: _Rooms, pool: Pool, slab: DeviceSlab, first: int) -> dict[in
 
 
 def _fill(references: References, buffer: Buffer, contents: Buffer | None) -> None:
-    """With the contents, then zeros."""
+    """Fill the buffer with the contents, and the rest of it with zeros."""
     if contents:
         moves.copy_bytes(contents, buffer)
     _zero_from(references, buffer, contents.nbytes if contents else 0)

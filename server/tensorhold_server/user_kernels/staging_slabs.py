@@ -40,7 +40,7 @@ class StagingSlab:
 
 
 class StagingSlabs:
-    """Those of one worker: one that it may write and one that it may not, since a GPU maps a whole slab one way."""
+    """One worker's staging slabs: one writable and one read-only, since a GPU protects a slab only as a whole."""
 
     def __init__(self) -> None:
         self._slabs: dict[bool, StagingSlab] = {}

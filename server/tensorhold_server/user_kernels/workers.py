@@ -20,7 +20,7 @@ from tensorhold_server.user_kernels.job import BUILDING, FAULT, RUNNING, Job, Ou
 from tensorhold_server.user_kernels.staging_slabs import StagingSlabs
 
 MOST_WORKERS = 8  # busy at once; further launches wait
-MOST_BUILDS = 256  # by one worker. Replacing it is the one way to empty every cache of a driver
+MOST_BUILDS = 256  # by one worker before it is replaced, which is the only way to empty all of a driver's caches
 COMPILE_SECONDS = 120.0
 _SPARE_SECONDS = 30.0  # that a device keeps more than one idle worker
 _CHECK_SECONDS = 0.2
@@ -68,7 +68,7 @@ class WorkerProcess:
                 running = code == RUNNING
                 self._connection.send(
                     LAST, 0, b""
-                )  # it waits for this, so no frame is ever left unread in the connection
+                )  # The worker waits for this reply, so it never has two frames in flight, which polling would miss
         except UnavailableError:
             raise
         except OSError:
@@ -78,7 +78,7 @@ class WorkerProcess:
         raise KernelError(f"the compiler did not finish within {COMPILE_SECONDS:g} s")
 
     def stop(self) -> None:
-        """Once this returns, it maps nothing."""
+        """Kill the worker. Once this returns, it maps none of the store's memory."""
         if self.process.returncode is None:
             os.killpg(self.process.pid, signal.SIGKILL)  # with any linker that its driver started
         self.process.communicate()

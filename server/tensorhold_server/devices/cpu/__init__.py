@@ -93,7 +93,7 @@ class CpuDevice(Device):
 
 
 def _run_pass_like(launch: ReduceLaunch, src: Span, reduce_pass: ReducePass) -> State:
-    """On NumPy, with the bits that the launch's kernel will give once it is compiled."""
+    """Run the pass on NumPy, giving the same bits as the launch's kernel will once it is compiled."""
     return lanes.reduce(reduce_pass, _elements(src, reduce_pass.dtype), launch.chunk, launch.key.depth)
 
 

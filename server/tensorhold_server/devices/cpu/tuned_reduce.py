@@ -125,6 +125,6 @@ def _rows_at_once(reduce_pass: ReducePass) -> int:
 
 
 def _reduced_loop(reduce_pass: ReducePass, step: int, chunk: int) -> TiledLoop:
-    """Its stride in the states is that between chunks."""
+    """The loop along the reduced axis. Its `dst` stride is the distance between the states of two chunks."""
     states = math.prod(reduce_pass.shape) * _FIELD_BYTES
     return TiledLoop(reduce_pass.length, step, chunk, reduce_pass.stride * reduce_pass.dtype.itemsize, states)

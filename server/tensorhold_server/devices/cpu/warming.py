@@ -16,7 +16,10 @@ from tensorhold_server.plan.reduce import plan_reduce
 
 
 def common_keys() -> Iterator[KernelKey]:
-    """Those of a vision pipeline and of float32 weights. Reductions lead, since NumPy is slowest at them."""
+    """The kernels of a vision pipeline and of float32 weights.
+
+    Reductions come first, since NumPy is slowest at them.
+    """
     frames = make_spec(UINT8, (64, 224, 224, 3), "NHWC")
     inputs = frames.with_dtype(FLOAT32).with_layout("NCHW")
     for spec, axes in ((inputs, (0, 2, 3)), (frames, (0, 1, 2))):

@@ -121,7 +121,7 @@ class GpuDevice(Device):
 
     @contextmanager
     def _queue(self) -> Iterator[CommandQueue]:
-        """Queues belong to calls and not to threads, which may be many and short-lived."""
+        """Borrow a queue, and wait for its work on exit. They are pooled, since threads may be many and short-lived."""
         with self._driver():
             try:
                 queue = self._idle.pop()

@@ -79,7 +79,7 @@ def _assign(
 def _replace_elements(
     store: ServerState, call: Call, lock: WriteLock, ref: fields.Ref, value: Value, source: Operand, *, live: bool
 ) -> Value:
-    """Commit the successor with all new elements. It may take the source's own buffer, if neither is live."""
+    """Replace all of a tensor's elements, and commit. The source's buffer is reused if it fits and neither is live."""
     references, spec = call.references, value.spec
     operand = source if operands.same_letters(source.spec, spec) else operands.logical(references, source)
     operand = Operand(_as_whole(operand.spec, spec), operand.buffer)

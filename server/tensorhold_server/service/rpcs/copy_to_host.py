@@ -74,7 +74,7 @@ def _paged(parts: list[bytes]) -> list[bytes]:
 
 
 def _snapshot(store: ServerState, call: Call, request: pb.CopyToHostRequest, lending: bool) -> tuple[_Found, int]:
-    """What was asked for, and for a prefix, its version."""
+    """The tensors that the request asks for, at one moment. With a prefix, also the group's version."""
     prefix = request.prefix if request.HasField("prefix") else None
     asked = request.tensors
     check_batch(len(asked))
@@ -104,7 +104,7 @@ def _required(refs: list[Ref], values: Mapping[str, Value]) -> _Found:
 
 
 def _newer(store: ServerState, call: Call, names: list[str], prefix: str | None, version: int) -> Group | None:
-    with References(store.memory) as references:  # so that a waiter holds nothing
+    with References(store.memory) as references:  # so that nothing stays referenced while the call goes on waiting
         group = store.registry.group_snapshot(references, names, prefix)
         if group.version <= version or not all(name in group.values for name in names):
             return None

@@ -12,7 +12,7 @@ from tensorhold_server.store.value import Value
 def create(store: ServerState, call: Call, request: pb.CreateRequest) -> bytes:
     with attempt("create", request.name):
         name, spec, pool = check_name(request.name), parse_spec(request.spec), store.memory.pool(request.device)
-        fields.parse_attributes(call, request)  # refuse bad ones before the work
+        fields.parse_attributes(call, request)  # to refuse invalid ones before any work is done
         with store.registry.write_lock((name,), None, call) as lock:
             value = lock.get(name)
             if value is None:
@@ -25,5 +25,6 @@ def create(store: ServerState, call: Call, request: pb.CreateRequest) -> bytes:
                 found = f"{'live ' * value.live}{value.spec} on {value.data.device.name}"
                 raise AlreadyExistsError(f"it exists as {found}, which is not what was asked for")
             elif value.attributes.persists:
-                writes.commit(store, call, lock, {})  # whoever made it may still be waiting for the disk
+                # An empty commit waits for the disk, in case the tensor's creation has not been synced yet.
+                writes.commit(store, call, lock, {})
     return fields.describe(pb.CreateResponse.TENSOR_FIELD_NUMBER, name, value)

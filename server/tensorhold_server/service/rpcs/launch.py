@@ -33,9 +33,9 @@ class _TensorPart(NamedTuple):
 
 class _Arguments:
     def __init__(self, request: pb.LaunchRequest) -> None:
-        self.mentions: list[tuple[int, Ref]] = []  # of tensors, with their parameters' positions
-        self.parts: dict[_TensorPart, int] = {}  # and their regions' numbers
-        self.kept: set[_TensorPart] = set()  # those whose contents the kernel sees
+        self.mentions: list[tuple[int, Ref]] = []  # each tensor argument, with its parameter's position
+        self.parts: dict[_TensorPart, int] = {}  # each distinct part, with its region's number
+        self.kept: set[_TensorPart] = set()  # the parts whose present contents the kernel sees
         parameters = request.kernel.parameters
         if len(request.arguments) != len(parameters):
             raise InvalidArgumentError(f"it takes {len(parameters)} arguments, not {len(request.arguments)}")
@@ -97,7 +97,7 @@ def launch(store: ServerState, call: Call, request: pb.LaunchRequest) -> bytes:
 
 
 def _likely_pool(memory: Allocator, kernel: pb.Kernel) -> Pool:
-    """Where no tensor says which dialect the source is in."""
+    """The device to compile for when the launch has no tensors, guessed from the source's dialect."""
     is_cuda = "__global__" in kernel.source
     return next((pool for name, pool in memory.pools.items() if name.startswith("cuda") == is_cuda), memory.default)
 
@@ -152,7 +152,7 @@ def _run(
 def _successors(
     references: References, values: Mapping[str, Value], results: Mapping[_TensorPart, Buffer]
 ) -> dict[str, Value]:
-    """Commit straight after, since live tensors are written here."""
+    """The written tensors' next values. Live tensors change here, so the caller must commit at once."""
     for part, result in results.items():
         spec = values[part.name].spec
         if spec.dtype == BOOL:  # a kernel may store any byte for true

@@ -84,7 +84,10 @@ def _tabulate(nest: tuple[TiledLoop, ...]) -> tuple[int, bytes]:
 
 
 def run_together(calls: Sequence[KernelCall]) -> None:
-    """The boxes of one plan share cache lines, so each share does the same fraction of all of them."""
+    """Run the calls in parallel.
+
+    The boxes of one plan share cache lines, so each thread does a fraction of every call.
+    """
     nbytes = sum(call.nbytes for call in calls)
     shares = min(max(nbytes // _LEAST_SHARE_BYTES, 1), parallel.CORES * _SHARES_PER_CORE)
     shares = max(shares, nbytes // (_CACHED_SHARE_BYTES if len(calls) > 1 else _MOST_SHARE_BYTES))
