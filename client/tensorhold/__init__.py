@@ -5,10 +5,12 @@ with tensorhold.embedded() as store:
     frames.reorder("NCHW", dtype="float32", scale=1 / 255).mean(axis="NHW")
 """
 
-from tensorhold._api.embedded import embedded
-from tensorhold._api.store import Store, connect
-from tensorhold._api.tensor import Tensor
-from tensorhold._api.watch import Watch
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tensorhold._api.blocking.kernel import Event, Kernel
+from tensorhold._api.blocking.store import Store, Watch, connect, embedded
+from tensorhold._api.blocking.tensor import Tensor
 from tensorhold._calls.results import Commit, DeviceInfo, ServerInfo, Snapshot, Stats, TensorInfo
 from tensorhold._common.errors import (
     AlreadyExistsError,
@@ -24,7 +26,18 @@ from tensorhold._common.errors import (
     UnavailableError,
     VersionConflictError,
 )
-from tensorhold._user_kernels import Event, In, InOut, Kernel, Local, Out
+from tensorhold._user_kernels.signature import In, InOut, Local, Out
+
+if TYPE_CHECKING:
+    from tensorhold import aio as aio
+else:
+
+    def __getattr__(name):
+        """`aio` is imported when it is first used, since asyncio is slow to import."""
+        if name != "aio":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return import_module("tensorhold.aio")
+
 
 __all__ = [
     "AlreadyExistsError",

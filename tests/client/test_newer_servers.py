@@ -33,7 +33,7 @@ def newer():
 def test_fields_that_it_does_not_know_are_passed_over(newer, door):
     with newer.connect(door) as store:
         tensor = store.put("t", np.arange(6).reshape(2, 3), layout="HW")
-        assert b"\xf8\x06\x01" in tensor._latest.info.spec.SerializeToString()
+        assert b"\xf8\x06\x01" in tensor._cached.info.spec.SerializeToString()
         assert (tensor.shape, tensor.layout, tensor.sum()) == ((2, 3), "HW", 15)
         assert store.get("t").tolist() == store.view("t").tolist() == [[0, 1, 2], [3, 4, 5]]
 

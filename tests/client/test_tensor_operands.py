@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._calls import downloads as _downloads
+from tensorhold._calls import downloads
 from tests.oracle import assert_same_bits, sample, stored
 
 NHWC = sample((2, 3, 3, 3))

@@ -9,8 +9,8 @@ import pytest
 
 import tensorhold as th
 from tensorhold._arrays.sources import as_source
-from tensorhold._calls import uploads as _uploads
-from tensorhold._calls.requests import Life
+from tensorhold._calls import uploads
+from tensorhold._calls.requests import ValueOptions
 from tests.files.bits import assert_same
 from tests.servers import python
 
@@ -97,7 +97,7 @@ def test_a_load_carries_more_metadata_than_one_message_holds(host_store, tmp_pat
 
 
 def test_the_server_limits_an_arrays_own_metadata(host_store):
-    upload = _uploads.putting(Life(), None, False, None, None)
+    upload = uploads.putting(ValueOptions(), None, False, None, None)
     upload.declare("x", as_source([1]), metadata={"note": "n" * 16_381})
     with pytest.raises(th.InvalidArgumentError, match="16385 bytes"):
         upload.send(host_store._connection)

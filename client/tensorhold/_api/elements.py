@@ -1,132 +1,145 @@
-"""The part of a Tensor that reads and writes its elements."""
+"""The part of a Tensor that reads and writes its elements, and what its other parts build on."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from tensorhold._api.handle import Handle
 from tensorhold._arrays.sources import as_literal
-from tensorhold._calls import downloads as _downloads
-from tensorhold._calls import requests as _requests
-from tensorhold._calls import uploads as _uploads
-from tensorhold._common.errors import InvalidArgumentError, OutOfRangeError, attempt
+from tensorhold._calls import downloads, ownership, requests, uploads
+from tensorhold._calls.handle import CachedInfo, Handle
+from tensorhold._calls.requests import ValueOptions
+from tensorhold._common.errors import OutOfRangeError, attempt
+from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold._common.tensor.dtypes import Array
+from tensorhold._drivers.effects import Operation
+from tensorhold._drivers.methods import operation
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold.v1.tensor_pb2 import Index, TensorInfo
+from tensorhold.v1.tensor_pb2 import Index, Target, TensorInfo, TensorRef
+
+TensorType = TypeVar("TensorType", bound=Handle)
+"""The Tensor class of one client or the other. Type checkers lose `Self` in an `@operation`."""
 
 
-class Elements(Handle):
+class Elements(Handle, Generic[TensorType]):
     __slots__ = ()
 
-    def refresh(self) -> Self:
+    @operation
+    async def refresh(self) -> TensorType:
         """Ask the server for the attributes again."""
-        return self._seen(self._connection.call("List", pb.ListRequest(tensor=self._ref())).tensors[0])
+        await self._look_up()
+        return self._seen(self._cached.info)
 
-    def copy_from_host(self, array: Any, *, layout: str | None = None, if_version: int | None = None) -> Self:
+    @operation
+    async def copy_from_host(
+        self, array: Any, *, layout: str | None = None, if_version: int | None = None
+    ) -> TensorType:
         """Replace the elements. The array has the tensor's shape, or with `layout` that layout's storage form.
 
         It may be a Tensor, whose axes are matched to this one's by letter.
         """
-        return self._upload(array, if_version, layout=layout)
+        return await self._upload(array, if_version, layout=layout)
 
-    def copy_to_host(
+    @operation
+    async def copy_to_host(
         self, *, layout: str | None = None, dtype: Any = None, out: Any = None, if_version: int | None = None
     ) -> Array:
         """The elements, as the caller's own array: of the tensor's shape, or `layout`'s storage form."""
-        return self._download(_requests.download(self._ref(if_version), dtype, layout=layout), out)
+        return await self._download(requests.download(self._ref(if_version), dtype, layout=layout), out)
 
-    def read(self, index: Any = ..., *, dtype: Any = None, if_version: int | None = None) -> Array:
+    @operation
+    async def read(self, index: Any = ..., *, dtype: Any = None, if_version: int | None = None) -> Array:
         """`t[index]`, with options. `np.s_[...]` writes an index."""
-        return self._download(_requests.download(self._ref(if_version), dtype, index=self._index("read", index)))
+        where = await self._index("read", index)
+        return await self._download(requests.download(self._ref(if_version), dtype, index=where))
 
-    def assign_(self, index: Any, values: Any, *, if_version: int | None = None) -> Self:
+    @operation
+    async def assign_(self, index: Any, values: Any, *, if_version: int | None = None) -> TensorType:
         """`t[index] = values`, with options."""
-        return self._upload(values, if_version, index=self._index("write to", index))
+        return await self._upload(values, if_version, index=await self._index("write to", index))
 
-    def __getitem__(self, index: Any) -> Any:
-        array = self.read(index)
+    @operation
+    async def __getitem__(self, index: Any) -> Any:
+        array = await Elements.read(self, index)
         terms = index if isinstance(index, tuple) else (index,)
         return array if array.ndim or any(term is Ellipsis for term in terms) else array[()]
 
-    def __setitem__(self, index: Any, values: Any) -> None:
-        self.assign_(index, values)
-
-    def __iter__(self) -> Any:
-        return iter(self.copy_to_host())  # of one version, which a read for each row would not be
-
-    def __contains__(self, value: object) -> bool:
-        return value in self.copy_to_host()
-
-    @property
-    def at(self) -> "_At":
-        """One element, to read or write: `at[n, c, h, w]` or `at[c, h, w]`, in that order in any layout."""
-        return _At(self)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise InvalidArgumentError("np.asarray(t) makes a copy: t.view() does not")
-        return np.asarray(self.copy_to_host(), dtype)
-
-    def item(self, *position: Any) -> Any:
+    @operation
+    async def item(self, *position: Any) -> Any:
         """One element as a Python number or string, as `np.asarray(t).item(...)` gives it."""
-        return (self.copy_to_host() if position else self._single()).item(*position)
+        return (await (Elements.copy_to_host(self) if position else self._single())).item(*position)
 
-    def __bool__(self) -> bool:
-        return bool(self._single())
-
-    def __int__(self) -> int:
-        return int(self._single())
-
-    def __float__(self) -> float:
-        return float(self._single())
-
-    def __complex__(self) -> complex:
-        return complex(self._single())
-
-    def __index__(self) -> int:
-        return self._single().__index__()
-
-    def _single(self) -> Array:
+    async def _single(self) -> Array:
         """The array, if it has one element. Otherwise a stand-in that NumPy refuses alike, so that nothing travels."""
-        if self.size == 1 or self.refresh().size == 1:
-            return self.copy_to_host()
+        if self.size != 1:
+            await self._look_up()
+        if self.size == 1:
+            return await Elements.copy_to_host(self)
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
-    def _index(self, action: str, key: Any) -> Index:
-        return _requests.index(key, lambda count: self._require_rows(action, count))
+    async def _index(self, action: str, key: Any) -> Index:
+        index, mask_lengths = requests.index(key)
+        for count in mask_lengths:  # the server never sees a mask, so only the client can tell that one is too short
+            await self._look_up()
+            if self.shape[:1] != (count,):
+                with attempt(action, self._cached.info.name):
+                    raise OutOfRangeError(f"it has shape {self.shape}, and the mask has {count} values: give one a row")
+        return index
 
-    def _require_rows(self, action: str, count: int) -> None:
-        """The server is sent the rows that a mask picks, so only the client can see that its length is wrong."""
-        if self.refresh().shape[:1] != (count,):
-            with attempt(action, self._latest.info.name):
-                raise OutOfRangeError(f"it has shape {self.shape}, and the mask has {count} values: give one a row")
+    def _seen(self, info: TensorInfo) -> TensorType:
+        self._cached.see(info)
+        return self  # type: ignore[return-value]
 
-    def _seen(self, info: TensorInfo) -> Self:
-        self._latest.see(info)
-        return self
+    def _like_this(self, cached: CachedInfo, *, is_diff: bool = False) -> TensorType:
+        return type(self)(cached, is_diff)  # type: ignore[return-value]
 
-    def _change(self, method: str, request: Any) -> Self:
-        return self._seen(self._connection.call(method, request).tensor)
+    async def _change(self, method: str, request: Any) -> TensorType:
+        return self._seen((await self._connection.call(method, request)).tensor)
 
-    def _upload(self, array: Any, if_version: int | None, **options: Any) -> Self:
+    async def _upload(self, array: Any, if_version: int | None, **options: Any) -> TensorType:
         if isinstance(array, bytes | list | tuple):
             array = as_literal(array, self.dtype)
-        upload = _uploads.assigning(self._connection, self._ref(if_version), self.device, array, **options)
-        return self._seen(upload.send(self._connection).tensor)
+        upload = await uploads.assigning(self._connection, self._ref(if_version), self.device, array, **options)
+        return self._seen((await upload.send(self._connection)).tensor)
 
-    def _download(self, request: pb.CopyToHostRequest, out: Any = None) -> Array:
-        download = _downloads.copies(self._connection, request, out)
+    async def _download(self, request: pb.CopyToHostRequest, out: Any = None) -> Array:
+        download = await downloads.copies(self._connection, request, out)
         self._seen(download.tensors[0])
         return download.arrays[0]  # type: ignore[no-any-return]
 
+    def _deriving(self, into: str | None, options: ValueOptions, if_version: int | None) -> tuple[TensorRef, Target]:
+        """The source and the target of a call whose result is stored as `into`, or else is nameless."""
+        if into is None:
+            return self._ref(if_version), requests.target(None, None, options._replace(owned=True))
+        return self._ref(), requests.target(into, if_version, options)
 
-class _At:
-    def __init__(self, tensor: Elements) -> None:
+    async def _derive(self, into: Target, make: Callable[[], Operation[TensorInfo]]) -> TensorType:
+        cached = CachedInfo(self._connection, TensorInfo(name=into.name))
+        # Before the call, which may succeed on the server and yet be interrupted or cancelled here.
+        drop = cached.free_when_dropped() if into.name.startswith(NAMELESS) else None
+        try:
+            cached.see(await make())
+        except BaseException:
+            if drop:
+                drop()
+            raise
+        if into.attributes.owner:
+            ownership.keep_alive(self._connection)
+        return self._like_this(cached)
+
+
+class AtOperations:
+    """`Tensor.at`: one element, as `at[n, c, h, w]` or `at[c, h, w]`, in that order in any layout."""
+
+    def __init__(self, tensor: Elements[Any]) -> None:
         self._tensor = tensor
 
-    def __getitem__(self, key: Any) -> Any:
+    @operation
+    async def __getitem__(self, position: Any) -> Any:
         tensor = self._tensor
-        return tensor._download(_requests.download(tensor._ref(), index=_requests.element(key)))[()]
+        return (await tensor._download(requests.download(tensor._ref(), index=requests.element(position))))[()]
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._tensor._upload(value, None, index=_requests.element(key))
+    @operation
+    async def assign_(self, position: Any, value: Any) -> None:
+        """`at[position] = value`."""
+        await self._tensor._upload(value, None, index=requests.element(position))

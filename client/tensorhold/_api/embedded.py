@@ -2,24 +2,24 @@
 
 import atexit
 import json
+import math
 import os
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from tensorhold._api.store import Store, connect
+from tensorhold._api.store import TransportName, open_connection
 from tensorhold._common.errors import ERROR_OF, FailedPreconditionError, TensorholdError, UnavailableError
+from tensorhold._drivers.effects import Offload, offload
+from tensorhold._transport.connection import Connection
 
 _servers: set["subprocess.Popen[bytes]"] = set()
 
 
-def embedded(*, transport: Any = "auto", timeout: float | None = None, **options: Any) -> Store:
-    """Start a server that lasts until the Store is closed or this process ends. Nothing is saved.
-
-    The options are those of `tensorhold serve`, such as `device=`, `memory=` and `allow_kernels=`. The same
-    user's other processes can connect to the Store's `address`.
-    """
+async def start_embedded(transport: TransportName, timeout: float | None, options: dict[str, Any]) -> Connection:
+    """A connection to a new server, which stops when that is closed or this process ends."""
     if sys.platform != "linux":
         raise FailedPreconditionError("the server needs Linux: run it there, or in a container, and connect to it")
     server = subprocess.Popen(
@@ -30,21 +30,27 @@ def embedded(*, transport: Any = "auto", timeout: float | None = None, **options
         start_new_session=True,  # Ctrl-C is for the parent, which may well carry on
     )
     _servers.add(server)
-    assert server.stdin is not None
-    assert server.stdout is not None
     try:
-        server.stdin.write(json.dumps(options, default=str).encode() + b"\n")
-        with server.stdout:
-            answer = json.loads(server.stdout.readline() or "{}")
-        if "address" not in answer:
-            raise ERROR_OF.get(answer.get("status"), UnavailableError)(answer.get("error", "the server did not start"))
-        store = connect(answer["address"], token=options.get("token"), timeout=timeout, transport=transport)
+        address = await Offload(partial(_configure, server, options))
+        connection = await open_connection(address, options.get("token"), None, timeout, transport)
     except BaseException:
         with suppress(TensorholdError):
             _stop(server)
         raise
-    store._connection.after_close = lambda: _stop(server)
-    return store
+    connection.after_close = partial(offload, math.inf, _stop, server)
+    return connection
+
+
+def _configure(server: "subprocess.Popen[bytes]", options: dict[str, Any]) -> str:
+    """Returns its address, once it is serving."""
+    assert server.stdin is not None
+    assert server.stdout is not None
+    server.stdin.write(json.dumps(options, default=str).encode() + b"\n")
+    with server.stdout:
+        answer = json.loads(server.stdout.readline() or "{}")
+    if "address" not in answer:
+        raise ERROR_OF.get(answer.get("status"), UnavailableError)(answer.get("error", "the server did not start"))
+    return str(answer["address"])
 
 
 def _stop(server: "subprocess.Popen[bytes]") -> None:

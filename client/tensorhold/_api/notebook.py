@@ -3,27 +3,27 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from tensorhold._api.handle import Handle
+from tensorhold._calls.handle import Handle
 from tensorhold._api.words import COLUMNS, counted, summary, tensor_facts, visible
 from tensorhold._calls.results import parse_info
 from tensorhold._common.errors import TensorholdError
 from tensorhold._common.protocol import wire
 from tensorhold._common.sizes import format_size
 from tensorhold._transport import Transport
-from tensorhold._transport.connection import Connection, unary
+from tensorhold._transport.connection import Connection
 from tensorhold.v1 import store_pb2 as pb
 
 _MOST_ROWS = 50
 
 
-def store_html(connection: Connection) -> str:
-    def look(transport: Transport) -> tuple[pb.InfoResponse, pb.ListResponse]:
-        info = unary(transport, wire.METHODS["Info"], pb.InfoRequest())
-        return info, unary(transport, wire.METHODS["List"], pb.ListRequest())
+async def store_html(connection: Connection) -> str:
+    async def look(transport: Transport, deadline: float) -> tuple[pb.InfoResponse, pb.ListResponse]:
+        info = await transport.call(wire.METHODS["Info"], b"", deadline)
+        return info, await transport.call(wire.METHODS["List"], b"", deadline)
 
     title = f"Store at {connection.endpoint.address}"
     try:
-        server, page = connection.run(look, repeatable=True, patience=0)
+        server, page = await connection.run(look, repeatable=True, until=0)
     except TensorholdError as error:
         return _table(f"{title}: {error}", [])
     memory = (f"{each.name} {format_size(each.used)} of {format_size(each.limit)}" for each in server.devices)
@@ -35,7 +35,7 @@ def store_html(connection: Connection) -> str:
 
 
 def tensor_html(tensor: Handle) -> str:
-    facts = [*tensor_facts(parse_info(tensor._latest.info)), *sorted(tensor.metadata.items())]
+    facts = [*tensor_facts(parse_info(tensor._cached.info)), *sorted(tensor.metadata.items())]
     rows = [f"<tr>{_cell(label, 'th')}{_cell(value, 'td')}</tr>" for label, value in facts]
     return _table(f"Tensor {tensor.name or '(unnamed)'}{'.diff' * tensor._is_diff}", rows)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tensorhold._api.handle import Handle
+from tensorhold._calls.handle import Handle
 from tensorhold._calls.results import TensorInfo
 from tensorhold._common.sizes import format_size
 from tensorhold._common.tensor.dtypes import dtype_name

@@ -58,10 +58,10 @@ def synchronize(arrays: Iterable[GpuArray]) -> None:
 
 
 @translating_errors()
-def from_host(arrays: Iterable[Array], kind: str, ordinal: int | None = None) -> list[Any]:
-    """Copies, ready for use on any stream. By default they lie on the current GPU."""
+def from_host(arrays: Iterable[Array], kind: str, ordinal: int) -> list[Any]:
+    """Copies, ready for use on any stream."""
     owner, copies = framework(kind), []
-    with owner.on(checked_ordinal(kind, ordinal)):
+    with owner.on(ordinal):
         for array in arrays:
             dtype = as_dtype(array.dtype)
             copies.append(owner.typed(owner.upload(raw_bytes(np.ascontiguousarray(array, dtype))), dtype, array.shape))

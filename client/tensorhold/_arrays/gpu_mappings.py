@@ -26,7 +26,7 @@ from tensorhold._common.tensor.spec import Shape
 from tensorhold.v1.tensor_pb2 import Loan
 
 
-class _Slab:
+class _ImportedSlab:
     """Unmapped once no loan refers to it, when no queued work can use it either."""
 
     def __init__(self, fd: int, lent: Loan.Mapping) -> None:
@@ -41,31 +41,31 @@ def _unmap(mapping: cuda.Mapping, pid: int) -> None:
         mapping.unmap()
 
 
-class _Loan(NamedTuple):
-    slab: _Slab
-    pin: object  # the server reuses the memory once this goes
+class _GpuLoan(NamedTuple):
+    slab: _ImportedSlab
+    lock: object  # the server reuses the memory once this goes
 
 
-_Fenced: TypeAlias = tuple[Callable[[], None], list[_Loan]]
+_Fenced: TypeAlias = tuple[Callable[[], None], list[_GpuLoan]]
 
 # Access belongs to a mapping, so loans for reading never share one with loans for writing.
-_slabs: "weakref.WeakValueDictionary[tuple[bytes, bool], _Slab]" = weakref.WeakValueDictionary()
-_dropped: deque[_Loan] = deque()  # with no array left, and no fence yet
+_slabs: "weakref.WeakValueDictionary[tuple[bytes, bool], _ImportedSlab]" = weakref.WeakValueDictionary()
+_dropped: deque[_GpuLoan] = deque()  # with no array left, and no fence yet
 
 
 class GpuMapping:
-    """One loan of the server's GPU memory, which lasts as long as `pin`. Only a `private` one may be frozen."""
+    """One loan of the server's GPU memory, which lasts as long as `lock`. Only a `private` one may be frozen."""
 
-    def __init__(self, fd: int, lent: Loan.Mapping, pin: object, *, private: bool) -> None:
+    def __init__(self, fd: int, lent: Loan.Mapping, lock: object, *, private: bool) -> None:
         _fenced()  # a finalizer is no place to start a thread
         key = (lent.allocation_id, lent.shared)
         if private or not lent.allocation_id:  # an older server does not say which slab it is
-            slab = _Slab(fd, lent)
+            slab = _ImportedSlab(fd, lent)
         else:
-            slab = _slabs.get(key) or _slabs.setdefault(key, _Slab(fd, lent))
+            slab = _slabs.get(key) or _slabs.setdefault(key, _ImportedSlab(fd, lent))
         self._mapping, self.gpu = slab.mapping, slab.mapping.gpu
         self.dependents: list[object] = []  # which last as long as it does
-        self.close = Finalizer(step(_dropped.append, _Loan(slab, pin)), step(_end_dropped_loans))
+        self.close = Finalizer(step(_dropped.append, _GpuLoan(slab, lock)), step(_end_dropped_loans))
         _end_dropped_loans()  # any that a graph capture held up
 
     @translating_errors()
@@ -103,7 +103,7 @@ def _end_dropped_loans() -> None:
     """A fence would ruin a graph capture. During one, the loans wait for the next view to be taken or dropped."""
     if sys.is_finalizing():
         return
-    loans: dict[cuda.Gpu, list[_Loan]] = {}
+    loans: dict[cuda.Gpu, list[_GpuLoan]] = {}
     with suppress(IndexError):
         while loan := _dropped.popleft():
             if loan.slab.pid == os.getpid():
@@ -128,6 +128,6 @@ def _fenced() -> SimpleQueue[_Fenced]:
     return queue
 
 
-def _wait(wait: Callable[[], None], loans: list[_Loan]) -> None:
+def _wait(wait: Callable[[], None], loans: list[_GpuLoan]) -> None:
     wait()
     loans.clear()

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 from tensorhold._arrays import gpu as _gpu
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError
 from tensorhold._common.tensor.dtypes import Array, dtype_name, is_extended, is_packed, is_text
+from tensorhold._drivers.effects import Offload
 
 Kind: TypeAlias = Literal["numpy", "torch", "cupy"]
 
@@ -46,15 +48,20 @@ def as_kind(array: Array, kind: str) -> Any:
     return torch.from_numpy(array.view("int16" if array.itemsize == 2 else "uint8")).view(own)
 
 
-def copied_as_kind(arrays: Sequence[Array], kind: str, ordinal: int | None, homes: Sequence[str]) -> list[Any]:
+async def copied_as_kind(arrays: Sequence[Array], kind: str, ordinal: int | None, homes: Sequence[str]) -> list[Any]:
     """The caller's own arrays, on GPU `ordinal` if there is one.
 
     Otherwise a torch array goes to the current GPU if its home is a GPU, and this process can use one.
     """
     if ordinal is not None or kind == "cupy":
-        return _gpu.from_host(arrays, kind, ordinal)
+        return await _on_a_gpu(arrays, kind, ordinal)
     moved: dict[int, Any] = {}
     if kind == "torch" and (places := [place for place, home in enumerate(homes) if on_gpu(home)]):
         with suppress(FailedPreconditionError):
-            moved = dict(zip(places, _gpu.from_host([arrays[place] for place in places], kind), strict=True))
+            moved = dict(zip(places, await _on_a_gpu([arrays[place] for place in places], kind, None), strict=True))
     return [moved[place] if place in moved else as_kind(array, kind) for place, array in enumerate(arrays)]
+
+
+async def _on_a_gpu(arrays: Sequence[Array], kind: str, ordinal: int | None) -> list[Any]:
+    """Each thread has a current GPU of its own, so the caller's is looked up before the copy is offloaded."""
+    return await Offload(partial(_gpu.from_host, arrays, kind, _gpu.checked_ordinal(kind, ordinal)))

@@ -1,4 +1,4 @@
-"""Lent memory, mapped into this process. The mapping is the pin: the loan ends when it goes."""
+"""Lent memory, mapped into this process. A loan ends when its last mapping goes."""
 
 import mmap
 import os
@@ -12,13 +12,11 @@ import numpy as np
 from tensorhold._arrays.gpu_mappings import GpuMapping
 from tensorhold._arrays.kinds import as_kind
 from tensorhold._common.errors import OutOfMemoryError
-from tensorhold._common.protocol import staging_ring
 from tensorhold._common.protocol.framing import close_all
 from tensorhold._common.system import libc
 from tensorhold._common.system.finalizers import WeakSet
-from tensorhold._common.tensor.dtypes import UINT8, Array, DType
+from tensorhold._common.tensor.dtypes import DType
 from tensorhold._common.tensor.spec import Shape
-from tensorhold._transport import Exchange
 from tensorhold.v1.tensor_pb2 import Loan
 
 
@@ -48,7 +46,7 @@ class HostMapping:
         return as_kind(np.ndarray(shape, dtype, memory, offset), kind)
 
     def hide_from_children(self) -> None:
-        """For a passing copy, which a child forked by another thread must not keep pinned."""
+        """For a brief copy, whose loan a child forked by another thread must not prolong."""
         _hidden.add(self)
         libc.advise(self._address, self._nbytes, mmap.MADV_DONTFORK)
 
@@ -83,9 +81,9 @@ def map_loan(loan: Loan, fds: list[int], *, to_freeze: bool = False) -> list[Map
     for lent in loan.mappings:
         lock, shared = next(descriptors), lent.shared
         if lent.gpu_uuid:
-            pin = HostMapping(lock, 0, libc.PAGE, shared=False)  # never touched: it only holds the lock
-            pin.hide_from_children()  # they cannot use the GPU
-            mappings.append(GpuMapping(next(descriptors), lent, pin, private=to_freeze))
+            holder = HostMapping(lock, 0, libc.PAGE, shared=False)  # never touched: it only holds the lock
+            holder.hide_from_children()  # they cannot use the GPU
+            mappings.append(GpuMapping(next(descriptors), lent, holder, private=to_freeze))
         else:
             mappings.append(HostMapping(lock, lent.offset, lent.nbytes, shared=shared))
     return mappings
@@ -95,7 +93,7 @@ def map_loan(loan: Loan, fds: list[int], *, to_freeze: bool = False) -> list[Map
 def borrowed(loan: Loan, fds: list[int]) -> Iterator[list[tuple[Mapping, int]]]:
     """Each array's mapping and offset, for a copy that ends with the block."""
     mappings = map_loan(loan, fds)
-    close_all(fds)  # a child would inherit them, and the pin with them
+    close_all(fds)  # a child would inherit them, and keep the loan alive
     on_host = [mapping for mapping in mappings if isinstance(mapping, HostMapping)]
     for mapping in on_host:
         mapping.hide_from_children()
@@ -111,13 +109,3 @@ def borrowed(loan: Loan, fds: list[int]) -> Iterator[list[tuple[Mapping, int]]]:
 
 def places(loan: Loan, mappings: list[Mapping]) -> list[tuple[Mapping, int]]:
     return [(mappings[index], offset) for index, offset in zip(loan.mapping_indices, loan.offsets, strict=True)]
-
-
-def window_turns(
-    loan: Loan, places: list[tuple[Mapping, int]], exchange: Exchange, nbytes: int, *, filling: bool
-) -> Iterator[Array]:
-    ((mapping, offset),) = places
-    memory = mapping.array(offset, UINT8, (loan.window.nbytes,), "numpy")
-    return staging_ring.turns(
-        memory, loan.window.slot_bytes, nbytes, exchange.signal, exchange.receive, filling=filling
-    )

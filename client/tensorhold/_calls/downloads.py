@@ -1,27 +1,29 @@
 """CopyToHost and Reduce: arrays of the caller's own."""
 
 import math
-import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from typing import Any, NamedTuple, TypeVar
+from functools import partial
+from time import monotonic
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorhold._arrays import mappings as _mappings
+from tensorhold._arrays import mappings
 from tensorhold._arrays.sources import as_numpy
+from tensorhold._calls import staging
 from tensorhold._common.errors import DeadlineError, InvalidArgumentError, UnavailableError
 from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.messages import parse_spec
 from tensorhold._common.system import parallel
 from tensorhold._common.tensor.dtypes import Array, raw_bytes
 from tensorhold._common.tensor.spec import Spec
+from tensorhold._drivers.blocking import run
+from tensorhold._drivers.effects import TENSOR_COST, Offload, Operation, Result, offload
 from tensorhold._transport import Exchange, Transport
-from tensorhold._transport.connection import Connection
+from tensorhold._transport.connection import Action, Connection
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Loan, TensorInfo
-
-Result = TypeVar("Result")
 
 COPY_TO_HOST, _REDUCE = wire.METHODS["CopyToHost"], wire.METHODS["Reduce"]
 
@@ -32,13 +34,25 @@ class Download(NamedTuple):
     version: int  # of the group
 
 
-class Head(NamedTuple):
-    tensors: list[TensorInfo]
-    specs: list[Spec]
-    version: int  # of the group
-    loan: Loan | None = None  # of the arrays themselves
-    window: Loan | None = None
-    data: wire.Bytes = b""
+class Head:
+    """The responses up to the first data or the loan."""
+
+    __slots__ = ("data", "loan", "ring", "specs", "tensors", "version")
+
+    def __init__(self) -> None:
+        self.tensors: list[TensorInfo] = []
+        self.specs: list[Spec] = []
+        self.version = 0  # of the group
+        self.loan: Loan | None = None  # of the arrays themselves
+        self.ring: Loan | None = None  # of a staging ring, through which they come
+        self.data: wire.Bytes = b""
+
+    def add(self, response: Any) -> None:
+        self.tensors += response.tensors
+        self.specs += map(parse_spec, response.arrays)
+        self.version = self.version or getattr(response, "version", 0)
+        if response.HasField("loan"):
+            self.loan, self.ring = (None, response.loan) if response.loan.HasField("window") else (response.loan, None)
 
 
 def waiting(request: Any) -> float:
@@ -48,93 +62,84 @@ def waiting(request: Any) -> float:
     return request.wait.timeout_seconds if request.wait.HasField("timeout_seconds") else math.inf
 
 
-def patiently(connection: Connection, request: Any, action: Callable[[Transport], Result]) -> Result:
-    """Run a read. If it has a `wait`, carry on across restarts of the server until that times out."""
-    if not request.HasField("wait"):
-        return connection.run(action, repeatable=True)
-    if not request.wait.HasField("timeout_seconds"):
-        return connection.run(action, repeatable=True, patience=math.inf)
-    timeout = request.wait.timeout_seconds
-    deadline = time.monotonic() + timeout
-
-    def in_the_time_left(transport: Transport) -> Result:
-        request.wait.timeout_seconds = max(deadline - time.monotonic(), 0)
-        return action(transport)
-
-    while True:
-        try:
-            return connection.run(in_the_time_left, repeatable=True, patience=0)
-        except UnavailableError as error:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise DeadlineError(f"nothing came within {timeout} s, and {error}") from None
-            time.sleep(min(left, 0.1))
+def run_read(connection: Connection, request: Any, action: Action[Result]) -> Operation[Result]:
+    """If the request has a `wait`, it carries on across restarts of the server until that times out."""
+    if request.HasField("wait"):
+        return _run_wait(connection, request.wait, waiting(request), action)
+    return connection.run(action, repeatable=True)
 
 
-def copies(connection: Connection, request: pb.CopyToHostRequest, out: Any = None) -> Download:
-    def transfer(transport: Transport) -> Download:
-        with transport.open(COPY_TO_HOST, request.SerializeToString(), waits=waiting(request)) as exchange:
-            return copied(exchange, COPY_TO_HOST, read_head(exchange, COPY_TO_HOST), out)
+async def _run_wait(connection: Connection, wait: pb.Wait, timeout: float, action: Action[Result]) -> Result:
+    until = monotonic() + timeout
 
-    return patiently(connection, request, transfer)
+    def in_the_time_left(transport: Transport, deadline: float) -> Operation[Result]:
+        if until < math.inf:
+            wait.timeout_seconds = max(until - monotonic(), 0)
+        return action(transport, deadline)
+
+    try:
+        return await connection.run(in_the_time_left, repeatable=True, until=until)
+    except UnavailableError as error:
+        raise DeadlineError(f"nothing came within {timeout} s, and {error}") from None
 
 
-def reduced(connection: Connection, request: pb.ReduceRequest) -> Download:
-    def transfer(transport: Transport) -> Download:
-        with transport.open(_REDUCE, request.SerializeToString(), owned=owned) as exchange:
-            return copied(exchange, _REDUCE, read_head(exchange, _REDUCE))
+def ask(transport: Transport, request: pb.CopyToHostRequest, deadline: float) -> Operation[Exchange]:
+    return transport.open(COPY_TO_HOST, request.SerializeToString(), deadline, waits=waiting(request))
+
+
+def copies(connection: Connection, request: pb.CopyToHostRequest, out: Any = None) -> Operation[Download]:
+    async def transfer(transport: Transport, deadline: float) -> Download:
+        with await ask(transport, request, deadline) as exchange:
+            return await copied(exchange, COPY_TO_HOST, await read_head(exchange, COPY_TO_HOST), out)
+
+    return run_read(connection, request, transfer)
+
+
+def reduced(connection: Connection, request: pb.ReduceRequest) -> Operation[Download]:
+    async def transfer(transport: Transport, deadline: float) -> Download:
+        with await transport.open(_REDUCE, request.SerializeToString(), deadline, owned=owned) as exchange:
+            return await copied(exchange, _REDUCE, await read_head(exchange, _REDUCE))
 
     owned = bool(request.into.attributes.owner)
     return connection.run(transfer, repeatable=not request.HasField("into"))
 
 
-def read_head(exchange: Exchange, method: wire.Method) -> Head:
-    """The responses up to the first data or the loan."""
-    tensors: list[TensorInfo] = []
-    specs: list[Spec] = []
-    data: wire.Bytes = b""
-    version, loan = 0, None
-    while not data and loan is None and (raw := exchange.receive()) is not None:
-        response, data = wire.decode_with_data(method.response, raw)
-        tensors += response.tensors
-        specs += map(parse_spec, response.arrays)
-        version = version or getattr(response, "version", 0)
-        loan = response.loan if response.HasField("loan") else None
-    version = version or max([tensor.version for tensor in tensors], default=0)  # an older server does not say
-    if loan is not None and loan.HasField("window"):
-        return Head(tensors, specs, version, window=loan)
-    return Head(tensors, specs, version, loan, data=data)
+async def read_head(exchange: Exchange, method: wire.Method) -> Head:
+    head = Head()
+    while not (head.data or head.loan or head.ring) and (raw := await exchange.receive()) is not None:
+        response, head.data = wire.decode_with_data(method.response, raw)
+        await offload(len(response.arrays) * TENSOR_COST, head.add, response)
+    head.version = head.version or max([tensor.version for tensor in head.tensors], default=0)  # sent for a prefix
+    return head
 
 
 def chunks(exchange: Exchange, method: wire.Method, head: Head) -> Generator[wire.Bytes, None, None]:
-    """The bytes of arrays that are not lent, to the end of the call. Each chunk lasts until the next is asked for."""
+    """The bytes of arrays that are not lent, to the end of the call. Each chunk lasts until the next is asked for.
+
+    It blocks, so use it in offloaded work.
+    """
     yield head.data
-    if head.window is not None:
-        with _mappings.borrowed(head.window, exchange.fds) as places:
-            nbytes = wire.total_bytes(head.specs)
-            for slot in _mappings.window_turns(head.window, places, exchange, nbytes, filling=False):
+    if head.ring is not None:
+        with mappings.borrowed(head.ring, exchange.fds) as places:
+            for slot in staging.slots(head.ring, places, exchange, wire.total_bytes(head.specs), filling=False):
                 yield slot.data
-            exchange.receive()  # within the loan, so that no traceback holds a slot that has been unmapped
+            run(exchange.receive())  # within the loan, so that no traceback holds a slot that has been unmapped
         return
-    while (raw := exchange.receive()) is not None:
+    while (raw := run(exchange.receive())) is not None:
         yield wire.decode_with_data(method.response, raw)[1]
 
 
-def copied(exchange: Exchange, method: wire.Method, head: Head, out: Any = None) -> Download:
+async def copied(exchange: Exchange, method: wire.Method, head: Head, out: Any = None) -> Download:
+    nbytes = wire.total_bytes(head.specs)
     target = None if out is None else _checked_out(out, head.specs[0])
-    if target is not None and (head.loan is not None or target.flags.c_contiguous):
-        arrays = [target]
-    else:
-        arrays = [np.empty(spec.shape, spec.dtype) for spec in head.specs]
+    cost = nbytes + len(head.specs) * TENSOR_COST
     if head.loan is not None:
-        _copy_from_loan(head.loan, exchange.fds, arrays)
+        arrays = await offload(cost, _from_loan, head, exchange.fds, target)
+    elif len(head.data) == nbytes:
+        arrays = await offload(cost, _from_chunks, head, (head.data,), target)
+        await exchange.receive()  # the end of the call
     else:
-        writer = wire.ScatterWriter(arrays, _write)
-        with closing(chunks(exchange, method, head)) as arriving:
-            for chunk in arriving:
-                writer.feed(chunk)
-        writer.finish()
-    if target is not None and arrays[0] is not target:
-        parallel.copy(target, arrays[0])
+        arrays = await Offload(partial(_from_stream, head, chunks(exchange, method, head), target), exchange.interrupt)
     return Download(head.tensors, arrays if out is None else [out], head.version)
 
 
@@ -148,13 +153,35 @@ def _checked_out(out: Any, spec: Spec) -> Array:
     return array
 
 
-def _copy_from_loan(loan: Loan, fds: list[int], arrays: list[Array]) -> None:
+def _from_loan(head: Head, fds: list[int], target: Array | None) -> list[Array]:
     def copy(position: int) -> None:
         array, (mapping, offset) = arrays[position], places[position]
         parallel.copy(array, mapping.array(offset, array.dtype, array.shape, "numpy"))
 
-    with _mappings.borrowed(loan, fds) as places:
+    assert head.loan is not None
+    arrays = [np.empty(spec.shape, spec.dtype) for spec in head.specs] if target is None else [target]
+    with mappings.borrowed(head.loan, fds) as places:
         parallel.run_by_size(copy, [array.nbytes for array in arrays])
+    return arrays
+
+
+def _from_stream(head: Head, arriving: Generator[wire.Bytes, None, None], target: Array | None) -> list[Array]:
+    with closing(arriving):
+        return _from_chunks(head, arriving, target)
+
+
+def _from_chunks(head: Head, arriving: Iterable[wire.Bytes], target: Array | None) -> list[Array]:
+    if target is not None and target.flags.c_contiguous:
+        arrays = [target]
+    else:
+        arrays = [np.empty(spec.shape, spec.dtype) for spec in head.specs]
+    writer = wire.ScatterWriter(arrays, _write)
+    for chunk in arriving:
+        writer.feed(chunk)
+    writer.finish()
+    if target is not None and arrays[0] is not target:
+        parallel.copy(target, arrays[0])
+    return arrays
 
 
 def _write(array: Array, start: int, piece: memoryview) -> None:

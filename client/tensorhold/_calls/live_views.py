@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorhold._arrays.mappings import Mapping
-from tensorhold._calls import downloads as _downloads
+from tensorhold._calls import downloads
 from tensorhold._calls.downloads import COPY_TO_HOST, Head
 from tensorhold._common.errors import FailedPreconditionError, NotFoundError, UnavailableError, quote
 from tensorhold._common.system.finalizers import WeakSet
@@ -19,7 +19,7 @@ from tensorhold._transport.connection import Connection
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Loan, TensorRef
 
-_Place: TypeAlias = tuple[int, int, int]  # a file's device and inode, and an offset in it
+_FilePosition: TypeAlias = tuple[int, int, int]  # a file's device and inode, and an offset in it
 
 _NAMES_SHOWN = 3
 
@@ -27,7 +27,7 @@ _NAMES_SHOWN = 3
 @dataclass(eq=False)
 class _LiveView:
     ref: TensorRef
-    place: _Place
+    place: _FilePosition
     instance: str | None  # of the last server known to have it there; None once it has been reported
 
 
@@ -38,11 +38,11 @@ class _LiveViews:
         self.views: WeakSet[_LiveView] = WeakSet()
         self._instance = instance
 
-    def __call__(self, transport: Transport, server: pb.InfoResponse) -> None:
+    async def __call__(self, transport: Transport, deadline: float, server: pb.InfoResponse) -> None:
         if server.instance == self._instance:
             return
         doubtful = [view for view in self.views if view.instance not in (None, server.instance)]
-        stale = [view for view in doubtful if _present_place(transport, view.ref) != view.place]
+        stale = [view for view in doubtful if await _present_place(transport, deadline, view.ref) != view.place]
         for view in doubtful:
             view.instance = server.instance
         for view in stale:
@@ -74,7 +74,7 @@ def track(
             tracked.views.add(view)
 
 
-def _places(loan: Loan, fds: list[int]) -> Iterator[_Place]:
+def _places(loan: Loan, fds: list[int]) -> Iterator[_FilePosition]:
     """Where each array lies. A file that is still mapped keeps its inode, so no new one is taken for it."""
     files, position = [], 0
     for lent in loan.mappings:
@@ -84,13 +84,13 @@ def _places(loan: Loan, fds: list[int]) -> Iterator[_Place]:
         yield files[index].st_dev, files[index].st_ino, loan.mappings[index].offset + offset
 
 
-def _present_place(transport: Transport, ref: TensorRef) -> _Place | None:
-    if transport.name != "local":
+async def _present_place(transport: Transport, deadline: float, ref: TensorRef) -> _FilePosition | None:
+    if not transport.lends:
         return None
     request = pb.CopyToHostRequest(tensors=[ref], view=pb.CopyToHostRequest.View())
     try:
-        with transport.open(COPY_TO_HOST, request.SerializeToString()) as exchange:
-            loan = _downloads.read_head(exchange, COPY_TO_HOST).loan
+        with await transport.open(COPY_TO_HOST, request.SerializeToString(), deadline) as exchange:
+            loan = (await downloads.read_head(exchange, COPY_TO_HOST)).loan
             return None if loan is None else next(_places(loan, exchange.fds))
     except (NotFoundError, FailedPreconditionError):
         return None

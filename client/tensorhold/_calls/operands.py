@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from tensorhold._api.handle import Handle
-from tensorhold._calls import downloads as _downloads
-from tensorhold._calls import requests as _requests
+from tensorhold._calls.handle import Handle
+from tensorhold._calls import downloads
+from tensorhold._calls import requests
 from tensorhold._common.errors import InvalidArgumentError
 from tensorhold._common.protocol.messages import parse_spec
 from tensorhold._common.tensor.dtypes import Array
@@ -23,29 +23,30 @@ class Fetched(NamedTuple):
     metadata: dict[str, str]
 
 
-def stored_ref(connection: Connection, x: Any) -> TensorRef | None:
+async def stored_ref(connection: Connection, x: Any) -> TensorRef | None:
     """What names `x` on that connection's server, if it is a Tensor there."""
-    return x._ref() if isinstance(x, Handle) and _same_server(connection, x._connection) else None
+    return x._ref() if isinstance(x, Handle) and await _same_server(connection, x._connection) else None
 
 
-def _same_server(one: Connection, other: Connection) -> bool:
+async def _same_server(one: Connection, other: Connection) -> bool:
     """By instance, since a server has many addresses, and one address leads to different servers on different hosts."""
     if one is other or (one.server.instance and one.server.instance == other.server.instance):
         return True
     # Either may have yet to connect, or to learn of a restart.
-    return bool(one.call("Info", pb.InfoRequest()).instance == other.call("Info", pb.InfoRequest()).instance)
+    ours, theirs = [await each.call("Info", pb.InfoRequest()) for each in (one, other)]
+    return bool(ours.instance == theirs.instance)
 
 
-def fetch(tensor: Handle, layout: str | None) -> Fetched:
+async def fetch(tensor: Handle, layout: str | None) -> Fetched:
     """In its own layout, or in `layout` if that has its letters. Any other `layout` describes its logical elements."""
-    info = tensor._connection.call("List", pb.ListRequest(tensor=tensor._ref())).tensors[0]
+    info = (await tensor._connection.call("List", pb.ListRequest(tensor=tensor._ref()))).tensors[0]
     spec = parse_spec(info.spec)
     try:
         wanted = spec.with_layout(layout or info.spec.layout)
     except InvalidArgumentError:
         wanted = None
-    request = _requests.download(tensor._ref(), layout=wanted and str(wanted.layout))
-    (info,), (array,), _ = _downloads.copies(tensor._connection, request)
+    request = requests.download(tensor._ref(), layout=wanted and str(wanted.layout))
+    (info,), (array,), _ = await downloads.copies(tensor._connection, request)
     if wanted is None:
         return Fetched(array, layout, None, dict(info.metadata))
     shape = parse_spec(info.spec).with_layout(request.layout).shape  # it may have been resized meanwhile

@@ -19,7 +19,8 @@ from tensorhold._common.errors import DeadlineError, TensorholdError
 from tensorhold._common.protocol import wire
 from tensorhold._common.system.finalizers import step
 from tensorhold._common.system.threads import start_daemon
-from tensorhold._transport.connection import RECONNECT_SECONDS, Connection, unary
+from tensorhold._drivers.blocking import run
+from tensorhold._transport.connection import RECONNECT_SECONDS, Connection, calling
 from tensorhold._transport.dial import Endpoint
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorRef
@@ -33,7 +34,7 @@ class _Process:
         self.lock = threading.Lock()
         self.held_for_fork: dict[int, list[threading.RLock]] = {}  # by the thread that forks
         self.renewals: dict[str, _Renewal] = {}
-        self.unnamed: weakref.WeakKeyDictionary[Connection, _Unnamed] = weakref.WeakKeyDictionary()
+        self.nameless: weakref.WeakKeyDictionary[Connection, _NamelessResults] = weakref.WeakKeyDictionary()
         self.dropped: queue.SimpleQueue[Connection] = queue.SimpleQueue()
         self.cleaning = threading.Lock()  # held by the thread that empties `dropped`
 
@@ -45,12 +46,10 @@ def owner() -> str:
     return _process.owner
 
 
-def _quietly(connection: Connection, name: str, request: Message) -> Message | TensorholdError:
+async def _quietly(connection: Connection, name: str, request: Message) -> Message | TensorholdError:
     """A call that nobody waits for, so nobody is told if it fails."""
     try:
-        response: Message = connection.attempt(
-            lambda transport: unary(transport, wire.METHODS[name], request), repeatable=True, patience=0
-        )
+        response: Message = await connection.attempt(calling(wire.METHODS[name], request), repeatable=True, until=0)
     except TensorholdError as error:
         return type(error)()  # with no traceback to keep the connection alive
     return response
@@ -65,14 +64,14 @@ class _Renewal:
         self.calling = threading.RLock()
         self.running = threading.Lock()  # held by its thread
 
-    def run(self) -> None:
+    def renew(self) -> None:
         if not self.running.acquire(blocking=False):
             return
         lease, gone_at = RECONNECT_SECONDS, math.inf
         while True:
             self.wanted = False
             with self.calling:
-                response = _quietly(self.connection, "Renew", pb.RenewRequest(owner=owner()))
+                response = run(_quietly(self.connection, "Renew", pb.RenewRequest(owner=owner())))
             if isinstance(response, pb.RenewResponse):
                 held, lease, gone_at = response.held, response.lease_seconds, math.inf
             elif isinstance(response, DeadlineError):  # a paused server keeps its leases, however long the pause
@@ -85,7 +84,7 @@ class _Renewal:
                     del _process.renewals[self.connection.endpoint.address]
                     break
             time.sleep(lease / (16 if isinstance(response, TensorholdError) else 4))
-        self.connection.close()
+        run(self.connection.close())
 
 
 def keep_alive(connection: Connection) -> None:
@@ -96,10 +95,10 @@ def keep_alive(connection: Connection) -> None:
             renewal = _process.renewals.get(address) or _Renewal(connection.endpoint)
             renewal.wanted, _process.renewals[address] = True, renewal
             if not renewal.running.locked():  # it is new, or an interrupt came before its thread began
-                start_daemon("tensorhold renewal", renewal.run)
+                start_daemon("tensorhold renewal", renewal.renew)
 
 
-class _Unnamed:
+class _NamelessResults:
     """One connection's nameless results."""
 
     def __init__(self, connection: Connection) -> None:
@@ -109,13 +108,13 @@ class _Unnamed:
         self.calling = threading.RLock()
         connection.on_close.append(self.close)
 
-    def settle(self) -> float:
-        """Returns the seconds that it took. Threads do not wait for one another, as a second delete does no harm."""
+    async def settle(self) -> float:
+        """Returns the seconds that it took. Callers do not wait for one another, as a second delete does no harm."""
         started = time.monotonic()
         if connection := self.connection():
             while names := list(self.dropped)[:10_000]:
                 request = pb.CommitRequest(deletes=[TensorRef(name=name) for name in names], missing_ok=True)
-                if isinstance(_quietly(connection, "Commit", request), TensorholdError):
+                if isinstance(await _quietly(connection, "Commit", request), TensorholdError):
                     return time.monotonic() - started  # the next call tries again
                 for name in names:
                     self.alive.pop(name, None)
@@ -125,28 +124,28 @@ class _Unnamed:
                 connection.backlog[self.settle] = None
         return time.monotonic() - started
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self.dropped.update(self.alive)
-        self.settle()
+        await self.settle()
 
 
 def free_with(handle: object, connection: Connection, name: str) -> Callable[[], object]:
     """Delete a nameless result when its handle goes: before the next call, or sooner in the background."""
     with _process.lock:
-        if connection not in _process.unnamed:
-            _process.unnamed[connection] = _Unnamed(connection)
-        unnamed = _process.unnamed[connection]
+        if connection not in _process.nameless:
+            _process.nameless[connection] = _NamelessResults(connection)
+        nameless = _process.nameless[connection]
         if not _process.cleaning.locked():
             start_daemon("tensorhold cleanup", _settle_dropped)
     # A handle may go within any other code, so these take no lock and leave the call for later. In a forked child they
     # reach only the parent's objects, which nothing there reads.
     steps = zip(
-        step(unnamed.dropped.add, name),
-        step(connection.backlog.setdefault, unnamed.settle),
+        step(nameless.dropped.add, name),
+        step(connection.backlog.setdefault, nameless.settle),
         step(_process.dropped.put, connection),
         strict=False,
     )
-    unnamed.alive[name] = weakref.ref(handle, partial(next, steps))
+    nameless.alive[name] = weakref.ref(handle, partial(next, steps))
     return partial(next, steps, None)
 
 
@@ -158,23 +157,23 @@ def _settle_dropped() -> None:
         time.sleep(0.02)  # a busy client's next call does it anyway, with no switch of threads
         connections.update(_process.dropped.get() for _ in range(_process.dropped.qsize()))
         while connections:
-            unnamed = _process.unnamed[connection := connections.pop()]
-            with unnamed.calling:
-                unnamed.settle()
-        del connection, unnamed
+            nameless = _process.nameless[connection := connections.pop()]
+            with nameless.calling:
+                run(nameless.settle())
+        del connection, nameless
 
 
 @atexit.register
 def _release_all() -> None:
     for renewal in list(_process.renewals.values()):
-        _quietly(renewal.connection, "Renew", pb.RenewRequest(owner=owner(), release=True))
+        run(_quietly(renewal.connection, "Renew", pb.RenewRequest(owner=owner(), release=True)))
 
 
 def _pause_for_fork() -> None:
     """gRPC prepares for a fork only while no thread is in a call. A stalled server gets a moment, no more."""
     with _process.lock:
         locks = [each.calling for each in _process.renewals.values()]
-        locks += [each.calling for each in _process.unnamed.values()]
+        locks += [each.calling for each in _process.nameless.values()]
     held = _process.held_for_fork[threading.get_ident()] = []
     for lock in locks:
         held += compress([lock], step(lock.acquire, True, 0.1))  # no interrupt comes between taking and listing it

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 
 from tensorhold._arrays.sources import as_numpy, refuse_masked
-from tensorhold._calls import ownership as _ownership
+from tensorhold._calls import ownership
 from tensorhold._common.errors import InvalidArgumentError, TensorholdError, quote
 from tensorhold._common.protocol import limits
 from tensorhold._common.protocol.messages import (
@@ -54,7 +54,7 @@ def builder(build: Callable[Arguments, Request]) -> Callable[Arguments, Request]
     return checked
 
 
-class Life(NamedTuple):
+class ValueOptions(NamedTuple):
     """What a new value carries besides its elements."""
 
     ttl: float | None = None
@@ -70,7 +70,7 @@ class Life(NamedTuple):
         for key, text in (self.metadata or {}).items():
             if not isinstance(key, str) or not isinstance(text, str):
                 raise InvalidArgumentError(f"metadata maps strings to strings, not {key!r} to {type(text).__name__}")
-        owner = _ownership.owner() if self.owned else ""
+        owner = ownership.owner() if self.owned else ""
         return Attributes(metadata=self.metadata, ttl_seconds=self.ttl, owner=owner, transient=not self.persist)
 
 
@@ -124,14 +124,16 @@ def ref(name: str, diff: bool = False, if_version: int | None = None) -> TensorR
 
 
 @builder
-def target(name: str | None, if_version: int | None, life: Life) -> Target:
+def target(name: str | None, if_version: int | None, options: ValueOptions) -> Target:
     name = NAMELESS + secrets.token_hex(12) if name is None else check_name(text(name))
-    return Target(name=name, if_version=if_version, attributes=life.message())
+    return Target(name=name, if_version=if_version, attributes=options.message())
 
 
 @builder
-def index(key: Any, check_mask: Callable[[int], None]) -> Index:
-    return index_message(parse_index(key, check_mask))
+def index(key: Any) -> tuple[Index, list[int]]:
+    """With the length of its mask, if it has one. The server is sent only the rows that a mask picks."""
+    mask_lengths: list[int] = []
+    return index_message(parse_index(key, mask_lengths.append)), mask_lengths
 
 
 @builder
@@ -162,7 +164,7 @@ def create(
     layout: str | None,
     device: Any,
     live: bool,
-    life: Life,
+    options: ValueOptions,
     exist_ok: bool,
 ) -> pb.CreateRequest:
     spec = make_spec(
@@ -173,7 +175,7 @@ def create(
         spec=spec_message(spec),
         device=device_name(device),
         live=live,
-        attributes=life.message(),
+        attributes=options.message(),
         exist_ok=exist_ok,
     )
 

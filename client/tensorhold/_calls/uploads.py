@@ -1,53 +1,54 @@
 """CopyFromHost: one copy straight into store memory on the same host, and a stream of chunks otherwise."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from tensorhold._api.handle import Handle
+from tensorhold._calls.handle import Handle
 from tensorhold._arrays import gpu as _gpu
-from tensorhold._arrays import mappings as _mappings
+from tensorhold._arrays import mappings
 from tensorhold._arrays.gpu_mappings import GpuMapping
 from tensorhold._arrays.sources import GpuSource, HostSource, Source, as_source, on_host
-from tensorhold._calls import operands as _operands
-from tensorhold._calls import ownership as _ownership
-from tensorhold._calls import requests as _requests
-from tensorhold._calls.requests import Life, builder
+from tensorhold._calls import operands
+from tensorhold._calls import ownership
+from tensorhold._calls import requests, staging
+from tensorhold._calls.operands import Fetched
+from tensorhold._calls.requests import ValueOptions, builder
 from tensorhold._common.errors import InvalidArgumentError, attempt
 from tensorhold._common.protocol import limits, wire
-from tensorhold._common.protocol.framing import LAST
 from tensorhold._common.protocol.messages import if_version, spec_message
 from tensorhold._common.system import parallel
 from tensorhold._common.tensor.changes import Changes
 from tensorhold._common.tensor.dtypes import UINT8, Array, DType, as_dtype, is_number, to_stored_only
 from tensorhold._common.tensor.spec import Shape
-from tensorhold._transport import Transport
+from tensorhold._drivers.effects import TENSOR_COST, Offload, offload
+from tensorhold._transport import COMMIT, UPLOAD, Exchange, Payload, Transport
 from tensorhold._transport.connection import Connection
-from tensorhold._transport.unix import LocalTransport
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold.v1.tensor_pb2 import TensorRef
+from tensorhold.v1.tensor_pb2 import Loan, TensorRef
 
 Request: TypeAlias = pb.CopyFromHostRequest
-
-METHOD = wire.METHODS["CopyFromHost"]
-COMMIT = pb.CopyFromHostRequest(commit=True).SerializeToString()
+Layouts: TypeAlias = str | Mapping[str, str] | None  # one for all of a batch, or by key
 
 _ARRAYS_A_MESSAGE = 2000
-_NO_LIFE = Life()
+_NO_OPTIONS = ValueOptions()
 _METADATA_A_MESSAGE = 256 << 10  # bytes
 
 
 class Upload:
     """The arrays of one CopyFromHost. Declare them, then `send`."""
 
-    __slots__ = ("_device", "_metadata_bytes", "_on_gpu", "_owned", "_requests", "_sources")
+    __slots__ = ("_cost", "_device", "_metadata_bytes", "_on_gpu", "_owned", "_requests", "_sources")
 
     def __init__(self, first: Request, device: str, owned: bool = False) -> None:
         self._requests, self._device, self._owned = [first], device, owned
         self._sources: list[Source] = []
         self._on_gpu: list[_gpu.GpuArray] = []
         self._metadata_bytes = 0  # of the arrays in the last request
+        self._cost = 0.0  # of reading the sources, in bytes of a copy
 
     @property
     def has_metadata(self) -> bool:
@@ -67,28 +68,40 @@ class Upload:
         else:
             arrays.add(name=name, spec=spec_message(source.spec), **fields)
             self._sources.append(source)
+            self._cost += source.spec.nbytes + TENSOR_COST if type(source) is HostSource else math.inf
             if isinstance(source, GpuSource):
                 self._on_gpu.append(source.array)
         if fields.get("metadata"):
             self._metadata_bytes += arrays[-1].ByteSize()
 
-    def send(self, connection: Connection) -> pb.CopyFromHostResponse:
+    async def send(self, connection: Connection) -> pb.CopyFromHostResponse:
         heads = [request.SerializeToString() for request in self._requests]
         sources, owned = self._sources, self._owned
         nbytes = sum([source.spec.nbytes for source in sources])
         if self._on_gpu:
-            _gpu.synchronize(self._on_gpu)
+            await Offload(partial(_gpu.synchronize, self._on_gpu))
 
-        def transfer(transport: Transport) -> wire.Bytes | None:
-            if nbytes > wire.LEND_ABOVE and isinstance(transport, LocalTransport):
-                return self._copy_into_loan(transport, heads, self._lender(connection.server), nbytes)
+        async def transfer(transport: Transport, deadline: float) -> wire.Bytes | None:
             pieces = (piece for source in sources for piece in source.pieces())
-            with transport.open(METHOD, wire.stream(heads, pieces, nbytes, COMMIT), owned=owned) as exchange:
-                return exchange.receive()
+            if nbytes <= wire.LEND_ABOVE and len(heads) == 1:
+                request = await offload(self._cost, wire.with_data, pieces, nbytes, heads[0] + COMMIT)
+                with await transport.open(UPLOAD, request, deadline, owned=owned) as exchange:
+                    return await exchange.receive()
+            if nbytes <= wire.LEND_ABOVE or not transport.lends:
+                return await transport.upload(Payload(heads, pieces, nbytes), deadline, owned=owned)
+            asking = pb.CopyFromHostRequest(lend_on=self._lender(connection.server)).SerializeToString()
+            with await transport.ask_for_loan([*heads[:-1], heads[-1] + asking], deadline, owned=owned) as exchange:
+                loan = wire.decode(pb.CopyFromHostResponse, await exchange.receive() or b"").loan
+                if loan.HasField("window"):
+                    await Offload(partial(_pour, sources, nbytes, loan, exchange), exchange.interrupt)
+                else:
+                    await offload(self._cost, _fill, sources, loan, exchange.fds)
+                await exchange.send(COMMIT, last=True)
+                return await exchange.receive()
 
-        response = wire.decode(pb.CopyFromHostResponse, connection.run(transfer, repeatable=False) or b"")
+        response = wire.decode(pb.CopyFromHostResponse, await connection.run(transfer, repeatable=False) or b"")
         if owned:
-            _ownership.keep_alive(connection)
+            ownership.keep_alive(connection)
         return response
 
     def _lender(self, server: pb.InfoResponse) -> str:
@@ -99,33 +112,19 @@ class Upload:
             return name
         return "cpu"
 
-    def _copy_into_loan(
-        self, transport: LocalTransport, heads: list[bytes], device: str, nbytes: int
-    ) -> wire.Bytes | None:
-        asking = wire.stream(heads, (), 0, pb.CopyFromHostRequest(lend_on=device).SerializeToString())
-        with transport.begin(METHOD, asking, owned=self._owned) as exchange:
-            loan = wire.decode(pb.CopyFromHostResponse, exchange.receive() or b"").loan
-            with _mappings.borrowed(loan, exchange.fds) as places:
-                if loan.HasField("window"):
-                    _pour(self._sources, _mappings.window_turns(loan, places, exchange, nbytes, filling=True))
-                else:
-                    _fill(self._sources, places)
-            exchange.send(LAST, COMMIT)
-            return exchange.receive()
 
-
-def _fill(sources: Sequence[Source], places: Sequence[tuple[_mappings.Mapping, int]]) -> None:
+def _fill(sources: Sequence[Source], loan: Loan, fds: list[int]) -> None:
     def fill(position: int) -> None:
         source, (mapping, offset) = sources[position], places[position]
         source.fill(mapping.array(offset, source.spec.dtype, source.spec.shape, "numpy"))
 
-    first, _ = places[0]
-    if not isinstance(first, GpuMapping):
-        parallel.run_by_size(fill, [source.spec.nbytes for source in sources])
-        return
-    for source, (mapping, offset) in zip(sources, places, strict=True):
-        _start_filling(cast(GpuMapping, mapping), offset, source)
-    first.gpu.synchronize()
+    with mappings.borrowed(loan, fds) as places:
+        if isinstance(first := places[0][0], GpuMapping):
+            for source, (mapping, offset) in zip(sources, places, strict=True):
+                _start_filling(cast(GpuMapping, mapping), offset, source)
+            first.gpu.synchronize()
+        else:
+            parallel.run_by_size(fill, [source.spec.nbytes for source in sources])
 
 
 def _start_filling(mapping: GpuMapping, offset: int, source: Source) -> None:
@@ -137,33 +136,34 @@ def _start_filling(mapping: GpuMapping, offset: int, source: Source) -> None:
         offset += len(piece)
 
 
-def _pour(sources: Sequence[Source], slots: Iterator[Array]) -> None:
-    room: Array = np.empty(0, UINT8)
-    for source in sources:
-        for piece in source.pieces():
+def _pour(sources: Sequence[Source], nbytes: int, ring: Loan, exchange: Exchange) -> None:
+    """Through a staging ring, a slot at a time."""
+    with mappings.borrowed(ring, exchange.fds) as places:
+        slots = staging.slots(ring, places, exchange, nbytes, filling=True)
+        room: Array = np.empty(0, UINT8)
+        for piece in (piece for source in sources for piece in source.pieces()):
             while piece:
                 room = room if len(room) else next(slots)
                 count = min(len(piece), len(room))
                 parallel.copy_bytes(room[:count], piece[:count])
                 room, piece = room[count:], piece[count:]
-    next(slots, None)  # hands over the last
+        next(slots, None)  # hands over the last
 
 
 @builder
-def putting(life: Life, device: Any, live: bool, store_as: str | None, dtype: Any, **batch: Any) -> Upload:
+def putting(options: ValueOptions, device: Any, live: bool, store_as: str | None, dtype: Any, **batch: Any) -> Upload:
     """An upload of new values, with no arrays yet."""
-    device = _requests.device_name(device)
-    code = None if dtype is None or not is_number(as_dtype(dtype)) else _requests.cast_code(dtype)
+    device = requests.device_name(device)
+    code = None if dtype is None or not is_number(as_dtype(dtype)) else requests.cast_code(dtype)
     put = None
-    if device or live or store_as or code or batch or life != _NO_LIFE:
+    if device or live or store_as or code or batch or options != _NO_OPTIONS:
         put = pb.CopyFromHostRequest.Put(
-            device=device, live=live, attributes=life.message(), store_as=store_as, dtype=code, **batch
+            device=device, live=live, attributes=options.message(), store_as=store_as, dtype=code, **batch
         )
-    return Upload(pb.CopyFromHostRequest(put=put), device or "", life.owned)
+    return Upload(pb.CopyFromHostRequest(put=put), device or "", options.owned)
 
 
-@builder
-def declare_one(
+async def declare_one(
     connection: Connection,
     upload: Upload,
     name: str,
@@ -173,53 +173,70 @@ def declare_one(
     shape: Any,
     if_version: int | None,
 ) -> None:
-    with attempt("put", _requests.text(name)):
-        shape = None if shape is None else _requests.parse_shape(shape)
+    with attempt("put", requests.text(name)):
+        shape = None if shape is None else requests.integers(shape)
         if isinstance(array, Handle):
-            _declare_tensor(connection, upload, name, array, dtype, layout, shape, if_version)
-        else:
-            upload.declare(name, _new_source(array, dtype), layout=layout, shape=shape, if_version=if_version)
+            array = await _resolve(connection, array, dtype, layout)
+        # Only a cast, or a list that NumPy has to read, takes time here.
+        cost = math.inf if dtype is not None or isinstance(array, list) else 0
+        await offload(cost, _declare, upload, name, array, dtype, layout, shape, if_version)
+
+
+async def declare_many(
+    connection: Connection, upload: Upload, arrays: Mapping[str, Any], dtype: Any, layout: Layouts
+) -> None:
+    listed = _listed(arrays, layout)
+    for position, (name, array, own_layout) in enumerate(listed):
+        if isinstance(array, Handle):
+            with attempt("put", requests.text(name)):
+                listed[position] = name, await _resolve(connection, array, dtype, own_layout), own_layout
+    await offload(math.inf if dtype is not None else len(listed) * TENSOR_COST, _declare_all, upload, listed, dtype)
 
 
 @builder
-def declare_many(
-    connection: Connection,
-    upload: Upload,
-    arrays: Mapping[str, Any],
-    dtype: Any,
-    layout: str | Mapping[str, str] | None,
-) -> None:
+def _listed(arrays: Mapping[str, Any], layout: Layouts) -> list[tuple[str, Any, str | None]]:
     if len(arrays) > limits.BATCH_TENSORS:
         raise InvalidArgumentError(f"a batch has at most {limits.BATCH_TENSORS} tensors, not {len(arrays)}")
+    if layout is None or isinstance(layout, str):
+        return [(name, array, layout) for name, array in arrays.items()]
+    return [(name, array, layout.get(name)) for name, array in arrays.items()]
+
+
+@builder
+def _declare_all(upload: Upload, listed: Sequence[tuple[str, Any, str | None]], dtype: Any) -> None:
     first_of: dict[object, int] = {}
-    for position, (name, array) in enumerate(arrays.items()):
-        own_layout = layout if layout is None or isinstance(layout, str) else layout.get(name)
-        with attempt("put", _requests.text(name)):
-            if isinstance(array, Handle):
-                _declare_tensor(connection, upload, name, array, dtype, own_layout)
+    for position, (name, array, layout) in enumerate(listed):
+        with attempt("put", requests.text(name)):
+            if isinstance(array, TensorRef | Fetched):
+                _declare(upload, name, array, dtype, layout)
                 continue
             source = _new_source(array, dtype)
-        first = first_of.setdefault((source.identity(), own_layout), position)
-        upload.declare(name, source if first == position else first, layout=own_layout)
+        first = first_of.setdefault((source.identity(), layout), position)
+        upload.declare(name, source if first == position else first, layout=layout)
 
 
-def _declare_tensor(
-    connection: Connection,
+@builder
+def _declare(
     upload: Upload,
     name: str,
-    tensor: Handle,
+    array: Any,
     dtype: Any,
     layout: str | None,
     shape: Shape | None = None,
     if_version: int | None = None,
 ) -> None:
-    stored = None if _is_cast_here(tensor.dtype, dtype) else _operands.stored_ref(connection, tensor)
-    if stored is not None:
-        upload.declare(name, stored, layout=layout, shape=shape, if_version=if_version)
-        return
-    array, layout, own_shape, metadata = _operands.fetch(tensor, layout)
-    described = {"layout": layout, "shape": shape or own_shape, "metadata": None if upload.has_metadata else metadata}
-    upload.declare(name, _new_source(array, dtype), if_version=if_version, **described)
+    metadata = None
+    if isinstance(array, Fetched):
+        metadata = None if upload.has_metadata else array.metadata
+        array, layout, shape = array.array, array.layout, shape or array.shape
+    source = array if isinstance(array, TensorRef) else _new_source(array, dtype)
+    upload.declare(name, source, layout=layout, shape=shape, if_version=if_version, metadata=metadata)
+
+
+async def _resolve(connection: Connection, tensor: Handle, dtype: Any, layout: str | None) -> TensorRef | Fetched:
+    """What stands for a Tensor in an upload: its name on this server, or else its elements."""
+    stored = None if _is_cast_here(tensor.dtype, dtype) else await operands.stored_ref(connection, tensor)
+    return await operands.fetch(tensor, layout) if stored is None else stored
 
 
 def _new_source(array: Any, dtype: Any) -> Source:
@@ -234,18 +251,23 @@ def _is_cast_here(given: DType, wanted: Any) -> bool:
     return wanted is not None and not is_number(dtype := as_dtype(wanted)) and dtype != given
 
 
-@builder
-def assigning(
+async def assigning(
     connection: Connection, tensor: TensorRef, device: str, array: Any, *, layout: str | None = None, **how: Any
 ) -> Upload:
     """An upload into an existing tensor, which was last seen on `device`. `how` is the fields of the Assign."""
-    upload = Upload(pb.CopyFromHostRequest(assign=pb.CopyFromHostRequest.Assign(**how)), device)
     with attempt("write to", tensor.name):
-        stored, shape = _operands.stored_ref(connection, array), None
-        if stored is None and isinstance(array, Handle):
-            array, layout, shape, _ = _operands.fetch(array, layout)
-        source = as_source(array) if stored is None else stored
-        upload.declare(tensor.name, source, layout=layout, shape=shape, diff=tensor.diff, if_version=if_version(tensor))
+        if isinstance(array, Handle):
+            array = await _resolve(connection, array, None, layout)
+        return _assigning(tensor, device, array, layout, how)
+
+
+@builder
+def _assigning(tensor: TensorRef, device: str, array: Any, layout: str | None, how: dict[str, Any]) -> Upload:
+    upload, shape = Upload(pb.CopyFromHostRequest(assign=pb.CopyFromHostRequest.Assign(**how)), device), None
+    if isinstance(array, Fetched):
+        array, layout, shape, _ = array
+    source = array if isinstance(array, TensorRef) else as_source(array)
+    upload.declare(tensor.name, source, layout=layout, shape=shape, diff=tensor.diff, if_version=if_version(tensor))
     return upload
 
 

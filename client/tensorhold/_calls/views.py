@@ -1,17 +1,19 @@
 """Views: the server's own memory where this process can map it, and copies where it cannot."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, TypeAlias
 
 from tensorhold._arrays import gpu as _gpu
-from tensorhold._arrays import mappings as _mappings
+from tensorhold._arrays import mappings
 from tensorhold._arrays.kinds import check_kind, copied_as_kind, on_gpu
-from tensorhold._calls import downloads as _downloads
-from tensorhold._calls import live_views as _live_views
-from tensorhold._calls import requests as _requests
+from tensorhold._calls import downloads
+from tensorhold._calls import live_views
+from tensorhold._calls import requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Download, Head
 from tensorhold._common.errors import FailedPreconditionError, quote
+from tensorhold._drivers.effects import TENSOR_COST, Operation, offload
 from tensorhold._transport import Transport
 from tensorhold._transport.connection import Connection
 from tensorhold.v1 import store_pb2 as pb
@@ -20,38 +22,43 @@ from tensorhold.v1.tensor_pb2 import Loan, TensorInfo
 View: TypeAlias = pb.CopyToHostRequest.View
 
 _ON_HOST, _WHERE_IT_LIES, _ON_ANY_GPU, _COPY = View(device="cpu"), View(), View(on_gpu=True), View(copy=True)
+_NO_GPU = "this process can map no GPU of the server's that would do"
 
 
-def views(connection: Connection, request: pb.CopyToHostRequest, kind: str, device: Any, copy: bool | None) -> Download:
+def views(
+    connection: Connection, request: pb.CopyToHostRequest, kind: str, device: Any, copy: bool | None
+) -> Operation[Download]:
     """`device` is in this process's own numbering of the GPUs."""
-    place = _requests.device_name(device)
+    place = requests.device_name(device)
     kind, ordinal = check_kind(kind, place), None
     if kind == "cupy" or (place and on_gpu(place)):
         ordinal = _gpu.checked_ordinal(kind, int(place[5:]) if place and ":" in str(device) else None)
     on_host = kind == "numpy" or place == "cpu"
 
-    def transfer(transport: Transport) -> Download:
-        lends = transport.name == "local" and not copy
+    async def transfer(transport: Transport, deadline: float) -> Download:
+        lends = transport.lends and not copy
         for view in chain(_lenders(connection.server, kind, on_host, ordinal, bool(place)) if lends else (), [_COPY]):
             if view is _COPY and copy is False:
-                cause = "this process can map no GPU of the server's that would do" if lends else "gRPC lends no memory"
+                cause = _NO_GPU if lends else "only the local socket lends memory"
                 raise FailedPreconditionError(f"cannot view without a copy: {cause}. Leave copy=False out")
             request.view.CopyFrom(view)
-            with transport.open(COPY_TO_HOST, request.SerializeToString(), waits=_downloads.waiting(request)) as call:
-                head = _downloads.read_head(call, COPY_TO_HOST)
+            with await downloads.ask(transport, request, deadline) as exchange:
+                head = await downloads.read_head(exchange, COPY_TO_HOST)
                 if head.loan is None or view is _COPY:  # an unwritten diff, for one, is sent and not lent
-                    tensors, arrays, version = _downloads.copied(call, COPY_TO_HOST, head)
+                    tensors, arrays, version = await downloads.copied(exchange, COPY_TO_HOST, head)
                     break
-                if _can_map(head.loan, kind):
-                    return _mapped(connection, request, head, call.fds, kind)
+                # A GPU's driver is slow to map even a little.
+                cost = math.inf if not on_host and _gpus_of(head.loan) else len(head.specs) * TENSOR_COST
+                if mapped := await offload(cost, _mapped, connection, request, head, exchange.fds, kind):
+                    return mapped
         if lends:
             _refuse_live(tensors)
         for array in arrays if kind == "numpy" and not copy else ():
             array.flags.writeable = False  # a write to a view must not look as if it reached the store
         homes = ["cpu" if on_host else tensor.device for tensor in tensors]
-        return Download(tensors, copied_as_kind(arrays, kind, ordinal, homes), version)
+        return Download(tensors, await copied_as_kind(arrays, kind, ordinal, homes), version)
 
-    return _downloads.patiently(connection, request, transfer)
+    return downloads.run_read(connection, request, transfer)
 
 
 def _lenders(server: pb.InfoResponse, kind: str, on_host: bool, ordinal: int | None, named: bool) -> Iterator[View]:
@@ -68,20 +75,24 @@ def _lenders(server: pb.InfoResponse, kind: str, on_host: bool, ordinal: int | N
             yield View(device=visible[ordinal])
 
 
-def _can_map(loan: Loan, kind: str) -> bool:
-    return kind == "numpy" or all(
-        _gpu.mappable(uuid, kind) for uuid in {lent.gpu_uuid for lent in loan.mappings} - {b""}
-    )
-
-
-def _mapped(connection: Connection, request: pb.CopyToHostRequest, head: Head, fds: list[int], kind: str) -> Download:
-    assert head.loan is not None
-    mappings = _mappings.map_loan(head.loan, fds)
-    if any(each.shared for each in head.loan.mappings):
-        _live_views.track(connection, request, head, fds, mappings)
-    lent = zip(_mappings.places(head.loan, mappings), head.specs, strict=True)
+def _mapped(
+    connection: Connection, request: pb.CopyToHostRequest, head: Head, fds: list[int], kind: str
+) -> Download | None:
+    """None if the loan is on a GPU that this process cannot map."""
+    loan = head.loan
+    assert loan is not None
+    if kind != "numpy" and not all(_gpu.mappable(uuid, kind) for uuid in _gpus_of(loan)):
+        return None
+    mapped = mappings.map_loan(loan, fds)
+    if any(each.shared for each in loan.mappings):
+        live_views.track(connection, request, head, fds, mapped)
+    lent = zip(mappings.places(loan, mapped), head.specs, strict=True)
     arrays = [mapping.array(offset, spec.dtype, spec.shape, kind) for (mapping, offset), spec in lent]
     return Download(head.tensors, arrays, head.version)
+
+
+def _gpus_of(loan: Loan) -> set[bytes]:
+    return {lent.gpu_uuid for lent in loan.mappings} - {b""}
 
 
 def _refuse_live(copied: Sequence[TensorInfo]) -> None:

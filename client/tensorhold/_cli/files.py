@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorhold._api import words
-from tensorhold._api.store import Store
+from tensorhold._api.blocking.store import Store
 from tensorhold._cli import output, spellings
 from tensorhold._cli.options import Device, Dtype, IfVersion, Json, Server, name_argument, option
 from tensorhold._common.errors import InvalidArgumentError, quote
 from tensorhold._common.sizes import format_size
 from tensorhold._common.tensor.index import parse_index, select
+from tensorhold._drivers.blocking import run
 
 if TYPE_CHECKING:
     from tensorhold._files.entries import Transfer
@@ -46,7 +47,7 @@ def put(
 
     _allow_open_files(len(paths))
     with server.connect() as store, output.progress_bar() as progress:
-        done = load(
+        loading = load(
             store._connection,
             paths,
             prefix=prefix,
@@ -64,6 +65,7 @@ def put(
             metadata=spellings.parse_metadata(metadata or ()),
             progress=progress,
         )
+        done = run(loading)
     _report("Stored", done, f"at version {done.version}", as_json)
 
 
@@ -93,7 +95,7 @@ def get(
             (output.print_json if as_json else output.print_values)(_read(store, name, index, dtype, if_version))
             return
         with output.progress_bar() as progress:
-            done = save(
+            saving = save(
                 store._connection,
                 path,
                 prefix=name if is_prefix else "",
@@ -103,6 +105,7 @@ def get(
                 if_version=if_version,
                 progress=progress,
             )
+            done = run(saving)
     _report("Saved", done, f"to {path}", as_json)
 
 

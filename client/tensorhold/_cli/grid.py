@@ -7,10 +7,10 @@ import numpy as np
 from PIL import Image
 
 from tensorhold._api import words
-from tensorhold._api.tensor import Tensor
+from tensorhold._api.blocking.tensor import Tensor
 from tensorhold._common.errors import InvalidArgumentError, attempt
 from tensorhold._common.tensor.dtypes import Array, is_number
-from tensorhold._files.drafts import drafting
+from tensorhold._files.temporary import replacing
 
 _MOST_TILES, _MOST_COLUMNS = 64, 8
 _SMALLEST, _LARGEST = 96, 2048  # pixels: along a tile, and along the grid
@@ -25,7 +25,7 @@ def draw(tensor: Tensor, path: Path) -> str:
             raise InvalidArgumentError("the picture's name must end in .png")
         planes, columns, total = _planes(tensor)
         grid = _tiled(_greys(planes), columns)
-        with drafting(path) as file:
+        with replacing(path) as file:
             Image.fromarray(grid).save(file, "PNG")
     return words.counted(total, "plane") if len(planes) == total else f"the first {len(planes)} of {total:,} planes"
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from tensorhold._api import words
-from tensorhold._api.tensor import Tensor
+from tensorhold._api.blocking.tensor import Tensor
 from tensorhold._calls.results import Stats, parse_info
 from tensorhold._cli import output, spellings
 from tensorhold._cli.options import Device, Dtype, IfVersion, Json, Name, Server, option
@@ -95,7 +95,7 @@ def reduce(
 
 
 def _print_tensor(tensor: Tensor, as_json: bool) -> None:
-    info = parse_info(tensor._latest.info)
+    info = parse_info(tensor._cached.info)
     if as_json:
         output.print_json(info)
     else:

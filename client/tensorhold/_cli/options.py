@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorhold._api.store import Store, connect
+from tensorhold._api.blocking.store import Store, connect
 from tensorhold._common.errors import InvalidArgumentError, TensorholdError, UnavailableError
 from tensorhold._files.paths import as_path
 

@@ -66,7 +66,7 @@ def _grpc_health(endpoint: Endpoint, *, patient: bool) -> str:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    from tensorhold._transport.grpc import credentials_of, open_channel
+    from tensorhold._transport.grpc.target import credentials_of, open_channel
 
     with open_channel(endpoint.address, credentials_of(endpoint.tls)) as channel:
         stub: Any = health_pb2_grpc.HealthStub(channel)
@@ -83,8 +83,8 @@ def token(address: Address = None) -> None:
     endpoint = make_endpoint(address, None, None, None, "auto")
     if endpoint.is_path:
         raise InvalidArgumentError("a local socket needs no token: give the server's HOST:PORT")
-    if (card := discovery.find_server(endpoint.address)) is None:
+    if (found := discovery.find_server(endpoint.address)) is None:
         raise UnavailableError(f"no server of this user, on this machine, is running at {endpoint.address}")
-    if card.token is None:
+    if found.token is None:
         raise FailedPreconditionError("that server made no token: it has $TENSORHOLD_TOKEN, or asks for none")
-    print(card.token)
+    print(found.token)

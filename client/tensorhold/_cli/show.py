@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from tensorhold._api import words
-from tensorhold._api.tensor import Tensor
+from tensorhold._api.blocking.tensor import Tensor
 from tensorhold._calls.results import Stats, parse_info
 from tensorhold._cli import output
 from tensorhold._cli.options import Json, Name, Server, option
@@ -46,7 +46,7 @@ def show(
             from tensorhold._cli.grid import draw
 
             drawn = draw(tensor, as_path(png))
-    info = parse_info(tensor._latest.info)
+    info = parse_info(tensor._cached.info)
     if as_json:
         output.print_json({"tensor": info, "first": first, "stats": stats, "histogram": histogram})
         return

@@ -13,7 +13,7 @@ from tensorhold._common.errors import InvalidArgumentError, quote
 from tensorhold._common.sizes import format_size
 from tensorhold._common.tensor.dtypes import FLOAT32, FLOAT64, dtype_name
 from tensorhold._common.tensor.spec import Spec, make_spec
-from tensorhold._files.drafts import drafting
+from tensorhold._files.temporary import replacing
 from tensorhold._files.entries import Incoming, Outgoing
 from tensorhold._files.sources import Decoded, open_input
 
@@ -84,5 +84,5 @@ def write(path: Path, tensors: Sequence[Outgoing]) -> None:
         values = np.frombuffer(b"".join(map(bytes, tensor.pieces)), spec.dtype)
         for start in range(0, spec.size, 1 << 16):  # as a list, an array takes eight times the room
             getattr(blob, name).extend(values[start : start + (1 << 16)].tolist())
-    with drafting(path) as file:
+    with replacing(path) as file:
         file.write(blob.SerializeToString())

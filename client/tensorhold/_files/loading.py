@@ -9,12 +9,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tensorhold._calls import requests as _requests
-from tensorhold._calls import uploads as _uploads
-from tensorhold._calls.requests import Life, builder
+from tensorhold._calls import requests
+from tensorhold._calls import uploads
+from tensorhold._calls.requests import ValueOptions, builder
 from tensorhold._common.errors import InvalidArgumentError, attempt, quote
 from tensorhold._common.protocol import limits
 from tensorhold._common.tensor.dtypes import as_dtype, dtype_name, is_number
+from tensorhold._drivers.effects import TENSOR_COST, Offload, check_cancelled, offload
 from tensorhold._files import checkpoints, formats
 from tensorhold._files.entries import Incoming, Progress, Transfer, common
 from tensorhold._files.paths import as_path
@@ -22,7 +23,7 @@ from tensorhold._files.sources import FileSource
 from tensorhold._transport.connection import Connection
 
 
-def load(
+async def load(
     connection: Connection,
     paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
@@ -46,20 +47,20 @@ def load(
         raise InvalidArgumentError(
             f"a load casts only to the types that the server computes on, not {dtype_name(dtype)}"
         )
-    prefix = _requests.text(prefix, "a prefix")
-    variant = None if variant is None else _requests.text(variant, "a variant")
+    prefix = requests.text(prefix, "a prefix")
+    variant = None if variant is None else requests.text(variant, "a variant")
     with ExitStack() as stack:
-        tensors = _with_metadata(_named(_paths(paths), name, variant, stack), metadata)
+        tensors = await Offload(lambda: _with_metadata(_named(_paths(paths), name, variant, stack), metadata))
         shared = common(tensor.metadata for tensor in tensors.values())
-        life = Life(ttl, owned, shared, persist)
-        upload = _uploads.putting(
-            life, device, live, store_as, dtype, prefix=prefix, replace=replace, if_version=if_version
+        options = ValueOptions(ttl, owned, shared, persist)
+        upload = uploads.putting(
+            options, device, live, store_as, dtype, prefix=prefix, replace=replace, if_version=if_version
         )
-        sources = _declare(upload, tensors, layout, shared)
+        sources = await offload(len(tensors) * TENSOR_COST, _declare, upload, tensors, layout, shared)
         nbytes = sum(source.spec.nbytes for source in sources)
         if progress:
             _report(sources, nbytes, progress)
-        return Transfer([prefix + key for key in tensors], nbytes, upload.send(connection).version)
+        return Transfer([prefix + key for key in tensors], nbytes, (await upload.send(connection)).version)
 
 
 @builder
@@ -74,6 +75,7 @@ def _named(paths: Sequence[Path], name: str | None, variant: str | None, stack: 
         raise InvalidArgumentError("there is nothing to load: the list of paths is empty")
     tensors: dict[str, Incoming] = {}
     for path in paths:
+        check_cancelled()
         with attempt("load", str(path)):
             if variant and path.is_file():
                 raise InvalidArgumentError("a variant chooses among the checkpoints of a folder, and this is a file")
@@ -88,7 +90,7 @@ def _named(paths: Sequence[Path], name: str | None, variant: str | None, stack: 
         return tensors
     if len(tensors) > 1:
         raise InvalidArgumentError(f"a name is for one tensor, and there are {len(tensors)}. Give a prefix instead")
-    return {_requests.text(name): tensors.popitem()[1]}
+    return {requests.text(name): tensors.popitem()[1]}
 
 
 def _read_file(path: Path, stack: ExitStack) -> list[Incoming]:
@@ -139,13 +141,13 @@ def _with_metadata(tensors: Mapping[str, Incoming], given: Mapping[str, str] | N
     left_out: set[str] = set()
     result = {key: tensor._replace(metadata=fitted(tensor.metadata)) for key, tensor in tensors.items()}
     if left_out:
-        warnings.warn(f"metadata that is too large is not loaded: {quote(', '.join(sorted(left_out)))}", stacklevel=5)
+        warnings.warn(f"metadata that is too large is not loaded: {quote(', '.join(sorted(left_out)))}", stacklevel=2)
     return result
 
 
 @builder
 def _declare(
-    upload: _uploads.Upload,
+    upload: uploads.Upload,
     tensors: Mapping[str, Incoming],
     layout: str | Mapping[str, str] | None,
     shared: Mapping[str, str],
@@ -172,4 +174,4 @@ def _report(sources: Sequence[FileSource], total: int, progress: Progress) -> No
             progress(done, total)
 
     for source in sources:
-        source.advance = advance
+        source.report = advance

@@ -12,7 +12,7 @@ from numpy.lib import format as npy_format
 from tensorhold._common.errors import InvalidArgumentError, quote
 from tensorhold._common.tensor.dtypes import DType, as_dtype, is_extended
 from tensorhold._common.tensor.spec import Spec, make_spec
-from tensorhold._files.drafts import drafting
+from tensorhold._files.temporary import replacing
 from tensorhold._files.entries import Incoming, Outgoing
 from tensorhold._files.sources import Decoded, Stretch, open_input, size_of, truncated
 
@@ -78,5 +78,5 @@ def write_array(file: IO[bytes], tensor: Outgoing) -> None:
 def write(path: Path, tensors: Sequence[Outgoing]) -> None:
     (tensor,) = tensors
     check_dtype(tensor)
-    with drafting(path) as file:
+    with replacing(path) as file:
         write_array(file, tensor)

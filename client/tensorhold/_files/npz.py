@@ -16,7 +16,7 @@ from tensorhold._arrays.sources import HostSource
 from tensorhold._common.errors import InvalidArgumentError, quote
 from tensorhold._common.protocol.wire import CHUNK_BYTES
 from tensorhold._files import npy
-from tensorhold._files.drafts import drafting
+from tensorhold._files.temporary import replacing
 from tensorhold._files.entries import Incoming, Outgoing, note, parse_json, parse_note
 from tensorhold._files.sources import FileSource, open_input, truncated
 
@@ -94,7 +94,7 @@ def _member(tensor: Outgoing) -> zipfile.ZipInfo:
 
 def write(path: Path, tensors: Sequence[Outgoing]) -> None:
     members = list(map(_member, tensors))
-    with drafting(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for member, tensor in zip(members, tensors, strict=True):
             with archive.open(member, "w", force_zip64=True) as array:
                 npy.write_array(array, tensor)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from tensorhold._common.errors import InvalidArgumentError
 from tensorhold._common.tensor.safetensors_format import METADATA_KEY, alignment, encode_header, read_header
-from tensorhold._files.drafts import drafting
+from tensorhold._files.temporary import replacing
 from tensorhold._files.entries import Incoming, Outgoing, common, note, parse_json, parse_note
 from tensorhold._files.sources import Stretch, open_input
 
@@ -58,7 +58,7 @@ def write(path: Path, tensors: Sequence[Outgoing]) -> None:
     header = encode_header(arrays, _file_metadata(tensors))
     ends = accumulate((spec.nbytes for spec in arrays.values()), initial=len(header))
     offsets = dict(zip(arrays, ends, strict=False))
-    with drafting(path) as file:
+    with replacing(path) as file:
         file.write(header)
         for tensor in tensors:
             file.seek(offsets[tensor.key])

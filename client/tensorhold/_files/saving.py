@@ -10,9 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tensorhold._arrays import mappings as _mappings
-from tensorhold._calls import requests as _requests
-from tensorhold._calls.downloads import chunks, read_head
+from tensorhold._arrays import mappings
+from tensorhold._calls import requests
+from tensorhold._calls import downloads
+from tensorhold._calls.downloads import COPY_TO_HOST, Head
 from tensorhold._common.errors import InvalidArgumentError, NotFoundError, UnavailableError, attempt, quote
 from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.messages import parse_spec
@@ -22,15 +23,15 @@ from tensorhold._common.tensor.spec import make_spec
 from tensorhold._files import formats
 from tensorhold._files.entries import Outgoing, Progress, Transfer
 from tensorhold._files.paths import as_path
-from tensorhold._transport import Transport
+from tensorhold._drivers.effects import Offload, check_cancelled
+from tensorhold._transport import Exchange, Transport
 from tensorhold._transport.connection import Connection
 from tensorhold.v1 import store_pb2 as pb
 
-_METHOD = wire.METHODS["CopyToHost"]
 _PIECE_BYTES = 16 << 20
 
 
-def save(
+async def save(
     connection: Connection,
     path: str | os.PathLike[str],
     *,
@@ -41,30 +42,33 @@ def save(
     if_version: int | None = None,
     progress: Progress | None = None,
 ) -> Transfer:
-    def transfer(transport: Transport) -> Transfer:
-        with transport.open(_METHOD, request.SerializeToString()) as exchange, ExitStack() as stack:
-            head = read_head(exchange, _METHOD)
+    async def transfer(transport: Transport, deadline: float) -> Transfer:
+        with await downloads.ask(transport, request, deadline) as exchange:
+            head = await downloads.read_head(exchange, COPY_TO_HOST)
             if not head.tensors:
                 raise _nothing_under(prefix)
-            sizes = [spec.nbytes for spec in head.specs]
+            await Offload(partial(write_out, exchange, head), exchange.interrupt)
+        names = list(dict.fromkeys(info.name for info in head.tensors))
+        return Transfer(names, wire.total_bytes(head.specs), head.version)
+
+    def write_out(exchange: Exchange, head: Head) -> None:
+        sizes, tensors = [spec.nbytes for spec in head.specs], []
+        with ExitStack() as stack:
             if head.loan is None:
-                arrays = _streamed(stack.enter_context(closing(chunks(exchange, _METHOD, head))), sizes)
+                arrays = _streamed(stack.enter_context(closing(downloads.chunks(exchange, COPY_TO_HOST, head))), sizes)
             else:
-                arrays = _lent(stack.enter_context(_mappings.borrowed(head.loan, exchange.fds)), sizes)
-            tensors = []
+                arrays = _lent(stack.enter_context(mappings.borrowed(head.loan, exchange.fds)), sizes)
             for info, sent, pieces in zip(head.tensors, head.specs, _reported(arrays, sizes, progress), strict=True):
                 layout = request.layout or parse_spec(info.spec).logical().layout
                 spec = make_spec(sent.dtype, sent.shape, layout)
                 tensors.append(Outgoing(info.name[len(prefix) :], spec, dict(info.metadata), pieces))
             write(file, tensors)
-        names = list(dict.fromkeys(info.name for info in head.tensors))
-        return Transfer(names, sum(sizes), head.version)
 
     file = as_path(path)
     with attempt("save", str(file)):
-        write = _writer(file, max_shard_size)
-        request = _request(connection, file, _requests.text(prefix, "a prefix"), name, dtype, if_version)
-        return connection.run(transfer, repeatable=True)
+        write = await Offload(partial(_writer, file, max_shard_size))
+        request = await _request(connection, file, requests.text(prefix, "a prefix"), name, dtype, if_version)
+        return await connection.run(transfer, repeatable=True)
 
 
 def _writer(path: Path, max_shard_size: int | str | None) -> Callable[[Path, Sequence[Outgoing]], None]:
@@ -76,14 +80,14 @@ def _writer(path: Path, max_shard_size: int | str | None) -> Callable[[Path, Seq
     return partial(write, shard_bytes=parse_size(str(max_shard_size)))
 
 
-@_requests.builder
-def _request(
+async def _request(
     connection: Connection, path: Path, prefix: str, name: str | None, dtype: Any, if_version: int | None
 ) -> pb.CopyToHostRequest:
-    one = None if name is None else _requests.ref(prefix + _requests.text(name))
+    one = None if name is None else requests.ref(prefix + requests.text(name))
     if not formats.has_suffix(path, (".npy", ".binaryproto")):
-        return _requests.download(prefix if one is None else one, dtype, if_version=if_version)
-    if not (found := connection.call("List", pb.ListRequest(prefix=None if one else prefix, tensor=one)).tensors):
+        return requests.download(prefix if one is None else one, dtype, if_version=if_version)
+    listing = pb.ListRequest(tensor=one) if one else requests.listing(prefix)
+    if not (found := (await connection.call("List", listing)).tensors):
         raise _nothing_under(prefix)
     if len(found) > 1:
         raise InvalidArgumentError(
@@ -91,12 +95,12 @@ def _request(
             "Name one, or save them as .safetensors or .npz"
         )
     (info,) = found
-    request = _requests.download([info.name], dtype, if_version=if_version)
+    request = requests.download([info.name], dtype, if_version=if_version)
     if formats.has_suffix(path, ".binaryproto"):
         if layout := formats.writer(path).layout_for(parse_spec(info.spec)):
             request.layout = layout
         if info.has_diff:
-            request.tensors.append(_requests.ref(info.name, diff=True))
+            request.tensors.append(requests.ref(info.name, diff=True))
     return request
 
 
@@ -104,8 +108,8 @@ def _nothing_under(prefix: str) -> NotFoundError:
     return NotFoundError(f"no tensor's name starts with {quote(prefix)}" if prefix else "the store is empty")
 
 
-def _lent(places: Sequence[tuple[_mappings.Mapping, int]], sizes: Sequence[int]) -> list[Iterator[memoryview]]:
-    def pieces(place: tuple[_mappings.Mapping, int], nbytes: int) -> Iterator[memoryview]:
+def _lent(places: Sequence[tuple[mappings.Mapping, int]], sizes: Sequence[int]) -> list[Iterator[memoryview]]:
+    def pieces(place: tuple[mappings.Mapping, int], nbytes: int) -> Iterator[memoryview]:
         memory = place[0].array(place[1], UINT8, (nbytes,), "numpy").data
         return (memory[start : start + _PIECE_BYTES] for start in range(0, nbytes, _PIECE_BYTES))
 
@@ -132,8 +136,6 @@ def _streamed(arriving: Iterator[wire.Bytes], sizes: Sequence[int]) -> list[Iter
 def _reported(
     arrays: list[Iterator[memoryview]], sizes: Sequence[int], progress: Progress | None
 ) -> list[Iterator[memoryview]]:
-    if progress is None:
-        return arrays
     done, total = 0, sum(sizes)
 
     def counted(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
@@ -141,6 +143,8 @@ def _reported(
         for piece in pieces:
             yield piece
             done += len(piece)
-            progress(done, total)
+            check_cancelled()
+            if progress:
+                progress(done, total)
 
     return list(map(counted, arrays))

@@ -10,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 
 from tensorhold._common.errors import InvalidArgumentError, TensorholdError, attempt, quote
 from tensorhold._files import formats, safetensors
-from tensorhold._files.drafts import drafting
+from tensorhold._files.temporary import replacing
 from tensorhold._files.entries import Incoming, Outgoing, all_text, parse_json
 from tensorhold._files.sources import open_input
 
@@ -76,7 +76,7 @@ def write(path: Path, tensors: Sequence[Outgoing], shard_bytes: int = 5 << 30) -
     }
     outdated = _own_shards(path, stem)
     try:
-        with drafting(path) as file:
+        with replacing(path) as file:
             for shard, group in zip(shards, groups, strict=True):
                 safetensors.write(shard, group)
             file.write(json.dumps(index, indent=2).encode() + b"\n")

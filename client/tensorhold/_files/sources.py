@@ -14,6 +14,7 @@ from tensorhold._common.protocol.wire import CHUNK_BYTES
 from tensorhold._common.system import parallel
 from tensorhold._common.tensor.dtypes import Array, raw_bytes
 from tensorhold._common.tensor.spec import Spec
+from tensorhold._drivers.effects import check_cancelled
 
 _SHARE_BYTES = 16 << 20  # of one array, for one thread at a time
 
@@ -49,8 +50,13 @@ def truncated(needed: int, found: int) -> InvalidArgumentError:
 class FileSource(Source):
     def __init__(self, path: Path, spec: Spec) -> None:
         self.spec = spec
-        self.advance: Callable[[int], None] = lambda nbytes: None
+        self.report: Callable[[int], None] = lambda nbytes: None
         self._attempt = attempt("load", str(path))
+
+    def advance(self, nbytes: int) -> None:
+        """After each part that it has read."""
+        check_cancelled()
+        self.report(nbytes)
 
     def pieces(self) -> Iterator[memoryview]:
         with self._attempt:

@@ -1,18 +1,34 @@
-"""The seam between the client and a door: serialized messages go in, and come out."""
+"""The seam between the client's operations and a server: serialized messages go in, and come out.
+
+A deadline is a `time.monotonic()`, or infinity.
+"""
 
 from abc import ABC, abstractmethod
-from contextvars import ContextVar
-from typing import Self
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
-from tensorhold._common.errors import UnavailableError
-from tensorhold._common.protocol.wire import Bytes, Method, Stream
+from tensorhold._common.errors import DeadlineError, UnavailableError
+from tensorhold._common.protocol import wire
+from tensorhold._common.protocol.wire import Bytes, Method
+from tensorhold.v1 import store_pb2 as pb
 
-DEADLINE: ContextVar[float] = ContextVar("deadline")
-"""When the call under way must end, by `time.monotonic`. It is set for a connection that has a timeout."""
+UPLOAD = wire.METHODS["CopyFromHost"]
+COMMIT = pb.CopyFromHostRequest(commit=True).SerializeToString()
 
 
 class NotSentError(UnavailableError):
-    """The server never had the whole request, so even a write may be sent again."""
+    """The server did not act on the request, so even a write may be sent again."""
+
+
+class Payload(NamedTuple):
+    """An upload that takes several messages. Getting a piece may be slow, as when it is read from a file."""
+
+    heads: Sequence[bytes]
+    pieces: Iterable[Bytes]
+    nbytes: int
+
+    def messages(self) -> wire.Stream:
+        return wire.stream(self.heads, self.pieces, self.nbytes, COMMIT)
 
 
 class Exchange(ABC):
@@ -29,33 +45,58 @@ class Exchange(ABC):
     def __exit__(self, *_: object) -> None: ...
 
     @abstractmethod
-    def receive(self) -> Bytes | None:
+    async def receive(self) -> Bytes | None:
         """The next response, or None after the last. Raises only TensorholdError."""
 
     @abstractmethod
     def interrupt(self) -> None:
-        """Make `receive` fail, from any thread."""
+        """Make the call fail, from any thread."""
 
-    def signal(self) -> None:
-        """Where memory is lent: hand over a slot of a window."""
+    async def send(self, request: bytes, *, last: bool = False) -> None:
+        """Where memory is lent: a further request, in answer to a loan."""
+        raise NotImplementedError
+
+    def restart_timeout(self) -> None:
+        """Where memory is lent: after time that was the user's to spend, as in the block of an edit."""
         raise NotImplementedError
 
 
 class Transport(ABC):
     name: str
+    lends = False  # whether the server can lend memory through it
+    binds_owner = False  # whether the server can watch this process through it, and so needs no renewals
 
-    @property
-    def binds_owner(self) -> bool:
-        """Whether the server can watch this process, and needs no renewals."""
-        return False
-
-    @abstractmethod
-    def open(self, method: Method, requests: bytes | Stream, *, owned: bool = False, waits: float = 0) -> Exchange:
-        """Send a call's requests. `owned` says that it makes an owned value; `waits` adds to the deadline."""
+    def __init__(self, address: str, timeout: float | None) -> None:
+        self.address, self.timeout = address, timeout
 
     @abstractmethod
-    def close(self) -> None: ...
+    async def open(
+        self, method: Method, request: bytes, deadline: float, *, waits: float = 0, owned: bool = False
+    ) -> Exchange:
+        """Send a call's one request. The server may take `waits` seconds longer. `owned` says it makes such a value."""
+
+    async def call(
+        self, method: Method, request: bytes, deadline: float, *, waits: float = 0, owned: bool = False
+    ) -> Any:
+        """A whole call of one request and one response, which is decoded."""
+        with await self.open(method, request, deadline, waits=waits, owned=owned) as exchange:
+            return wire.decode(method.response, await exchange.receive() or b"")
+
+    @abstractmethod
+    async def upload(self, payload: Payload, deadline: float, *, owned: bool = False) -> Bytes | None:
+        """Send all of an upload and its commit, and return the response."""
+
+    async def ask_for_loan(self, heads: Sequence[bytes], deadline: float, *, owned: bool = False) -> Exchange:
+        """Where memory is lent: begin an upload, which the caller will finish."""
+        raise NotImplementedError
+
+    @abstractmethod
+    async def close(self) -> None: ...
 
     @abstractmethod
     def abandon(self) -> None:
         """In a forked child: let go without disturbing the parent."""
+
+
+def timed_out(method: Method, timeout: float | None) -> DeadlineError:
+    return DeadlineError(f"the server did not finish {method.name} within {timeout} s")

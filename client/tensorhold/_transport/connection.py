@@ -2,46 +2,50 @@
 
 import math
 import os
-import threading
-import time
 import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, TypeVar
+from time import monotonic
+from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 
 from tensorhold._common.errors import DeadlineError, FailedPreconditionError, TensorholdError, UnavailableError
 from tensorhold._common.protocol import wire
-from tensorhold._transport import DEADLINE, NotSentError, Transport
+from tensorhold._drivers.effects import Detached, Operation, Result, Sleep
+from tensorhold._transport import NotSentError, Transport
 from tensorhold._transport.dial import Endpoint, dial
 from tensorhold.v1.store_pb2 import InfoResponse
 
-Result = TypeVar("Result")
+Action: TypeAlias = Callable[[Transport, float], Operation[Result]]
+"""One try at something, on a transport and by a deadline."""
 
 RECONNECT_SECONDS = 5.0
 _SHORTEST_TRY_SECONDS = 0.02  # with less, a try would report its own timeout, and not that the server is away
+_DIAL_TURN_SECONDS = 1.0
 
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
 class Connection:
+    """It holds no lock while it waits, so threads, tasks and signal handlers may all use it at once."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.server = InfoResponse()  # as of the latest dial
+        self.server, self.transport_name = InfoResponse(), endpoint.transport  # as of the latest dial
         self.closed = False
         # Unfinished business that the next call must see the effect of. Each takes itself off when done, and
         # may return the seconds that it took, if those count towards that call's timeout.
-        self.backlog: dict[Callable[[], float | None], None] = {}
+        self.backlog: dict[Callable[[], Operation[float | None]], None] = {}
         # A check that comes before each of the user's calls, once the server has been reached.
-        self.preflight: Callable[[Transport, InfoResponse], None] | None = None
-        self.on_close: list[Callable[[], None]] = []
-        self.after_close: Callable[[], None] = lambda: None
+        self.preflight: Callable[[Transport, float, InfoResponse], Operation[None]] | None = None
+        self.on_close: list[Callable[[], Operation[None]]] = []
+        self.after_close: Callable[[], Operation[None]] | None = None
         self._transport: Transport | None = None
-        self._dialing = threading.RLock()  # a signal handler may make a call in the midst of another
+        self._dialing_until = 0.0
         _connections.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,36 +58,42 @@ class Connection:
     def binds_owner(self) -> bool:
         return bool(self._transport and self._transport.binds_owner)
 
-    def transport_name(self) -> str:
-        return self.attempt(lambda transport: transport.name, repeatable=True)
+    async def transport(self, until: float | None = None) -> Transport:
+        """The one in use, after connecting if there is none."""
+        return await self.attempt(_itself, repeatable=True, until=until)
 
-    def run(self, action: Callable[[Transport], Result], *, repeatable: bool, patience: float | None = None) -> Result:
-        """Finish the backlog, then `attempt`, with the preflight check."""
-        if self.preflight:
-            action = partial(self._after_preflight, self.preflight, action)
-        spent = sum([settle() or 0 for settle in list(self.backlog)]) if self.backlog else 0
-        return self.attempt(action, repeatable=repeatable, patience=patience, spent=spent)
+    def call(self, name: str, request: Message, *, owned: bool = False) -> Operation[Any]:
+        """An RPC with one request and one response."""
+        method = wire.METHODS[name]
+        return self.run(calling(method, request, owned=owned), repeatable=method.repeatable)
 
-    def attempt(
+    def run(self, action: Action[Result], *, repeatable: bool, until: float | None = None) -> Operation[Result]:
+        """One of the user's calls: finish the backlog, then `attempt`, with the preflight check."""
+        if self.backlog or self.preflight:
+            return self._run_after_backlog(action, repeatable, until)
+        return self.attempt(action, repeatable=repeatable, until=until)
+
+    async def attempt(
         self,
-        action: Callable[[Transport], Result],
+        action: Action[Result],
         *,
         repeatable: bool,
-        patience: float | None = None,
+        until: float | None = None,
         spent: float = 0,
+        is_wanted: Callable[[], bool] | None = None,
     ) -> Result:
-        """Do it again while the server is away, for `patience` seconds, unless that could repeat a write.
+        """The one retry loop. While the server is away it tries again, unless that could repeat a write.
 
-        The tries share one deadline, the timeout less `spent`, unless the patience is longer than the timeout.
+        It goes on `until` that time, by default for the timeout or a few seconds, and only while the result
+        `is_wanted`. The tries share one deadline, the timeout less `spent`, unless `until` lies beyond that.
         """
         timeout = self.endpoint.timeout
-        deadline = time.monotonic() + timeout - spent if timeout else math.inf
-        give_up, pause = math.nan, 0.0
+        deadline = monotonic() + timeout - spent if timeout else math.inf
+        outlasts_timeout, pause = until is not None and until > deadline, 0.0
         while True:
             transport = self._transport
-            outer = DEADLINE.set(deadline) if timeout else None
             try:
-                return action(transport or (transport := self._dial()))
+                return await action(transport or (transport := await self._dial(deadline)), deadline)
             except DeadlineError as error:
                 raise error if repeatable or not transport else in_doubt(error) from None
             except UnavailableError as error:
@@ -91,11 +101,7 @@ class Connection:
                     self._transport = None
                 if transport and not repeatable and not isinstance(error, NotSentError):
                     raise in_doubt(error) from None
-                cause, now = str(error), time.monotonic()
-                if math.isnan(give_up):
-                    give_up = now + ((timeout or RECONNECT_SECONDS) if patience is None else patience)
-                if now > give_up and (pause or not transport):  # a stale transport gets one more try
-                    raise UnavailableError(cause) from None
+                cause, now = str(error), monotonic()
             except TensorholdError:
                 raise
             except BaseException as error:
@@ -103,52 +109,63 @@ class Connection:
                 # traceback, and its frames would keep those from running.
                 traceback.clear_frames(error.__traceback__)
                 raise
-            finally:
-                if outer:
-                    DEADLINE.reset(outer)
-            if timeout and patience and patience > timeout:
+            until = now + (timeout or RECONNECT_SECONDS) if until is None else until
+            was_stale = transport and not pause  # the server may be back already, so that earns one more try
+            if (now > until and not was_stale) or (is_wanted and not is_wanted()):
+                raise UnavailableError(cause)
+            if timeout and outlasts_timeout:
                 deadline = now + pause + timeout
             elif now + pause + _SHORTEST_TRY_SECONDS > deadline:
-                time.sleep(max(deadline - now, 0))
+                await Sleep(max(deadline - now, 0))
                 raise UnavailableError(cause)
-            time.sleep(pause)
+            await Sleep(min(pause, max(until - now, 0)))
             pause = min(2 * pause + 0.01, 0.25)
 
-    def call(self, name: str, request: Message, *, owned: bool = False) -> Any:
-        """An RPC with one request and one response."""
-        method = wire.METHODS[name]
-        return self.run(lambda transport: unary(transport, method, request, owned=owned), repeatable=method.repeatable)
-
-    def close(self) -> None:
+    async def close(self) -> None:
         while self.on_close:
             finish = self.on_close.pop()
             try:
-                finish()
-            except KeyboardInterrupt:
-                self.on_close.append(finish)  # the Store stays open, and the next `close` carries on from here
+                await finish()
+            except Exception:
+                raise
+            except BaseException:  # interrupted or cancelled: it stays open, and the next `close` carries on from here
+                self.on_close.append(finish)
                 raise
         self.closed = True
         transport, self._transport = self._transport, None
         if transport:
-            transport.close()
-        self.after_close()
+            await transport.close()
+        if self.after_close:
+            await self.after_close()
 
-    def _after_preflight(
-        self,
-        preflight: Callable[[Transport, InfoResponse], None],
-        action: Callable[[Transport], Result],
-        transport: Transport,
-    ) -> Result:
-        preflight(transport, self.server)
-        return action(transport)
+    async def _run_after_backlog(self, action: Action[Result], repeatable: bool, until: float | None) -> Result:
+        async def checked(transport: Transport, deadline: float) -> Result:
+            if self.preflight:
+                await self.preflight(transport, deadline, self.server)
+            return await action(transport, deadline)
 
-    def _dial(self) -> Transport:
-        with self._dialing:
-            if self.closed:
-                raise FailedPreconditionError("the store is closed")
-            if self._transport is None:
-                self._transport, self.server = dial(self.endpoint)
-            return self._transport
+        spent = 0.0
+        for settle in list(self.backlog):
+            spent += await settle() or 0
+        return await self.attempt(checked, repeatable=repeatable, until=until, spent=spent)
+
+    async def _dial(self, deadline: float) -> Transport:
+        """Callers take turns, so that a thousand of them do not each dial. A turn ends by itself if it is long."""
+        while not self._transport and monotonic() < min(self._dialing_until, deadline):
+            await Sleep(0.005)
+        if not (self._transport or self.closed):
+            self._dialing_until = monotonic() + _DIAL_TURN_SECONDS
+            try:
+                transport, server = await Detached(partial(dial, self.endpoint, deadline))
+            finally:
+                self._dialing_until = 0.0
+            if self._transport or self.closed:
+                await transport.close()
+            else:
+                self.server, self.transport_name, self._transport = server, transport.name, transport
+        if self.closed:
+            raise FailedPreconditionError("the store is closed")
+        return self._transport or await self._dial(deadline)
 
     def _portable(self) -> Endpoint:
         if not isinstance(self.endpoint.tls, bool | str | os.PathLike | None):
@@ -158,18 +175,22 @@ class Connection:
     def _forget_parent(self) -> None:
         if self._transport:
             self._transport.abandon()
-        self._transport, self._dialing = None, threading.RLock()
+        self._transport, self._dialing_until = None, 0.0
         self.backlog, self.on_close = {}, []
 
 
-def unary(transport: Transport, method: wire.Method, request: Message, *, owned: bool = False, waits: float = 0) -> Any:
-    with transport.open(method, request.SerializeToString(), owned=owned, waits=waits) as exchange:
-        return wire.decode(method.response, exchange.receive() or b"")
+def calling(method: wire.Method, request: Message, *, owned: bool = False) -> Action[Any]:
+    serialized = request.SerializeToString()
+    return lambda transport, deadline: transport.call(method, serialized, deadline, owned=owned)
 
 
 def in_doubt(error: DeadlineError | UnavailableError) -> TensorholdError:
     kind = DeadlineError if isinstance(error, DeadlineError) else UnavailableError
     return kind(f"{error}. The write may or may not have happened")
+
+
+async def _itself(transport: Transport, deadline: float) -> Transport:
+    return transport
 
 
 def _after_fork() -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 from tensorhold._common.errors import AuthError, FailedPreconditionError, InvalidArgumentError, UnavailableError
 from tensorhold._common.protocol import addresses, discovery, wire
+from tensorhold._drivers.blocking import run
 from tensorhold._transport import Transport
-from tensorhold._transport.unix import LocalTransport
+from tensorhold._transport.unix import UnixTransport
 from tensorhold.v1.store_pb2 import InfoResponse
 
 _forbidden_sockets: set[str] = set()
@@ -51,50 +52,50 @@ def make_endpoint(address: Any, token: str | None, tls: Any, timeout: float | No
     return endpoint
 
 
-def dial(endpoint: Endpoint) -> tuple[Transport, InfoResponse]:
+def dial(endpoint: Endpoint, deadline: float) -> tuple[Transport, InfoResponse]:
+    """It blocks, as looking up a name and importing gRPC do."""
     if endpoint.is_path:
-        return _greeted(LocalTransport(endpoint.address, endpoint.timeout))
-    card = discovery.find_server(endpoint.address)
-    if card and endpoint.transport != "grpc" and os.path.exists(card.socket):
-        return _greeted(LocalTransport(card.socket, endpoint.timeout))
+        return _greeted(UnixTransport(endpoint.address, endpoint.timeout), deadline)
+    found = discovery.find_server(endpoint.address)
+    if found and endpoint.transport != "grpc" and os.path.exists(found.socket):
+        return _greeted(UnixTransport(found.socket, endpoint.timeout), deadline)
 
     from tensorhold._transport.grpc import GrpcTransport  # a client on the same host never loads gRPC
 
-    token = (endpoint.token or (card and card.token) or os.environ.get("TENSORHOLD_TOKEN", "")).strip()
+    token = (endpoint.token or (found and found.token) or os.environ.get("TENSORHOLD_TOKEN", "")).strip()
     if not (token.isascii() and token.isprintable()):
         raise AuthError("the token has characters other than printable ASCII")
-    address = card.address if card and not endpoint.tls else endpoint.address
+    address = found.address if found and not endpoint.tls else endpoint.address
     try:
-        remote, info = _greeted(GrpcTransport(address, token, endpoint.tls, endpoint.timeout))
+        remote, info = _greeted(GrpcTransport(address, token, endpoint.tls, endpoint.timeout), deadline)
     except AuthError:
-        if card is None and discovery.find_server(endpoint.address):  # the server started just now
-            return dial(endpoint)
+        if found is None and discovery.find_server(endpoint.address):  # the server started just now
+            return dial(endpoint, deadline)
         raise
     if endpoint.transport == "grpc":
         return remote, info
-    local = _same_server(info, endpoint)
+    local = _same_server(info, endpoint, deadline)
     if local or endpoint.transport == "local":
-        remote.close()
+        run(remote.close())
     if not local and endpoint.transport == "local":
         raise FailedPreconditionError(f"the socket of the server at {address}, {info.socket!r}, is not within reach")
     return local or remote, info
 
 
-def _greeted(transport: Transport) -> tuple[Transport, InfoResponse]:
+def _greeted(transport: Transport, deadline: float) -> tuple[Transport, InfoResponse]:
     try:
-        with transport.open(wire.METHODS["Info"], b"") as exchange:
-            return transport, wire.decode(InfoResponse, exchange.receive() or b"")
+        return transport, run(transport.call(wire.METHODS["Info"], b"", deadline))
     except BaseException:
-        transport.close()
+        run(transport.close())
         raise
 
 
-def _same_server(info: InfoResponse, endpoint: Endpoint) -> Transport | None:
+def _same_server(info: InfoResponse, endpoint: Endpoint, deadline: float) -> Transport | None:
     """Its socket's path may exist here and yet belong to another server, so ask that one who it is."""
     if sys.platform != "linux" or not os.path.exists(info.socket):
         return None
     try:
-        local, found = _greeted(LocalTransport(info.socket, endpoint.timeout))
+        local, found = _greeted(UnixTransport(info.socket, endpoint.timeout), deadline)
     except UnavailableError:
         return None
     except AuthError as error:
@@ -106,5 +107,5 @@ def _same_server(info: InfoResponse, endpoint: Endpoint) -> Transport | None:
         return None
     if found.instance == info.instance:
         return local
-    local.close()
+    run(local.close())
     return None

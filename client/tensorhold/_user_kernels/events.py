@@ -11,11 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from queue import Empty, SimpleQueue
+from typing import TypeAlias
 
 from tensorhold._common.errors import DeadlineError, FailedPreconditionError, KernelError, TensorholdError, quote
-from tensorhold._transport import relay
+from tensorhold._common.system import relay
+from tensorhold._drivers.blocking import run
+from tensorhold._drivers.effects import Latch, LatchSet, Operation
+from tensorhold._drivers.methods import operation
 from tensorhold._transport.connection import Connection
+
+Work: TypeAlias = Callable[[], Operation[float]]
 
 _moments = itertools.count()
 
@@ -28,14 +33,10 @@ class _Failure:
     reported_at: int = -1
 
 
-class Event:
-    """One launch, which may not have ended yet."""
-
+class EventOperations:
     def __init__(self, name: str) -> None:
         self._name, self._issued_at, self._pid = name, next(_moments), os.getpid()
-        # Not a `threading.Event`, whose lock an interrupted `wait` can leave held.
-        self._ended = False
-        self._waiters: list[SimpleQueue[None]] = []
+        self._ended = Latch()
         self._elapsed = 0.0
         self._error_type = TensorholdError
         self._message = ""
@@ -45,49 +46,36 @@ class Event:
         return f"Event({self._name!r}, {'pending' if not self.done() else 'failed' if self._failure else 'done'})"
 
     def done(self) -> bool:
-        """Whether the launch has ended, well or badly. It never blocks."""
-        return self._ended
+        """Whether the launch has ended, well or badly. It never waits."""
+        return self._ended.is_set
 
-    def wait(self, timeout: float | None = None) -> None:
-        """Block until the launch is committed, or raise its error. A `timeout` leaves it running."""
-        self._join(timeout)
+    @operation
+    async def wait(self, timeout: float | None = None) -> None:
+        """Wait until the launch is committed, or raise its error. A `timeout` leaves it running."""
+        await self._join(timeout)
         if self._failure:
             raise self._report()
 
-    @property
-    def elapsed(self) -> float:
-        """The seconds that the kernel itself ran. It waits as `wait` does."""
-        self.wait()
+    async def _seconds(self) -> float:
+        await EventOperations.wait(self)
         return self._elapsed
 
-    def _join(self, timeout: float | None = None) -> None:
+    async def _join(self, timeout: float | None = None) -> None:
         if not self.done():
             if self._pid != os.getpid():
                 raise FailedPreconditionError(f"the launch of {quote(self._name)} belongs to the parent process")
-            waiter: SimpleQueue[None] = SimpleQueue()
-            self._waiters.append(waiter)
-            try:
-                if not self._ended:
-                    waiter.get(timeout=None if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
-            except Empty:
-                raise DeadlineError(f"the launch of {quote(self._name)} did not end within {timeout} s") from None
-            finally:
-                self._waiters.remove(waiter)
+            if not await LatchSet(self._ended, timeout):
+                raise DeadlineError(f"the launch of {quote(self._name)} did not end within {timeout} s")
 
-    def _end(self) -> None:
-        self._ended = True
-        for waiter in list(self._waiters):
-            waiter.put(None)
-
-    def _run(self, work: list[Callable[[], float]], after: Sequence["Event"]) -> None:
+    def _run(self, work: list[Work], after: Sequence["EventOperations"]) -> None:
         """Takes the work out of its list, so that its tensors are let go before the event ends."""
         try:
             for earlier in after:
-                earlier._join()
+                run(earlier._join())
                 if failure := earlier._failure:
                     self._failure = failure
                     raise KernelError(f"cannot launch {quote(self._name)} after a launch that failed: {failure.cause}")
-            self._elapsed = work[0]()
+            self._elapsed = run(work[0]())
         except Exception as error:
             self._error_type = type(error) if isinstance(error, TensorholdError) else TensorholdError
             self._message = str(error)
@@ -104,45 +92,44 @@ class Event:
         return self._error_type(self._message)
 
 
-class _Queue:
+class _LaunchQueue:
     """One connection's launches. Its thread ends with it, and the interpreter waits for that thread at exit."""
 
     def __init__(self, connection: Connection) -> None:
         self._backlog = connection.backlog
         self._thread = ThreadPoolExecutor(1, "tensorhold-launches")
         self._lock = threading.Lock()
-        self._last: Event | None = None
-        self._failed: list[Event] = []
+        self._last: EventOperations | None = None
+        self._failed: list[EventOperations] = []
 
-    def submit(self, name: str, work: Callable[[], float], after: Sequence[Event]) -> Event:
+    def submit(self, event: EventOperations, work: Work, after: Sequence[EventOperations]) -> None:
         with self._lock:
-            event, previous = Event(name), self._last
+            previous = self._last
             self._last, self._backlog[self.settle] = event, None
             with suppress(RuntimeError):
                 self._thread.submit(self._run, event, [work], after)
-                return event
+                return
         # The main thread has ended, and with it the background one.
         if previous:
-            previous._join()
+            run(previous._join())
         self._run(event, [work], after)
-        return event
 
-    def drain(self) -> None:
+    async def drain(self) -> None:
         if last := self._last:
-            last._join()
+            await last._join()
 
-    def settle(self) -> None:
+    async def settle(self) -> None:
         """Before another call: wait for the launches so far, and raise an error that nobody has seen."""
-        self.drain()
+        await self.drain()
         if error := self._next_error():
             raise error
 
-    def close(self) -> None:
-        self.drain()
+    async def close(self) -> None:
+        await self.drain()
         while error := self._next_error():
-            warnings.warn(f"nobody waited for a launch that failed: {error}", RuntimeWarning, stacklevel=4)
+            warnings.warn(f"nobody waited for a launch that failed: {error}", RuntimeWarning, stacklevel=2)
 
-    def _run(self, event: Event, work: list[Callable[[], float]], after: Sequence[Event]) -> None:
+    def _run(self, event: EventOperations, work: list[Work], after: Sequence[EventOperations]) -> None:
         event._run(work, after)
         if event._failure:
             with self._lock:
@@ -150,7 +137,7 @@ class _Queue:
                 self._failed = [each for each in self._failed if each._is_unreported()]
                 if all(each._failure is not event._failure for each in self._failed):
                     self._failed.append(event)
-        event._end()
+        event._ended.set()
 
     def _next_error(self) -> TensorholdError | None:
         with self._lock:
@@ -162,30 +149,30 @@ class _Queue:
             return None
 
 
-_queues: "weakref.WeakKeyDictionary[Connection, _Queue]" = weakref.WeakKeyDictionary()
+_queues: "weakref.WeakKeyDictionary[Connection, _LaunchQueue]" = weakref.WeakKeyDictionary()
 
 
-def submit(connection: Connection, name: str, work: Callable[[], float], after: Sequence[Event]) -> Event:
+def submit(connection: Connection, event: EventOperations, work: Work, after: Sequence[EventOperations]) -> None:
     """Run `work`, which returns the time elapsed, after the connection's earlier launches and those events."""
     if connection.closed:
         raise FailedPreconditionError("the store is closed")
-    queue = _queues.get(connection) or _queues.setdefault(connection, _Queue(connection))
+    queue = _queues.get(connection) or _queues.setdefault(connection, _LaunchQueue(connection))
     if connection.on_close[-1:] != [queue.close]:  # it must come first, before nameless arguments are freed
         connection.on_close.append(queue.close)
     # An interrupt within `submit` could leave an event that never runs, or the executor's own locks held.
-    return relay.call(partial(queue.submit, name, work, after))
+    relay.call(partial(queue.submit, event, work, after))
 
 
 @atexit.register
 def _close_all() -> None:
     for queue in list(_queues.values()):
-        queue.close()
+        run(queue.close())
 
 
 def _drain_all() -> None:
     """So that a forked child sees the results, and inherits no gRPC call under way."""
     for queue in list(_queues.values()):
-        queue.drain()
+        run(queue.drain())
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,18 +3,19 @@
 import operator
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensorhold._api.tensor import Tensor
-from tensorhold._calls import requests as _requests
+from tensorhold._calls.handle import Handle
+from tensorhold._calls import requests
 from tensorhold._calls.requests import ShapeLike
 from tensorhold._common.errors import InvalidArgumentError, attempt
 from tensorhold._common.protocol import launches, wire
-from tensorhold._transport.connection import Connection, unary
+from tensorhold._drivers.methods import operation
+from tensorhold._transport.connection import Connection, calling
 from tensorhold._user_kernels import events
-from tensorhold._user_kernels.events import Event
+from tensorhold._user_kernels.events import EventOperations
 from tensorhold._user_kernels.signature import (
     Local,
     Parameter,
@@ -25,17 +26,22 @@ from tensorhold._user_kernels.signature import (
 )
 from tensorhold.v1 import kernel_pb2 as pb
 
-_Passed: TypeAlias = list[tuple[int, Pointer, Tensor]]  # each tensor, with its parameter and that one's position
+EventType = TypeVar("EventType", bound=EventOperations)
+_Passed: TypeAlias = list[tuple[int, Pointer, Handle]]  # each tensor, with its parameter and that one's position
 
 
-class Kernel:
-    """A user's kernel, from `Store.kernel`. Like its Store, it is thread-safe and survives fork and pickling."""
+class KernelOperations(Generic[EventType]):
+    _event_type: type[EventType]
 
     def __init__(self, connection: Connection, source: str, name: str, signature: Iterable[Any]) -> None:
         self._connection = connection
-        with attempt("compile", _requests.text(name)):
+        with attempt("compile", requests.text(name)):
             self._signature, self._message = _definition(source, name, signature)
-        self._lists = frozenset(connection.call("Launch", pb.LaunchRequest(kernel=self._message)).lists)
+        self._lists: frozenset[int] = frozenset()  # the positions of the parameters that take lists
+
+    async def _compile(self) -> Self:
+        self._lists = frozenset((await self._connection.call("Launch", pb.LaunchRequest(kernel=self._message))).lists)
+        return self
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r}, {list(self._signature)})"
@@ -55,14 +61,15 @@ class Kernel:
         """Its parameters, with each scalar as a NumPy dtype."""
         return self._signature
 
-    def __call__(
+    @operation
+    async def __call__(
         self,
         *arguments: Any,
         global_size: ShapeLike,
         local_size: ShapeLike | None = None,
         offset: ShapeLike | None = None,
-        after: Event | Iterable[Event] | None = None,
-    ) -> Event:
+        after: EventOperations | Iterable[EventOperations] | None = None,
+    ) -> EventType:
         """Start a launch, and return at once. Sizes count work items, in up to three dimensions.
 
         It runs after this Store's earlier launches and after the events in `after`, and fails if one of those
@@ -73,11 +80,14 @@ class Kernel:
             try:
                 _check_tensors(request, passed)
             except InvalidArgumentError:  # the handles may only be out of date
-                _check_tensors(request, [(at, parameter, tensor.refresh()) for at, parameter, tensor in passed])
+                for *_, tensor in passed:
+                    await tensor._look_up()
+                _check_tensors(request, passed)
             work = partial(self._launch, request, [tensor for *_, tensor in passed])
-            return events.submit(self._connection, self.name, work, _events(after))
+            events.submit(self._connection, event := self._event_type(self.name), work, _events(after))
+            return event
 
-    @_requests.builder
+    @requests.builder
     def _request(
         self, arguments: Sequence[Any], items: ShapeLike, group: ShapeLike | None, offset: ShapeLike | None
     ) -> tuple[pb.LaunchRequest, _Passed]:
@@ -124,8 +134,8 @@ class Kernel:
             )
         return values
 
-    def _tensor(self, position: int, value: Any) -> Tensor:
-        if not isinstance(value, Tensor):
+    def _tensor(self, position: int, value: Any) -> Handle:
+        if not isinstance(value, Handle):
             raise InvalidArgumentError(
                 f"parameter {position + 1} takes a stored Tensor, not a {type(value).__name__}. store.put makes one"
             )
@@ -135,24 +145,23 @@ class Kernel:
             raise InvalidArgumentError(f"the tensor for parameter {position + 1} is on another server")
         return value
 
-    def _launch(self, request: pb.LaunchRequest, tensors: Sequence[Tensor]) -> float:
+    async def _launch(self, request: pb.LaunchRequest, tensors: Sequence[Handle]) -> float:
         """Holding the handles keeps nameless tensors alive."""
-        response: pb.LaunchResponse = self._connection.attempt(
-            lambda transport: unary(transport, wire.METHODS["Launch"], request), repeatable=False
-        )
+        launch = calling(wire.METHODS["Launch"], request)
+        response: pb.LaunchResponse = await self._connection.attempt(launch, repeatable=False)
         infos = {info.name: info for info in response.tensors}
         for tensor in tensors:
-            if info := infos.get(tensor._latest.info.name):
-                tensor._seen(info)
+            if info := infos.get(tensor._cached.info.name):
+                tensor._cached.see(info)
         return response.elapsed_seconds
 
 
-@_requests.builder
+@requests.builder
 def _definition(source: str, name: str, signature: Iterable[Any]) -> tuple[tuple[Parameter, ...], pb.Kernel]:
     if isinstance(signature, str) or not isinstance(signature, Iterable):
         raise InvalidArgumentError("a signature is a list, such as [th.InOut('float32'), 'int64']")
     parameters = tuple(map(parse_parameter, signature))
-    source = _requests.text(source, "a kernel's source")
+    source = requests.text(source, "a kernel's source")
     message = pb.Kernel(source=source, name=name, parameters=map(parameter_message, parameters))
     launches.check_kernel(message)
     return parameters, message
@@ -169,12 +178,12 @@ def _sizes(label: str, sizes: ShapeLike | None) -> list[int]:
 
 def _check_tensors(request: pb.LaunchRequest, passed: _Passed) -> None:
     for position, parameter, tensor in passed:
-        launches.check_dtype(position, parameter.dtype, tensor._latest.info.name, tensor.dtype)
+        launches.check_dtype(position, parameter.dtype, tensor._cached.info.name, tensor.dtype)
     launches.check_devices({tensor.device for *_, tensor in passed}, request.offset)
 
 
-def _events(after: Event | Iterable[Event] | None) -> list[Event]:
+def _events(after: EventOperations | Iterable[EventOperations] | None) -> list[EventOperations]:
     found = [] if after is None else list(after) if isinstance(after, Iterable) else [after]
-    if not all(isinstance(event, Event) for event in found):
+    if not all(isinstance(event, EventOperations) for event in found):
         raise InvalidArgumentError("after= takes the events of earlier launches")
     return found

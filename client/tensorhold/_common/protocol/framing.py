@@ -1,4 +1,4 @@
-"""The local socket's frames: an 8-byte header, one protobuf message, and any file descriptors."""
+"""Frames on a socket: an 8-byte header, one protobuf message, and any file descriptors."""
 
 import array
 import math
@@ -9,7 +9,7 @@ import struct
 from collections.abc import MutableSequence, Sequence
 from itertools import starmap
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorhold._common.errors import InvalidArgumentError, OutOfMemoryError
 from tensorhold._common.protocol import limits
@@ -20,136 +20,182 @@ from tensorhold._common.system.finalizers import Finalizer
 # status name, a space and the message. DESCRIPTORS frames carry those that the next frame has no room for.
 MORE, LAST, ERROR, DESCRIPTORS = range(4)
 
+Frame: TypeAlias = tuple[int, int, Bytes, list[int]]  # its kind, method, message and descriptors
+
 _HEADER = struct.Struct("<BBHI")  # kind, method, descriptors, length
 _MOST_DESCRIPTORS = 253
 _READ_BYTES = 1 << 16
-# Putting a core to sleep and waking it costs more than a small call does. So while the other side keeps
-# answering this promptly, poll for that long first.
-_SPIN_SECONDS = 100e-6
 _LONGEST_POLL_MS = 2**31 - 1
 
 
 class FramedConnection:
-    """One connection, which carries one call at a time. If it is dropped, it closes the descriptors that it holds."""
+    """One connection, which carries one call at a time. If it is dropped, it closes the descriptors that it holds.
 
-    def __init__(self, connection: socket.socket, *, max_descriptors: int) -> None:
+    `send` and `receive` block. They are made of steps that do not, for a caller that waits in its own way.
+
+    Putting a core to sleep and waking it costs more than a small call does. So while the other side keeps answering
+    within about `spin_seconds`, a wait for data begins by polling for that long.
+    """
+
+    def __init__(self, connection: socket.socket, *, max_descriptors: int, spin_seconds: float = 100e-6) -> None:
         self.socket = connection
-        self.deadline = math.inf  # by `time.monotonic`. After it, `send` and `receive` raise BlockingIOError
-        self.kept: list[int] = []  # the descriptors of `receive(keep=True)`
+        # A wait raises BlockingIOError at the deadline, by `time.monotonic`, or after that many seconds of silence.
+        self.deadline = self.silence = math.inf
+        self.kept: list[int] = []  # the descriptors of `next_frame(keep=True)`
         self._descriptors = array.array("i")  # that came ahead of their frames
         self._finalizer = Finalizer(map(os.close, self._descriptors), map(os.close, self.kept))
-        connection.settimeout(None)  # whatever socket.setdefaulttimeout says
+        connection.setblocking(False)
         self._max_descriptors = max_descriptors
         control_bytes = socket.CMSG_SPACE(4 * min(max_descriptors, _MOST_DESCRIPTORS))
         self._read_arguments = [(_READ_BYTES, control_bytes, int(socket.MSG_CMSG_CLOEXEC))]
-        self._flags = int(socket.MSG_DONTWAIT), int(socket.MSG_NOSIGNAL), int(socket.MSG_CTRUNC)
-        self._prompt = False  # the last wait was short
+        self._no_signal, self._truncated = int(socket.MSG_NOSIGNAL), int(socket.MSG_CTRUNC)
+        self._spin_seconds, self._wait_began, self._prompt = spin_seconds, 0.0, False
         poller = select.poll()
         poller.register(connection, select.POLLIN)
         self._poll = poller.poll
         self._unread = b""
+        self._claimed = 0  # of the descriptors, by the DESCRIPTORS frames before the next
+        self._long: memoryview | None = None  # a message that takes several reads, whose header stays in `_unread`
+        self._filled = 0
+        self._unsent: list[Bytes] = []
+        self._control: Sequence[Any] = ()  # the descriptors that go with the next write
+
+    # Sending
 
     def send(self, kind: int, method: int, message: bytes, fds: Sequence[int] = ()) -> None:
         while len(fds) > _MOST_DESCRIPTORS:
             self.send(DESCRIPTORS, method, b"", fds[:_MOST_DESCRIPTORS])
             fds = fds[_MOST_DESCRIPTORS:]
-        header = _HEADER.pack(kind, method, len(fds), len(message))
-        control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else ()
-        sent = self._send_some((header, message), control)
-        while sent < len(header) + len(message):
-            sent += self._send_some((header[sent:], memoryview(message)[max(sent - len(header), 0) :]), ())
+        sent = self.start_sending(kind, method, message, fds)
+        while not sent:
+            self.await_room()
+            sent = self.write()
 
-    def receive(self, *, keep: bool = False) -> tuple[int, int, Bytes, list[int]]:
-        """The next frame's kind, method, message and descriptors.
+    def start_sending(self, kind: int, method: int, message: bytes, fds: Sequence[int] = ()) -> bool:
+        """Returns whether all of the frame has gone. If not, `write` the rest as there is room."""
+        self._unsent = [_HEADER.pack(kind, method, len(fds), len(message)), message]
+        self._control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else ()
+        return self.write()
 
-        The caller must close the descriptors. With `keep` they go into `kept` too, and the caller closes that list, so
-        the line still owns them if the caller is interrupted.
-        """
-        fds: list[int] = []
-        count = 0
-        while True:
-            while len(self._unread) < _HEADER.size:
-                self._read()
-            kind, method, carried, length = _HEADER.unpack_from(self._unread)
-            count += carried
-            if kind > DESCRIPTORS or count > len(self._descriptors):
-                raise InvalidArgumentError("the frame's header is malformed")
-            if length > limits.MESSAGE_BYTES:
-                raise InvalidArgumentError(f"a message of {length} bytes is over {limits.MESSAGE_BYTES}")
-            message = self._message(length)
-            if kind != DESCRIPTORS:
-                if count:
-                    fds = self._descriptors[:count].tolist()
-                    del self._descriptors[:count]
-                    self.kept += fds if keep else ()
-                return kind, method, message, fds
+    def write(self) -> bool:
+        unsent = self._unsent
+        try:
+            count = self.socket.sendmsg(unsent, self._control, self._no_signal)
+        except BlockingIOError:
+            return False
+        self._control = ()
+        while unsent and count >= len(unsent[0]):
+            count -= len(unsent.pop(0))
+        if unsent:
+            unsent[0] = memoryview(unsent[0])[count:]
+        return not unsent
+
+    def await_room(self) -> None:
+        poller = select.poll()
+        poller.register(self.socket, select.POLLOUT)
+        deadline = min(self.deadline, monotonic() + self.silence)
+        while not poller.poll(_milliseconds_until(deadline)):
+            pass
+
+    # Receiving
+
+    def receive(self) -> Frame:
+        """The caller must close the frame's descriptors."""
+        while not (self._unread and (frame := self.next_frame())):
+            self.await_data()
+            self.read()
+        return frame
 
     @property
     def within_frame(self) -> bool:
-        """After a `receive` that timed out: whether part of a frame had come. If none had, it may be tried again."""
+        """Whether any bytes have been read that belong to no frame returned so far."""
         return bool(self._unread or self._descriptors)
+
+    def next_frame(self, *, keep: bool = False) -> Frame | None:
+        """None until `read` has had all of it.
+
+        With `keep`, its descriptors go into `kept` too, and the caller closes that list. So the connection still owns
+        them if the caller is interrupted.
+        """
+        while len(unread := self._unread) >= _HEADER.size:
+            kind, method, carried, length = _HEADER.unpack_from(unread)
+            count, end = self._claimed + carried, _HEADER.size + length
+            if kind > DESCRIPTORS or count > len(self._descriptors):
+                raise InvalidArgumentError("the frame's header is malformed")
+            message: Bytes
+            if len(unread) >= end:
+                message, self._unread = unread[_HEADER.size : end], unread[end:]
+            elif self._long is not None and self._filled == length:
+                message, self._unread, self._long = self._long, b"", None
+            else:
+                if self._long is None:
+                    self._begin_long_message(length)
+                return None
+            if kind == DESCRIPTORS:
+                self._claimed = count
+                continue
+            fds: list[int] = []
+            if count:
+                fds, self._claimed = self._descriptors[:count].tolist(), 0
+                del self._descriptors[:count]
+                self.kept += fds if keep else ()
+            return kind, method, message, fds
+        return None
+
+    def read(self) -> None:
+        """Take what has come, if anything has."""
+        self._prompt = monotonic() < self._wait_began + 1.5 * self._spin_seconds
+        try:
+            if self._long is None:
+                self._unread += (data := self._read_with_descriptors())
+                count = len(data)
+            else:
+                self._filled += (count := self.socket.recv_into(self._long[self._filled :]))
+        except BlockingIOError:
+            return
+        if not count:
+            raise ConnectionResetError("the other side closed the connection")
+
+    def begin_wait(self) -> float:
+        """Returns the time until which to poll with `has_data`, before going to sleep."""
+        self._wait_began = now = monotonic()
+        if now > self.deadline:
+            raise BlockingIOError("the deadline has passed")
+        return now + self._spin_seconds if self._prompt else now
+
+    def has_data(self) -> bool:
+        return bool(self._poll(0))
+
+    def await_data(self) -> None:
+        """A socket's own timeout would start again at every signal. `poll` carries on with the time that is left."""
+        until = self.begin_wait()
+        while monotonic() < until:
+            if self._poll(0):
+                return
+            os.sched_yield()
+        deadline = min(self.deadline, until + self.silence)
+        while not self._poll(_milliseconds_until(deadline)):
+            pass
 
     def close(self) -> None:
         self.socket.close()
         close_all(self._descriptors)
 
-    def _send_some(self, buffers: Sequence[Bytes], control: Sequence[Any]) -> int:
-        dont_wait, no_signal, _ = self._flags
-        if self.deadline == math.inf:
-            return self.socket.sendmsg(buffers, control, no_signal)
-        while True:
-            milliseconds = self._milliseconds_left()
-            try:
-                return self.socket.sendmsg(buffers, control, no_signal | dont_wait)
-            except BlockingIOError:
-                poller = select.poll()
-                poller.register(self.socket, select.POLLOUT)
-                poller.poll(milliseconds)
+    def _begin_long_message(self, length: int) -> None:
+        if length > limits.MESSAGE_BYTES:
+            raise InvalidArgumentError(f"a message of {length} bytes is over {limits.MESSAGE_BYTES}")
+        start, self._unread = self._unread[_HEADER.size :], self._unread[: _HEADER.size]
+        self._long, self._filled = memoryview(bytearray(length)), len(start)
+        self._long[: len(start)] = start
 
-    def _read(self) -> None:
-        started, ready = monotonic(), False
-        while self._prompt and not (ready := bool(self._poll(0))) and monotonic() < started + _SPIN_SECONDS:
-            os.sched_yield()
-        if self.deadline != math.inf and (not ready or started > self.deadline):
-            self._await_data()
+    def _read_with_descriptors(self) -> bytes:
         # No call returns between the descriptors' arrival and their being listed, so no interrupt can lose them.
         ((data, control, flags, _),) = starmap(self.socket.recvmsg, self._read_arguments)
         for _, _, packed in control:
             self._descriptors.frombytes(packed)
-        self._prompt = monotonic() < started + 1.5 * _SPIN_SECONDS
-        if flags & self._flags[2] or len(self._descriptors) > self._max_descriptors:
+        if flags & self._truncated or len(self._descriptors) > self._max_descriptors:
             raise OutOfMemoryError("descriptors were lost on the way: too many files are open (see ulimit -n)")
-        if not data:
-            raise ConnectionResetError("the other side closed the connection")
-        self._unread += data
-
-    def _message(self, length: int) -> Bytes:
-        unread, end = self._unread, _HEADER.size + length
-        if len(unread) >= end:
-            self._unread = unread[end:]
-            return unread[_HEADER.size : end]
-        message = memoryview(bytearray(length))
-        filled = len(unread) - _HEADER.size
-        message[:filled] = unread[_HEADER.size :]
-        timed = self.deadline != math.inf
-        while filled < length:
-            if timed:
-                self._await_data()
-            if not (count := self.socket.recv_into(message[filled:], 0, 0 if timed else socket.MSG_WAITALL)):
-                raise ConnectionResetError("the other side closed the connection within a frame")
-            filled += count
-        self._unread = b""
-        return message
-
-    def _await_data(self) -> None:
-        """A socket's own timeout would start again at every signal. `poll` carries on with the time that is left."""
-        while not self._poll(self._milliseconds_left()):
-            pass
-
-    def _milliseconds_left(self) -> float:
-        if (left := self.deadline - monotonic()) <= 0:
-            raise BlockingIOError("the deadline has passed")
-        return min(1000 * left, _LONGEST_POLL_MS)
+        return data  # type: ignore[no-any-return]
 
 
 def close_all(fds: MutableSequence[int]) -> None:
@@ -159,8 +205,9 @@ def close_all(fds: MutableSequence[int]) -> None:
         os.close(fd)
 
 
-def limit_silence(connection: socket.socket, seconds: float | None) -> None:
-    """Have a blocked send or receive raise BlockingIOError. Unlike `settimeout`, it adds no system call."""
-    microseconds = 0 if seconds is None else max(int(min(seconds, 1e9) * 1e6), 1)
-    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-        connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(microseconds, 10**6)))
+def _milliseconds_until(deadline: float) -> float:
+    if deadline == math.inf:
+        return -1
+    if (left := deadline - monotonic()) <= 0:
+        raise BlockingIOError("the deadline has passed")
+    return min(1000 * left, _LONGEST_POLL_MS)

@@ -23,6 +23,8 @@ _WORTH_NOT_COPYING = 8 << 10
 _DATA_FIELD = 15  # in each message that has one
 _DATA_TAG = _DATA_FIELD << 3 | 2
 
+NOT_RUN_TRAILER = "tensorhold-not-run"  # on a gRPC call that the server refused before it did anything
+
 SERVICE = store_pb2.DESCRIPTOR.services_by_name["TensorStoreService"]
 
 
@@ -90,7 +92,8 @@ def nested(number: int, message: bytes) -> bytes:
     return _field_header(number, len(message)) + message
 
 
-def _with_data(pieces: list[Bytes], nbytes: int, rest: bytes) -> bytes:
+def with_data(pieces: Iterable[Bytes], nbytes: int, rest: bytes) -> bytes:
+    """One message: `nbytes` of data from `pieces`, and the serialized fields in `rest`."""
     return b"".join((_field_header(_DATA_FIELD, nbytes), *pieces, rest)) if nbytes else rest
 
 
@@ -106,11 +109,11 @@ def stream(heads: Sequence[bytes], pieces: Iterable[Bytes], nbytes: int, tail: b
     for piece in pieces:
         while len(piece) >= room and nbytes > CHUNK_BYTES:
             piece = memoryview(piece)
-            yield _with_data([*chunk, piece[:room]], CHUNK_BYTES, head)
+            yield with_data([*chunk, piece[:room]], CHUNK_BYTES, head)
             piece, head, chunk, room, nbytes = piece[room:], b"", [], CHUNK_BYTES, nbytes - CHUNK_BYTES
         chunk.append(piece)
         room -= len(piece)
-    return _with_data(chunk, nbytes, head + tail)
+    return with_data(chunk, nbytes, head + tail)
 
 
 def each(messages: Stream) -> Iterator[bytes]:

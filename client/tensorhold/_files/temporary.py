@@ -12,23 +12,23 @@ from tensorhold._common.errors import InvalidArgumentError
 
 
 @contextmanager
-def drafting(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A hidden file beside `path`, which takes its place on a clean exit."""
     if path.exists() and not path.is_file():
         raise InvalidArgumentError("something other than a file has that name")
-    draft = path.with_name(f".tensorhold-{secrets.token_hex(8)}.partial")
+    temporary = path.with_name(f".tensorhold-{secrets.token_hex(8)}.partial")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             if path.exists():
-                shutil.copymode(path, draft)
+                shutil.copymode(path, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        temporary.replace(path)
     except OSError as error:
-        if error.strerror and error.filename in (None, str(draft)):
-            error.filename = str(path)  # the user knows nothing of the draft
+        if error.strerror and error.filename in (None, str(temporary)):
+            error.filename = str(path)  # the user knows nothing of the temporary file
         raise
     finally:
         with suppress(FileNotFoundError, NotADirectoryError):
-            draft.unlink()
+            temporary.unlink()

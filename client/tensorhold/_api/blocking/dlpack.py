@@ -6,12 +6,13 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
-from tensorhold._api.handle import Handle
+from tensorhold._calls.handle import Handle
 from tensorhold._arrays import gpu as _gpu
 from tensorhold._arrays.gpu_frameworks import framework, translating_errors
 from tensorhold._arrays.kinds import on_gpu
 from tensorhold._common.errors import TensorholdError
 from tensorhold._common.tensor.dtypes import is_extended, is_packed
+from tensorhold._drivers.blocking import run
 
 _HOST = (1, 0)
 
@@ -62,7 +63,7 @@ def _place(tensor: Handle, caller: FrameType) -> _OnGpu | None:
         return None
     by_torch = caller.f_globals.get("__name__", "").startswith("torch.")
     connection = tensor._connection
-    if connection.transport_name() == "local":
+    if run(connection.transport()).lends:
         kind = "torch" if by_torch or _has_cuda_torch() else "cupy"
         uuid = next((each.gpu_uuid for each in connection.server.devices if each.name == tensor.device), b"")
         if gpu := _gpu.mappable(uuid, kind):

@@ -4,18 +4,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tensorhold._calls import ownership as _ownership
-from tensorhold._calls import requests as _requests
+from tensorhold._calls import ownership
+from tensorhold._calls import requests
 from tensorhold._common.errors import OutOfRangeError
 from tensorhold._common.protocol.messages import NAMELESS, parse_spec
 from tensorhold._common.tensor.dtypes import DType
 from tensorhold._common.tensor.index import element_index
 from tensorhold._common.tensor.spec import Shape, Spec
 from tensorhold._transport.connection import Connection
+from tensorhold.v1.store_pb2 import ListRequest
 from tensorhold.v1.tensor_pb2 import TensorInfo, TensorRef
 
 
-class Latest:
+class CachedInfo:
     """The last description of a name, shared by its Tensor and that Tensor's `diff`."""
 
     __slots__ = ("__weakref__", "connection", "info")
@@ -24,9 +25,9 @@ class Latest:
         self.connection, self.info = connection, info
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Latest, (self.connection, self.info)
+        return CachedInfo, (self.connection, self.info)
 
-    def __deepcopy__(self, memo: object) -> "Latest":
+    def __deepcopy__(self, memo: object) -> "CachedInfo":
         return self  # or a nameless result would go with the original
 
     def see(self, info: TensorInfo) -> None:
@@ -35,24 +36,19 @@ class Latest:
 
     def free_when_dropped(self) -> Callable[[], object]:
         """Returns what frees it sooner."""
-        return _ownership.free_with(self, self.connection, self.info.name)
+        return ownership.free_with(self, self.connection, self.info.name)
 
 
 class Handle:
-    __slots__ = ("__weakref__", "_is_diff", "_latest")
+    __slots__ = ("__weakref__", "_is_diff", "_cached")
 
-    def __init__(self, latest: Latest, is_diff: bool = False) -> None:
-        self._latest, self._is_diff = latest, is_diff
+    def __init__(self, cached: CachedInfo, is_diff: bool = False) -> None:
+        self._cached, self._is_diff = cached, is_diff
 
     def __repr__(self) -> str:
         name = "<unnamed>" if self.name is None else repr(self.name)
         live = ", live" if self.live else ""
         return f"Tensor({name}{'.diff' * self._is_diff}, {self._spec} on {self.device}{live}, version {self.version})"
-
-    def _repr_html_(self) -> str:
-        from tensorhold._api.notebook import tensor_html
-
-        return tensor_html(self)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -62,7 +58,7 @@ class Handle:
     @property
     def name(self) -> str | None:
         """None for a nameless result."""
-        name = self._latest.info.name
+        name = self._cached.info.name
         return None if name.startswith(NAMELESS) else name
 
     @property
@@ -78,27 +74,27 @@ class Handle:
     @property
     def layout(self) -> str | None:
         """Such as "NHWC" or "NCHW4c", or None if its axes have no names."""
-        return self._latest.info.spec.layout or None
+        return self._cached.info.spec.layout or None
 
     @property
     def device(self) -> str:
         """Where it lies: "cpu", "cuda:N" or "opencl:N"."""
-        return self._latest.info.device
+        return self._cached.info.device
 
     @property
     def version(self) -> int:
         """Of the commit that last wrote it or its diff."""
-        return self._latest.info.version
+        return self._cached.info.version
 
     @property
     def metadata(self) -> dict[str, str]:
         """A copy of the strings that it was stored with."""
-        return dict(self._latest.info.metadata)
+        return dict(self._cached.info.metadata)
 
     @property
     def live(self) -> bool:
         """Whether it is written in place, so that its views are writable and see every write."""
-        return self._latest.info.live
+        return self._cached.info.live
 
     @property
     def ndim(self) -> int:
@@ -147,7 +143,7 @@ class Handle:
 
     def count(self, start: int = 0, end: int | None = None) -> int:
         """The product of the extents of axes `start` to `end - 1`. Negative axes count from the end."""
-        axes = _requests.integers((start, self.ndim if end is None else end))
+        axes = requests.integers((start, self.ndim if end is None else end))
         first, last = (axis + self.ndim * (axis < 0) for axis in axes)
         if not 0 <= first <= last <= self.ndim:
             raise OutOfRangeError(f"axes {start} to {end} are not a range within shape {self.shape}")
@@ -160,7 +156,7 @@ class Handle:
     def offset(self, n: int, c: int = 0, h: int = 0, w: int = 0) -> int:
         """Where `at[n, c, h, w]` lies in storage, in elements."""
         spec = self._spec
-        index = list(element_index(spec, _requests.integers((n, c, h, w))))
+        index = list(element_index(spec, requests.integers((n, c, h, w))))
         if (split := spec.split_axis) is not None:
             index[split], lane = divmod(index[split], spec.storage_shape[-1])
             index.append(lane)
@@ -168,14 +164,18 @@ class Handle:
 
     @property
     def _spec(self) -> Spec:
-        return parse_spec(self._latest.info.spec)
+        return parse_spec(self._cached.info.spec)
 
     @property
     def _connection(self) -> Connection:
-        return self._latest.connection
+        return self._cached.connection
 
     def _ref(self, if_version: int | None = None) -> TensorRef:
-        return _requests.ref(self._latest.info.name, self._is_diff, if_version)
+        return requests.ref(self._cached.info.name, self._is_diff, if_version)
+
+    async def _look_up(self) -> None:
+        """Ask the server for the attributes again."""
+        self._cached.see((await self._connection.call("List", ListRequest(tensor=self._ref()))).tensors[0])
 
     def _extent(self, letter: str) -> int:
         axis = self._spec.image_axis(letter)

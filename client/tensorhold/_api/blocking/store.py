@@ -1,0 +1,111 @@
+"""The blocking Store, and the ways to get one."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+from tensorhold._api.blocking.kernel import Kernel
+from tensorhold._api.blocking.tensor import Tensor
+from tensorhold._api.embedded import start_embedded
+from tensorhold._api.store import Address, StoreOperations, TransportName, open_connection
+from tensorhold._api.watch import WatchOperations
+from tensorhold._calls import requests
+from tensorhold._calls.results import Commit
+from tensorhold._drivers.methods import Blocking
+
+
+def connect(
+    address: Address = None,
+    *,
+    token: str | None = None,
+    tls: Any = None,
+    timeout: float | None = None,
+    transport: TransportName = "auto",
+) -> "Store":
+    """Connect to `host:port` or a local socket's path; by default `$TENSORHOLD_ADDRESS`, then localhost:7420.
+
+    `token` defaults to the one that this user's server at that address made, then `$TENSORHOLD_TOKEN`. `tls`
+    is True, a CA file or gRPC credentials. `timeout` bounds each call, apart from waits, and is how long to
+    wait for a server that is not up yet. `transport="auto"` takes the local socket where it can.
+    """
+    return Store(Store._run(open_connection(address, token, tls, timeout, transport)))
+
+
+def embedded(*, transport: TransportName = "auto", timeout: float | None = None, **options: Any) -> "Store":
+    """Start a server that lasts until the Store is closed or this process ends. By default nothing is saved.
+
+    The options are those of `tensorhold serve`, such as `device=`, `memory=` and `allow_kernels=`. The same
+    user's other processes can connect to the Store's `address`.
+    """
+    return Store(Store._run(start_embedded(transport, timeout, options)))
+
+
+class Watch(WatchOperations, Blocking):
+    """An iterator of the `Commit`s under a prefix. It carries on across restarts of the server.
+
+    It ends when it or its Store is closed. It is a context manager too.
+    """
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Commit:
+        if (commit := self._run(self._next())) is None:
+            raise StopIteration
+        return commit
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Store(StoreOperations[Tensor, Kernel], Blocking):
+    """A server's tensors, by name. It is thread-safe, and survives fork, pickling and a server's restart.
+
+    `if_version` makes a write a compare-and-swap (0: the name must not exist), and guards a read. `ttl` is in
+    seconds. An `owned` value goes when this process does. One with `persist=False` costs no disk, and goes when the
+    server stops.
+    """
+
+    _tensor_type, _kernel_type = Tensor, Kernel
+
+    @property
+    def transport(self) -> str:
+        """Which is in use: "local" or "grpc"."""
+        return self._run(self._connection.transport()).name
+
+    def watch(self, prefix: str = "", *, since: int | None = None) -> Watch:
+        """Iterate over the commits under a prefix, from now or from after version `since`."""
+        watch = Watch(self._connection, requests.watch(prefix, since))
+        self._run(self._connection.run(watch._begin, repeatable=True))
+        return watch
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __setitem__(self, name: str, array: Any) -> None:
+        # `store[name] += x` ends by assigning the tensor to its own name, when the change has been made already.
+        own = isinstance(array, Tensor) and array._connection is self._connection
+        if not (own and array._ref() == requests.ref(name)):
+            self.put(name, array)
+
+    def __delitem__(self, name: str) -> None:
+        self.delete(name)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self.exists(name)
+
+    def __len__(self) -> int:
+        return self.info().tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return (info.name for info in self.list())
+
+    def _repr_html_(self) -> str:
+        from tensorhold._api.notebook import store_html
+
+        return self._run(store_html(self._connection))

@@ -1,0 +1,67 @@
+"""Runs operations on the calling thread."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from tensorhold._drivers import effects
+from tensorhold._drivers.effects import Operation, Result
+
+
+def run(operation: Operation[Result]) -> Result:
+    try:
+        effect = operation.send(None)
+        while (kind := type(effect)) is not effects.Suspend:
+            try:
+                outcome = _HANDLERS[kind](effect)
+            except BaseException as error:
+                effect = operation.throw(error)
+            else:
+                effect = operation.send(outcome)
+        return effect.value  # type: ignore[no-any-return]
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    except BaseException:
+        # An interrupt may have come between two steps. A traceback that is kept must not keep what they held.
+        effect = outcome = None
+        operation.close()
+        raise
+
+
+@contextmanager
+def entered(operation: Operation[None]) -> Iterator[Any]:
+    """Run the block of a `with` where the operation suspends. If the block fails, the operation goes no further."""
+    try:
+        yield run(operation)
+        run(operation)
+    finally:
+        operation.close()
+
+
+def _await_latch(effect: effects.LatchSet) -> bool:
+    latch, timeout = effect.latch, effect.timeout
+    woken: SimpleQueue[None] = SimpleQueue()
+    latch.wakers.append(wake := partial(woken.put, None))
+    try:
+        if not latch.is_set:
+            woken.get(timeout=None if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX))
+    except Empty:
+        return False
+    finally:
+        latch.wakers.remove(wake)
+    return True
+
+
+_HANDLERS: dict[type, Callable[[Any], Any]] = {
+    effects.Sleep: lambda effect: time.sleep(effect.seconds),
+    effects.Readable: lambda effect: effect.connection.await_data(),
+    effects.Writable: lambda effect: effect.connection.await_room(),
+    effects.Offload: lambda effect: effect.work(),
+    effects.Detached: lambda effect: effect.work(),
+    effects.Either: lambda effect: effect.blocking(),
+    effects.LatchSet: _await_latch,
+}

@@ -1,0 +1,116 @@
+"""All that an operation can wait for."""
+
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from tensorhold._common.protocol.framing import FramedConnection
+
+Result = TypeVar("Result")
+Operation: TypeAlias = Coroutine[Any, Any, Result]
+
+TENSOR_COST = 4 << 10  # bytes that could be copied in the time that Python spends on each tensor of a batch
+_INLINE_BYTES = 1 << 20  # copying this much takes less time than a hand-over to another thread and back
+
+
+class Effect(Generic[Result]):
+    __slots__ = ()
+
+    def __await__(self) -> Generator[Any, Result, Result]:
+        return (yield self)
+
+
+@dataclass(slots=True)
+class Sleep(Effect[None]):
+    seconds: float
+
+
+@dataclass(slots=True)
+class Readable(Effect[None]):
+    """Raises BlockingIOError at the connection's deadline."""
+
+    connection: FramedConnection
+
+
+@dataclass(slots=True)
+class Writable(Effect[None]):
+    """Raises BlockingIOError at the connection's deadline."""
+
+    connection: FramedConnection
+
+
+@dataclass(slots=True)
+class Offload(Effect[Result]):
+    """Work that would stall an event loop, so there it runs on another thread.
+
+    A cancelled caller waits for it to end, since it may be writing to the caller's memory. `stop` should make it end
+    soon, and so does `check_cancelled` within it.
+    """
+
+    work: Callable[[], Result]
+    stop: Callable[[], None] | None = None
+
+
+@dataclass(slots=True)
+class Detached(Effect[Result]):
+    """As `Offload`, for work that touches nothing of its caller's. A cancelled caller leaves it running."""
+
+    work: Callable[[], Result]
+
+
+@dataclass(slots=True)
+class Either(Effect[Result]):
+    """For a library that has a blocking and an asyncio interface of its own."""
+
+    blocking: Callable[[], Result]
+    asynchronous: Callable[[], Awaitable[Result]]
+
+
+class Latch:
+    """Set once, from any thread. Unlike `threading.Event`, it has no lock that an interrupt could leave held."""
+
+    __slots__ = ("is_set", "wakers")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self.wakers: list[Callable[[], object]] = []
+
+    def set(self) -> None:
+        self.is_set = True
+        for wake in list(self.wakers):
+            wake()
+
+
+@dataclass(slots=True)
+class LatchSet(Effect[bool]):
+    """Gives False if the timeout comes first."""
+
+    latch: Latch
+    timeout: float | None = None
+
+
+@dataclass(slots=True)
+class Suspend(Effect[None]):
+    """Makes the driver return `value` to its caller, who may run the same operation again to resume it."""
+
+    value: Any
+
+
+async def offload(nbytes: float, work: Callable[..., Result], *arguments: Any) -> Result:
+    """Do work whose cost is like that of copying `nbytes`: at once if that is little, and else as an `Offload`."""
+    return work(*arguments) if nbytes <= _INLINE_BYTES else await Offload(partial(work, *arguments))
+
+
+class Cancelled(BaseException):
+    """Ends offloaded work that nobody is waiting for."""
+
+
+CANCELLATION: ContextVar[Latch] = ContextVar("cancellation")
+
+
+def check_cancelled() -> None:
+    """Call it between the steps of long offloaded work."""
+    if (cancellation := CANCELLATION.get(None)) and cancellation.is_set:
+        raise Cancelled

@@ -1,0 +1,196 @@
+"""Calls as frames on sockets. Each call takes a connection of its own, so callers never wait for one another."""
+
+import math
+import socket
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from tensorhold._common.errors import (
+    ERROR_OF,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    TensorholdError,
+    UnavailableError,
+)
+from tensorhold._common.protocol import framing, limits
+from tensorhold._common.protocol.framing import ERROR, LAST, MORE, FramedConnection
+from tensorhold._common.protocol.wire import Bytes, Method
+from tensorhold._common.system.finalizers import WeakSet
+from tensorhold._drivers.blocking import run
+from tensorhold._drivers.effects import Offload, Readable, Writable
+from tensorhold._transport import UPLOAD, Exchange, NotSentError, Payload, Transport, timed_out
+
+SPIN_SECONDS = 400e-6  # long enough for a small write to be synced to a fast disk
+_IDLE_CONNECTIONS = 64
+_MOST_DESCRIPTORS = 1 << 16
+
+
+class _Socket(socket.socket):
+    """Closes when it is dropped, with no warning, and with no Python that an interrupt could cut short."""
+
+    __slots__ = ()
+    __del__ = socket.SocketType.close
+
+
+class FramedTransport(Transport):
+    def __init__(self, address: str, timeout: float | None) -> None:
+        super().__init__(address, timeout)
+        self._idle: list[FramedConnection] = []
+        # Each belongs to `_idle` or to an exchange, and closes if that drops it.
+        self._connections: WeakSet[FramedConnection] = WeakSet()
+        self._closed = False
+
+    async def open(
+        self, method: Method, request: bytes, deadline: float, *, waits: float = 0, owned: bool = False
+    ) -> Exchange:
+        connection = self._take_idle() or await self._connect(deadline)
+        exchange = FramedExchange(self, connection, method, deadline, owned)
+        try:
+            await exchange.send(request, last=True)
+        except BaseException:
+            exchange.__exit__()
+            raise
+        connection.deadline += waits
+        return exchange
+
+    async def upload(self, payload: Payload, deadline: float, *, owned: bool = False) -> Bytes | None:
+        connection = self._take_idle() or await self._connect(deadline)
+        with FramedExchange(self, connection, UPLOAD, deadline, owned) as exchange:
+            await Offload(partial(_send_all, exchange, payload), exchange.interrupt)
+            return await exchange.receive()
+
+    async def close(self) -> None:
+        self._closed = True
+        for connection in self._connections:
+            with suppress(OSError):
+                connection.socket.shutdown(socket.SHUT_RDWR)  # a call on it fails, and closes it
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def abandon(self) -> None:
+        # An inherited connection would hide the parent's death from the server.
+        self._idle.clear()
+        for connection in self._connections:
+            connection.close()
+
+    def give_back(self, connection: FramedConnection) -> None:
+        if len(self._idle) < _IDLE_CONNECTIONS and not self._closed:
+            self._idle.append(connection)
+        else:
+            connection.close()
+
+    def owner_descriptors(self) -> Sequence[int]:
+        """What goes with the first frame of a call that makes an owned value."""
+        return ()
+
+    @abstractmethod
+    async def _connect(self, deadline: float) -> FramedConnection: ...
+
+    def _take_idle(self) -> FramedConnection | None:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+    def _new_connection(self, family: socket.AddressFamily) -> FramedConnection:
+        try:
+            connection = FramedConnection(_Socket(family), max_descriptors=_MOST_DESCRIPTORS, spin_seconds=SPIN_SECONDS)
+        except OSError as error:
+            raise OutOfMemoryError(f"cannot open a socket: {error.strerror}") from None
+        self._connections.add(connection)
+        return connection
+
+
+def _send_all(exchange: Exchange, payload: Payload) -> None:
+    messages = payload.messages()
+    try:
+        while True:
+            run(exchange.send(next(messages)))
+    except StopIteration as end:
+        last = end.value
+    run(exchange.send(last, last=True))
+
+
+class FramedExchange(Exchange):
+    __slots__ = ("_connection", "_done", "_method", "_owned", "_reusable", "_sent", "_transport", "_whole", "fds")
+
+    def __init__(
+        self, transport: FramedTransport, connection: FramedConnection, method: Method, deadline: float, owned: bool
+    ) -> None:
+        self._transport, self._connection, self._method, self._owned = transport, connection, method, owned
+        self._sent = self._whole = self._done = self._reusable = False
+        self.fds = connection.kept
+        connection.deadline = deadline
+
+    def __exit__(self, *_: object) -> None:
+        if self.fds:
+            framing.close_all(self.fds)
+        if self._reusable:
+            self._transport.give_back(self._connection)
+        else:
+            self._connection.close()  # which tells the server to drop the call
+
+    def restart_timeout(self) -> None:
+        self._connection.deadline = time.monotonic() + (self._transport.timeout or math.inf)
+
+    async def send(self, request: bytes, *, last: bool = False) -> None:
+        if len(request) > limits.MESSAGE_BYTES:
+            raise InvalidArgumentError(f"a request of {len(request)} bytes is over {limits.MESSAGE_BYTES}")
+        connection = self._connection
+        fds = self._transport.owner_descriptors() if self._owned and not self._sent else ()
+        self._whole = last and not self._sent  # the request is this one frame
+        self._sent = True
+        try:
+            sent = connection.start_sending(LAST if last else MORE, self._method.number, request, fds)
+            while not sent:
+                await Writable(connection)
+                sent = connection.write()
+        except BlockingIOError:
+            raise timed_out(self._method, self._transport.timeout) from None
+        except TimeoutError:  # from the user's own alarm
+            raise
+        except OSError:
+            raise await self._why_closed() from None
+
+    async def receive(self) -> Bytes | None:
+        if self._done:
+            return None
+        connection = self._connection
+        try:
+            while not (frame := connection.next_frame(keep=True)):
+                await Readable(connection)
+                connection.read()
+        except BlockingIOError:
+            raise timed_out(self._method, self._transport.timeout) from None
+        except TimeoutError:  # from the user's own alarm
+            raise
+        except OSError:
+            raise UnavailableError(f"the server at {self._transport.address} went away") from None
+        kind, _, response, fds = frame
+        if kind == ERROR:
+            self._reusable = self._whole  # the server closes a connection that has requests left unread
+            status, _, message = bytes(response).decode().partition(" ")
+            raise ERROR_OF.get(status, TensorholdError)(message)
+        self._done = self._reusable = kind == LAST
+        if fds:  # of a staging ring, perhaps, and then the server closes the connection on an error
+            self._whole = False
+        return response
+
+    def interrupt(self) -> None:
+        self._whole = self._reusable = False
+        with suppress(OSError):
+            self._connection.socket.shutdown(socket.SHUT_RDWR)
+
+    async def _why_closed(self) -> NotSentError:
+        """A server that refuses a transfer says why, then hangs up. Any refusal but UNAVAILABLE is raised."""
+        self._whole = False
+        try:
+            while await self.receive() is not None:
+                pass
+        except UnavailableError as error:
+            return NotSentError(str(error))
+        return NotSentError(f"the server at {self._transport.address} went away")
