@@ -11,7 +11,7 @@ import tensorhold as th
 from tests import cuda_emulator, needs
 from tests.servers import eventually, nothing_is_pinned
 
-pytest_plugins = ["tests.cuda_emulator.plugin", "tests.no_skips"]
+pytest_plugins = ["tests.asyncio_driver", "tests.cuda_emulator.plugin", "tests.no_skips"]
 
 KERNEL_CACHE = Path(__file__).parents[1] / "build/test-cache"  # kept between runs, so that reruns are quick
 

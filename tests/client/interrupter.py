@@ -16,8 +16,8 @@ import numpy as np
 import psutil
 
 import tensorhold as th
-from tensorhold._common.protocol import framing
 from tensorhold._common.system.finalizers import step
+from tensorhold._transport import framed
 from tests.servers import eventually, nothing_is_pinned
 
 ARRAY = np.arange(280_000)  # over one message, and over one huge page
@@ -74,7 +74,7 @@ def holdings():
 
 
 def main(address, transport, name):
-    framing._SPIN_SECONDS = 0  # polling would number the points differently in each run, and some would be missed
+    framed.SPIN_SECONDS = 0  # polling would number the points differently in each run, and some would be missed
     sys.unraisablehook = lambda report: report.exc_type is KeyboardInterrupt or sys.__unraisablehook__(report)
     with th.connect(address, transport="local") as witness, ThreadPoolExecutor(1) as other_thread:
 

@@ -1,18 +1,18 @@
 """Edits, of ordinary tensors and of live ones."""
 
 import hashlib
+import math
 import os
 
 import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._calls import requests
-from tensorhold._calls import uploads
-from tensorhold._common.protocol import wire
-from tensorhold._common.protocol.framing import LAST
+from tensorhold._calls import requests, uploads
 from tensorhold._common.tensor.changes import Changes
 from tensorhold._common.tensor.dtypes import as_dtype
+from tensorhold._drivers.blocking import run
+from tensorhold._transport import COMMIT
 from tensorhold.v1 import store_pb2 as pb
 from tests import needs
 from tests.oracle import assert_same_bits, noise, sample, stored
@@ -158,14 +158,14 @@ def test_a_client_that_borrows_a_live_tensor_to_edit_is_lent_a_copy(local_store)
     """As the first release's client does."""
     view = local_store.put("t", np.ones(3), live=True).view()
     request = pb.CopyFromHostRequest(edit={"keep": False}, lend_on="cpu", arrays=[{"name": "t"}])
-    transport = local_store._connection.run(lambda transport: transport, repeatable=True)
-    with transport.begin(uploads.METHOD, wire.stream([request.SerializeToString()], (), 0)) as exchange:
-        loan = pb.CopyFromHostResponse.FromString(exchange.receive()).loan
+    transport = run(local_store._connection.transport())
+    with run(transport.ask_for_loan([request.SerializeToString()], math.inf)) as exchange:
+        loan = pb.CopyFromHostResponse.FromString(run(exchange.receive())).loan
         os.pwrite(exchange.fds[0], np.array([2.0, 1.0]).tobytes(), loan.mappings[0].offset + loan.offsets[0])
         assert view.tolist() == [1, 1, 1]
         view[1] = 5
-        exchange.send(LAST, uploads.COMMIT)
-        exchange.receive()
+        run(exchange.send(COMMIT, last=True))
+        run(exchange.receive())
     assert view.tolist() == [2, 5, 0]
 
 
@@ -177,5 +177,5 @@ def test_changes_that_do_not_fit_the_tensor_are_refused(local_store, mask, nbyte
     tensor = local_store.create("t", 3, "uint8", live=True)
     edited = Changes(np.array(mask, np.uint8), np.ones(nbytes, np.uint8), hashlib.sha256(bytes(nbytes)).digest())
     with pytest.raises(th.InvalidArgumentError, match=cause):
-        uploads.merging(requests.ref("t"), tensor.version, edited).send(local_store._connection)
+        run(uploads.merging(requests.ref("t"), tensor.version, edited).send(local_store._connection))
     assert not tensor.max()

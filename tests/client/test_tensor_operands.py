@@ -64,7 +64,7 @@ def test_on_the_same_server_no_bytes_travel_and_a_put_shares_memory(host_store, 
     host_store.put("x", np.ones(1 << 20, np.uint8))
     with th.connect(host_store.info().socket) as alias:
         source = pickle.loads(pickle.dumps(alias["x"]))  # whose connection has yet to be made
-        monkeypatch.delattr(_downloads, "copies")
+        monkeypatch.delattr(downloads, "copies")
         held = host_store.info().devices["cpu"].held
         tensor = host_store.put("t", source)
         host_store.put_many({"u": source})

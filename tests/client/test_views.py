@@ -61,7 +61,7 @@ def test_a_write_through_a_torch_view_reaches_nobody_else(host_store):
 def test_copy_false_is_refused_over_grpc(server_on):
     with (
         th.connect(server_on("cpu"), transport="grpc") as store,
-        pytest.raises(th.FailedPreconditionError, match="gRPC"),
+        pytest.raises(th.FailedPreconditionError, match="only the local socket lends"),
     ):
         store.put("t", [1], owned=True).view(copy=False)
 

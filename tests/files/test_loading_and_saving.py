@@ -11,6 +11,7 @@ import tensorhold as th
 from tensorhold._arrays.sources import as_source
 from tensorhold._calls import uploads
 from tensorhold._calls.requests import ValueOptions
+from tensorhold._drivers.blocking import run
 from tests.files.bits import assert_same
 from tests.servers import python
 
@@ -100,7 +101,7 @@ def test_the_server_limits_an_arrays_own_metadata(host_store):
     upload = uploads.putting(ValueOptions(), None, False, None, None)
     upload.declare("x", as_source([1]), metadata={"note": "n" * 16_381})
     with pytest.raises(th.InvalidArgumentError, match="16385 bytes"):
-        upload.send(host_store._connection)
+        run(upload.send(host_store._connection))
     assert "x" not in host_store
 
 

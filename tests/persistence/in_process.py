@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorhold as th
 from tensorhold._common.protocol import wire
-from tensorhold._transport import Exchange, Transport
+from tensorhold._transport import UPLOAD, Exchange, Transport
 from tensorhold._transport.connection import Connection
 from tensorhold._transport.dial import make_endpoint
 from tensorhold_server import service
@@ -109,24 +109,35 @@ def _client(registry, disk):
     lifetimes = disk and Lifetimes(registry, 30)
     store = service.ServerState(Settings(), registry.memory, registry, Watches(registry), lifetimes, disk)
     connection = Connection(make_endpoint("localhost:1", None, None, None, "grpc"))
-    connection._dial = lambda: _DirectTransport(store)
+
+    async def dial(deadline):
+        return _DirectTransport(store)
+
+    connection._dial = dial
     return th.Store(connection)
 
 
 class _DirectTransport(Transport):
-    name = "grpc"  # since it lends no memory
+    name = "direct"
 
     def __init__(self, store):
         self._store = store
 
-    def open(self, method, requests, **_):
-        call = _DirectCall([requests] if isinstance(requests, bytes) else wire.each(requests))
-        return _DirectExchange([bytes(each) for each in wire.each(service.serve(self._store, method, call))])
+    async def open(self, method, request, deadline, **_):
+        return self._serve(method, [request])
 
-    def close(self):
+    async def upload(self, payload, deadline, **_):
+        return await self._serve(UPLOAD, wire.each(payload.messages())).receive()
+
+    async def close(self):
         pass
 
-    abandon = close
+    def abandon(self):
+        pass
+
+    def _serve(self, method, requests):
+        responses = wire.each(service.serve(self._store, method, _DirectCall(requests)))
+        return _DirectExchange([bytes(each) for each in responses])
 
 
 class _DirectCall(InternalCaller, service.Call):
@@ -145,7 +156,7 @@ class _DirectExchange(Exchange):
     def __init__(self, responses):
         self.fds, self._responses = [], iter(responses)
 
-    def receive(self):
+    async def receive(self):
         return next(self._responses, None)
 
     def __exit__(self, *_):

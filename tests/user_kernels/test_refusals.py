@@ -151,4 +151,4 @@ def test_the_server_checks_requests_that_no_client_did(host_store, arguments, er
     host_store.create("x", 8)
     request = pb.LaunchRequest(kernel=twin(host_store, "total")._message, arguments=arguments, global_size=[1])
     with pytest.raises(error, match=message):
-        host_store._connection.call("Launch", request)
+        host_store._run(host_store._connection.call("Launch", request))

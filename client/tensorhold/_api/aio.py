@@ -142,7 +142,8 @@ class AsyncWatch(WatchOperations, Asynchronous):
 class AsyncStore(StoreOperations[AsyncTensor, AsyncKernel], Asynchronous):
     """As `tensorhold.Store`, with methods to await. `await store[name]` gives a Tensor.
 
-    Any number of tasks may use it at once, and any call may be cancelled. A cancelled write happens whole or not at all.
+    Any number of tasks may use it at once, and any call may be cancelled. A cancelled write happens whole or not at
+    all.
     """
 
     _tensor_type, _kernel_type = AsyncTensor, AsyncKernel

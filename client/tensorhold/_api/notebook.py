@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from tensorhold._calls.handle import Handle
 from tensorhold._api.words import COLUMNS, counted, summary, tensor_facts, visible
+from tensorhold._calls.handle import Handle
 from tensorhold._calls.results import parse_info
 from tensorhold._common.errors import TensorholdError
 from tensorhold._common.protocol import wire

@@ -55,63 +55,65 @@ class Statistics(Elements[TensorType]):
         return Stats(*results) if request.op == pb.REDUCE_OP_STATS else results[0]
 
     @operation
-    async def stats(self, axis: AxisLike | None = None, *, keepdims: bool = False, if_version: int | None = None) -> Stats:
+    async def stats(
+        self, axis: AxisLike | None = None, *, keepdims: bool = False, if_version: int | None = None
+    ) -> Stats:
         """The min, max, mean and std of the finite values, and the counts of NaNs and infinities, in one pass."""
         stats: Stats = await Statistics.reduce(self, "stats", axis, keepdims=keepdims, if_version=if_version)
         return stats
 
     @operation
-    async def sum(self, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
+    async def sum(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The sum."""
         return await self._statistic("sum", axis, keepdims, options)
 
     @operation
-    async def prod(self, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
+    async def prod(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The product."""
         return await self._statistic("prod", axis, keepdims, options)
 
     @operation
-    async def mean(self, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
+    async def mean(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The mean."""
         return await self._statistic("mean", axis, keepdims, options)
 
     @operation
-    async def var(self, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
+    async def var(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The variance, over the count less `ddof`."""
         return await self._statistic("var", axis, keepdims, options)
 
     @operation
-    async def std(self, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
+    async def std(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The standard deviation, over the count less `ddof`."""
         return await self._statistic("std", axis, keepdims, options)
 
     @operation
-    async def min(self, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
+    async def min(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The least value, or NaN if there is one."""
         return await self._statistic("min", axis, keepdims, options)
 
     @operation
-    async def max(self, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
+    async def max(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The greatest value, or NaN if there is one."""
         return await self._statistic("max", axis, keepdims, options)
 
     @operation
-    async def argmin(self, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
+    async def argmin(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The first position of the least value, row-major over the axes reduced."""
         return await self._statistic("argmin", axis, keepdims, options)
 
     @operation
-    async def argmax(self, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
+    async def argmax(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The first position of the greatest value, row-major over the axes reduced."""
         return await self._statistic("argmax", axis, keepdims, options)
 
     @operation
-    async def asum(self, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
+    async def asum(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The sum of magnitudes."""
         return await self._statistic("asum", axis, keepdims, options)
 
     @operation
-    async def sumsq(self, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
+    async def sumsq(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
         """The sum of squares."""
         return await self._statistic("sumsq", axis, keepdims, options)
 
@@ -122,7 +124,9 @@ class Statistics(Elements[TensorType]):
             if not hasattr(np, op) or isinstance(axis, str):
                 raise InvalidArgumentError(f"{', '.join(given)}= is only for NumPy's own ops and axis numbers")
             array = await Elements.copy_to_host(self)
-            return await offload(array.nbytes, partial(getattr(np, op), keepdims=keepdims, **options, **given), array, axis)
+            return await offload(
+                array.nbytes, partial(getattr(np, op), keepdims=keepdims, **options, **given), array, axis
+            )
         return await Statistics.reduce(self, op, axis, keepdims=keepdims, **options)
 
     async def _store_reduction(self, request: pb.ReduceRequest) -> TensorInfo:

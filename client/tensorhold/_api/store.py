@@ -273,6 +273,7 @@ class StoreOperations(Generic[TensorType, KernelType]):
     @operation
     async def load(
         self,
+        /,
         path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
         *,
         prefix: str = "",
@@ -291,7 +292,9 @@ class StoreOperations(Generic[TensorType, KernelType]):
         return (await load(self._connection, path, prefix=prefix, name=name, **options)).names
 
     @operation
-    async def save(self, path: str | os.PathLike[str], *, prefix: str = "", name: str | None = None, **options: Any) -> int:
+    async def save(
+        self, /, path: str | os.PathLike[str], *, prefix: str = "", name: str | None = None, **options: Any
+    ) -> int:
         """Write the tensors under a prefix, or the one `name`, as they were at one moment. Returns that version.
 
         The suffix is .safetensors, .safetensors.index.json (in shards of `max_shard_size`), .npy, .npz or

@@ -73,7 +73,9 @@ class TensorOperations(Updates[TensorType], Statistics[TensorType]):
         return await self._transform("Reshape", request)
 
     @operation
-    async def reshape_(self, shape: ShapeLike, *, layout: str | None = None, if_version: int | None = None) -> TensorType:
+    async def reshape_(
+        self, shape: ShapeLike, *, layout: str | None = None, if_version: int | None = None
+    ) -> TensorType:
         """`reshape`, in place. The diff follows."""
         return await self._change("Reshape", requests.reshape(self._ref(if_version), None, shape, layout, False))
 

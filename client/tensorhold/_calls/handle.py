@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tensorhold._calls import ownership
-from tensorhold._calls import requests
+from tensorhold._calls import ownership, requests
 from tensorhold._common.errors import OutOfRangeError
 from tensorhold._common.protocol.messages import NAMELESS, parse_spec
 from tensorhold._common.tensor.dtypes import DType
@@ -40,7 +39,7 @@ class CachedInfo:
 
 
 class Handle:
-    __slots__ = ("__weakref__", "_is_diff", "_cached")
+    __slots__ = ("__weakref__", "_cached", "_is_diff")
 
     def __init__(self, cached: CachedInfo, is_diff: bool = False) -> None:
         self._cached, self._is_diff = cached, is_diff

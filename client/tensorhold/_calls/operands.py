@@ -2,9 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from tensorhold._calls import downloads, requests
 from tensorhold._calls.handle import Handle
-from tensorhold._calls import downloads
-from tensorhold._calls import requests
 from tensorhold._common.errors import InvalidArgumentError
 from tensorhold._common.protocol.messages import parse_spec
 from tensorhold._common.tensor.dtypes import Array

@@ -1,20 +1,18 @@
 """CopyFromHost: one copy straight into store memory on the same host, and a stream of chunks otherwise."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from tensorhold._calls.handle import Handle
 from tensorhold._arrays import gpu as _gpu
 from tensorhold._arrays import mappings
 from tensorhold._arrays.gpu_mappings import GpuMapping
 from tensorhold._arrays.sources import GpuSource, HostSource, Source, as_source, on_host
-from tensorhold._calls import operands
-from tensorhold._calls import ownership
-from tensorhold._calls import requests, staging
+from tensorhold._calls import operands, ownership, requests, staging
+from tensorhold._calls.handle import Handle
 from tensorhold._calls.operands import Fetched
 from tensorhold._calls.requests import ValueOptions, builder
 from tensorhold._common.errors import InvalidArgumentError, attempt
@@ -99,10 +97,10 @@ class Upload:
                 await exchange.send(COMMIT, last=True)
                 return await exchange.receive()
 
-        response = wire.decode(pb.CopyFromHostResponse, await connection.run(transfer, repeatable=False) or b"")
+        raw = await connection.run(transfer, repeatable=False)
         if owned:
             ownership.keep_alive(connection)
-        return response
+        return wire.decode(pb.CopyFromHostResponse, raw or b"")
 
     def _lender(self, server: pb.InfoResponse) -> str:
         """The device whose memory to borrow: a GPU only if some array lies on it, since a context is costly."""

@@ -8,9 +8,7 @@ from typing import Any, TypeAlias
 from tensorhold._arrays import gpu as _gpu
 from tensorhold._arrays import mappings
 from tensorhold._arrays.kinds import check_kind, copied_as_kind, on_gpu
-from tensorhold._calls import downloads
-from tensorhold._calls import live_views
-from tensorhold._calls import requests
+from tensorhold._calls import downloads, live_views, requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Download, Head
 from tensorhold._common.errors import FailedPreconditionError, quote
 from tensorhold._drivers.effects import TENSOR_COST, Operation, offload

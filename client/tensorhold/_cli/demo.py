@@ -7,8 +7,7 @@ import numpy as np
 import typer
 
 from tensorhold._api import words
-from tensorhold._api.blocking.store import embedded
-from tensorhold._api.blocking.store import connect
+from tensorhold._api.blocking.store import connect, embedded
 from tensorhold._cli import output
 from tensorhold._common.errors import TensorholdError
 from tensorhold._common.sizes import format_size

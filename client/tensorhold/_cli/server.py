@@ -66,7 +66,7 @@ def _grpc_health(endpoint: Endpoint, *, patient: bool) -> str:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    from tensorhold._transport.grpc.target import credentials_of, open_channel
+    from tensorhold._transport.grpc.channel import credentials_of, open_channel
 
     with open_channel(endpoint.address, credentials_of(endpoint.tls)) as channel:
         stub: Any = health_pb2_grpc.HealthStub(channel)

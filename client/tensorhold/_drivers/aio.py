@@ -135,7 +135,7 @@ async def _offload(effect: effects.Offload[Result]) -> Result:
         del future  # or its error would be in a cycle with this frame
 
 
-async def detach(effect: effects.Detached[Result]) -> Result:
+async def _detach(effect: effects.Detached[Result]) -> Result:
     """On a daemon thread, since it may still be waiting when the program ends."""
     future: Future[Result] = Future()
 
@@ -155,7 +155,7 @@ _HANDLERS: dict[type, Callable[[Any], Awaitable[Any]]] = {
     effects.Readable: _await_data,
     effects.Writable: _await_room,
     effects.Offload: _offload,
-    effects.Detached: detach,
-    effects.Either: lambda effect: effect.asynchronous(),
+    effects.Detached: _detach,
+    effects.CanBlock: lambda _: asyncio.sleep(0, result=False),
     effects.LatchSet: _await_latch,
 }

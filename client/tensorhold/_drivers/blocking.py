@@ -62,6 +62,6 @@ _HANDLERS: dict[type, Callable[[Any], Any]] = {
     effects.Writable: lambda effect: effect.connection.await_room(),
     effects.Offload: lambda effect: effect.work(),
     effects.Detached: lambda effect: effect.work(),
-    effects.Either: lambda effect: effect.blocking(),
+    effects.CanBlock: lambda _: True,
     effects.LatchSet: _await_latch,
 }

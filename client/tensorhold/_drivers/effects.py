@@ -1,6 +1,6 @@
 """All that an operation can wait for."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -18,8 +18,9 @@ _INLINE_BYTES = 1 << 20  # copying this much takes less time than a hand-over to
 class Effect(Generic[Result]):
     __slots__ = ()
 
-    def __await__(self) -> Generator[Any, Result, Result]:
-        return (yield self)
+    def __await__(self) -> Generator[Any, Any, Result]:
+        outcome: Result = yield self
+        return outcome
 
 
 @dataclass(slots=True)
@@ -60,12 +61,10 @@ class Detached(Effect[Result]):
     work: Callable[[], Result]
 
 
-@dataclass(slots=True)
-class Either(Effect[Result]):
-    """For a library that has a blocking and an asyncio interface of its own."""
+class CanBlock(Effect[bool]):
+    """Asks whether this thread may block, for the sake of a library that is faster if it does."""
 
-    blocking: Callable[[], Result]
-    asynchronous: Callable[[], Awaitable[Result]]
+    __slots__ = ()
 
 
 class Latch:

@@ -36,7 +36,7 @@ class Asynchronous:
 
 
 class Driven(Protocol[Arguments, Returned]):
-    """The type of an `@operation`. Through the class that defines it, it is still an operation, for another to await."""
+    """The type of an `@operation`. Reached through the class that defines it, it is there for another to await."""
 
     @overload
     def __get__(self, instance: None, owner: Any, /) -> Callable[..., Operation[Returned]]: ...
@@ -49,7 +49,7 @@ class Driven(Protocol[Arguments, Returned]):
 def operation(method: Callable[Concatenate[Any, Arguments], Operation[Result]]) -> Driven[Arguments, Result]:
     """Marks a public method that both clients have."""
     _operations.add(method)
-    return method  # type: ignore[return-value]
+    return method
 
 
 def _drive(cls: type, make: Callable[[Callable[..., Operation[Any]]], Callable[..., Any]]) -> None:

@@ -13,9 +13,9 @@ from tensorhold._common.errors import InvalidArgumentError, quote
 from tensorhold._common.sizes import format_size
 from tensorhold._common.tensor.dtypes import FLOAT32, FLOAT64, dtype_name
 from tensorhold._common.tensor.spec import Spec, make_spec
-from tensorhold._files.temporary import replacing
 from tensorhold._files.entries import Incoming, Outgoing
 from tensorhold._files.sources import Decoded, open_input
+from tensorhold._files.temporary import replacing
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
 _FIELDS = {FLOAT32: ("data", "diff"), FLOAT64: ("double_data", "double_diff")}

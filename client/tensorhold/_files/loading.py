@@ -9,8 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tensorhold._calls import requests
-from tensorhold._calls import uploads
+from tensorhold._calls import requests, uploads
 from tensorhold._calls.requests import ValueOptions, builder
 from tensorhold._common.errors import InvalidArgumentError, attempt, quote
 from tensorhold._common.protocol import limits

@@ -12,9 +12,9 @@ from numpy.lib import format as npy_format
 from tensorhold._common.errors import InvalidArgumentError, quote
 from tensorhold._common.tensor.dtypes import DType, as_dtype, is_extended
 from tensorhold._common.tensor.spec import Spec, make_spec
-from tensorhold._files.temporary import replacing
 from tensorhold._files.entries import Incoming, Outgoing
 from tensorhold._files.sources import Decoded, Stretch, open_input, size_of, truncated
+from tensorhold._files.temporary import replacing
 
 
 class Header(NamedTuple):

@@ -16,9 +16,9 @@ from tensorhold._arrays.sources import HostSource
 from tensorhold._common.errors import InvalidArgumentError, quote
 from tensorhold._common.protocol.wire import CHUNK_BYTES
 from tensorhold._files import npy
-from tensorhold._files.temporary import replacing
 from tensorhold._files.entries import Incoming, Outgoing, note, parse_json, parse_note
 from tensorhold._files.sources import FileSource, open_input, truncated
+from tensorhold._files.temporary import replacing
 
 _NOTE = b"tensorhold:"
 _COMMENT_BYTES = 0xFFFF

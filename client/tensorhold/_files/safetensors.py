@@ -10,9 +10,9 @@ from safetensors import SafetensorError, safe_open
 
 from tensorhold._common.errors import InvalidArgumentError
 from tensorhold._common.tensor.safetensors_format import METADATA_KEY, alignment, encode_header, read_header
-from tensorhold._files.temporary import replacing
 from tensorhold._files.entries import Incoming, Outgoing, common, note, parse_json, parse_note
 from tensorhold._files.sources import Stretch, open_input
+from tensorhold._files.temporary import replacing
 
 _NOTES = "tensorhold"  # the entry of the file's metadata that has each tensor's own
 # Hugging Face's loaders refuse a file that has metadata, unless its "format" names the framework of its weights.

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorhold._arrays import mappings
-from tensorhold._calls import requests
-from tensorhold._calls import downloads
+from tensorhold._calls import downloads, requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Head
 from tensorhold._common.errors import InvalidArgumentError, NotFoundError, UnavailableError, attempt, quote
 from tensorhold._common.protocol import wire
@@ -20,10 +19,10 @@ from tensorhold._common.protocol.messages import parse_spec
 from tensorhold._common.sizes import parse_size
 from tensorhold._common.tensor.dtypes import UINT8
 from tensorhold._common.tensor.spec import make_spec
+from tensorhold._drivers.effects import Offload, check_cancelled
 from tensorhold._files import formats
 from tensorhold._files.entries import Outgoing, Progress, Transfer
 from tensorhold._files.paths import as_path
-from tensorhold._drivers.effects import Offload, check_cancelled
 from tensorhold._transport import Exchange, Transport
 from tensorhold._transport.connection import Connection
 from tensorhold.v1 import store_pb2 as pb

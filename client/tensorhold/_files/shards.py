@@ -10,9 +10,9 @@ from pathlib import Path, PureWindowsPath
 
 from tensorhold._common.errors import InvalidArgumentError, TensorholdError, attempt, quote
 from tensorhold._files import formats, safetensors
-from tensorhold._files.temporary import replacing
 from tensorhold._files.entries import Incoming, Outgoing, all_text, parse_json
 from tensorhold._files.sources import open_input
+from tensorhold._files.temporary import replacing
 
 # What a shard's name has beyond its checkpoint's. The random part comes from saving over an older set.
 NUMBERING = re.compile("(-[0-9a-f]{8})?-[0-9]+-of-[0-9]+")

@@ -67,7 +67,7 @@ class EventOperations:
             if not await LatchSet(self._ended, timeout):
                 raise DeadlineError(f"the launch of {quote(self._name)} did not end within {timeout} s")
 
-    def _run(self, work: list[Work], after: Sequence["EventOperations"]) -> None:
+    def _execute(self, work: list[Work], after: Sequence["EventOperations"]) -> None:
         """Takes the work out of its list, so that its tensors are let go before the event ends."""
         try:
             for earlier in after:
@@ -130,7 +130,7 @@ class _LaunchQueue:
             warnings.warn(f"nobody waited for a launch that failed: {error}", RuntimeWarning, stacklevel=2)
 
     def _run(self, event: EventOperations, work: list[Work], after: Sequence[EventOperations]) -> None:
-        event._run(work, after)
+        event._execute(work, after)
         if event._failure:
             with self._lock:
                 # One event stands for each failure, however long the chain behind it.

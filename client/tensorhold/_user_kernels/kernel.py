@@ -7,8 +7,8 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from tensorhold._calls.handle import Handle
 from tensorhold._calls import requests
+from tensorhold._calls.handle import Handle
 from tensorhold._calls.requests import ShapeLike
 from tensorhold._common.errors import InvalidArgumentError, attempt
 from tensorhold._common.protocol import launches, wire

@@ -163,7 +163,8 @@ class GrpcListener:
             self._calls.discard(call)
 
     def _admit(self, call: _GrpcCall, method: str) -> None:
-        if not self._health.serving:  # worded as gRPC words a call that was never sent, which is safe to repeat
+        if not self._health.serving:
+            call.context.set_trailing_metadata(((wire.NOT_RUN_TRAILER, "1"),))
             raise UnavailableError("failed to connect: the server is stopping")
         self._authenticate(call.context)
         # Renew and Info are exempt from the limit, so that owned tensors do not expire and operators can still look.

@@ -179,7 +179,6 @@ class LocalListener:
                     log.warning("cannot accept a local connection: %s", error)
                     time.sleep(0.1)
                 continue
-            framing.limit_silence(sock, self._store.settings.lease)
             if len(self._threads) >= limits.LOCAL_CONNECTIONS:
                 _turn_away(sock, f"the server has {limits.LOCAL_CONNECTIONS} local connections, which is its limit")
                 continue
@@ -193,6 +192,7 @@ class LocalListener:
 
     def _converse(self, sock: socket.socket) -> None:
         connection = FramedConnection(sock, max_descriptors=4)
+        connection.silence = self._store.settings.lease
         try:
             self._shared_loop.serve(connection)
         finally:
@@ -212,7 +212,7 @@ class LocalListener:
             # A watcher may stop reading for any time: it holds no buffers, and is told later that it has missed
             # commits.
             if number == _WATCH:
-                framing.limit_silence(connection.socket, None)
+                connection.silence = math.inf
             responses = self._serve(self._store, _METHODS[number], call)
             try:
                 while True:
@@ -224,7 +224,7 @@ class LocalListener:
                 responses.close()
             ready = call.finished
         except TensorholdError as error:
-            framing.limit_silence(connection.socket, self._store.settings.lease)  # in case a Watch had lifted the limit
+            connection.silence = self._store.settings.lease  # in case a Watch had lifted the limit
             _send_error(connection, error)
             seconds, ready = time.monotonic() - started, bool(call and call.finished and not call.replied_early)
         finally:

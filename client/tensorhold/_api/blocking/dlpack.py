@@ -6,10 +6,10 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
-from tensorhold._calls.handle import Handle
 from tensorhold._arrays import gpu as _gpu
 from tensorhold._arrays.gpu_frameworks import framework, translating_errors
 from tensorhold._arrays.kinds import on_gpu
+from tensorhold._calls.handle import Handle
 from tensorhold._common.errors import TensorholdError
 from tensorhold._common.tensor.dtypes import is_extended, is_packed
 from tensorhold._drivers.blocking import run

@@ -9,8 +9,8 @@ import numpy as np
 
 from tensorhold._api.elements import TensorType
 from tensorhold._api.tensor import TensorOperations
-from tensorhold._calls.handle import Handle
 from tensorhold._arrays.sources import as_numpy
+from tensorhold._calls.handle import Handle
 from tensorhold._common.errors import InvalidArgumentError, VersionConflictError, attempt
 from tensorhold._common.tensor.dtypes import Array, is_number
 from tensorhold._common.tensor.spec import Spec

@@ -195,7 +195,7 @@ class FramedConnection:
             self._descriptors.frombytes(packed)
         if flags & self._truncated or len(self._descriptors) > self._max_descriptors:
             raise OutOfMemoryError("descriptors were lost on the way: too many files are open (see ulimit -n)")
-        return data  # type: ignore[no-any-return]
+        return data
 
 
 def close_all(fds: MutableSequence[int]) -> None:

@@ -12,28 +12,12 @@ import grpc
 from tensorhold._common.errors import TensorholdError, UnavailableError
 from tensorhold._common.protocol import wire
 from tensorhold._common.system import relay
-from tensorhold._common.system.finalizers import Finalizer, step
-from tensorhold._transport import UPLOAD, Exchange
-from tensorhold._transport.grpc.target import INFO, GrpcTarget, open_channel, path_of, stubs_of
+from tensorhold._common.system.finalizers import Finalizer
+from tensorhold._transport import Exchange
+from tensorhold._transport.grpc.channel import INFO, Channel, GrpcTarget
 
 _RELAYED_BYTES = 4 * wire.CHUNK_BYTES  # read for each switch of threads, so that a small download takes one
-_READY = grpc.ChannelConnectivity.READY.value[0]
-
-
-class BlockingChannel:
-    def __init__(self, target: GrpcTarget) -> None:
-        self.target = target
-        self.grpc = channel = open_channel(target.address, target.credentials)
-        self._finalizer = Finalizer(step(relay.poster(), channel.close))  # grpcio never closes a dropped one
-        self.stubs, self.streaming_upload = stubs_of(channel), channel.stream_unary(path_of(UPLOAD))
-
-    def connect(self, method: wire.Method, deadline: float) -> None:
-        """Before a write. grpcio's public way to learn a channel's state would keep a thread polling it."""
-        if self.grpc._channel.check_connectivity_state(False) != _READY:
-            try:
-                self.stubs[INFO.name](b"", **self.target.options(deadline))
-            except grpc.RpcError as error:
-                raise self.target.translate(error, method, deadline, sent=False) from None
+_READS_ON_THE_CALLERS_THREAD = ("SingleThreadedUnaryStream", 1)
 
 
 class BlockingChannels:
@@ -43,7 +27,7 @@ class BlockingChannels:
 
     def __init__(self, target: GrpcTarget) -> None:
         self._target = target
-        self._channels: dict[bool, BlockingChannel] = {}  # by whether it is the main thread's
+        self._channels: dict[bool, Channel] = {}  # by whether it is the main thread's
         self._closed = False
 
     def open(self, method: wire.Method, requests: bytes | Iterator[bytes], deadline: float) -> Exchange:
@@ -63,16 +47,15 @@ class BlockingChannels:
             raise
         return exchange
 
-    def shared(self) -> BlockingChannel:
-        return self._channels.get(False) or self._add(False)
-
     def close(self) -> None:
         self._closed = True
         while self._channels:
             relay.call(self._channels.popitem()[1].grpc.close)
 
-    def _add(self, relayed: bool) -> BlockingChannel:
-        channel = self._channels.setdefault(relayed, relay.call(partial(BlockingChannel, self._target)))
+    def _add(self, relayed: bool) -> Channel:
+        channel = self._channels.setdefault(
+            relayed, relay.call(partial(Channel, self._target, _READS_ON_THE_CALLERS_THREAD))
+        )
         if self._closed:
             self.close()
         return channel
@@ -87,15 +70,15 @@ class _BlockingExchange(Exchange):
         self._stream: _ResponseStream | None = None  # while more may come
         self.fds = []
 
-    def start(self, channel: BlockingChannel, requests: bytes | Iterator[bytes]) -> None:
-        method = self._method
-        stub = channel.stubs[method.name] if isinstance(requests, bytes) else channel.streaming_upload
+    def start(self, channel: Channel, requests: bytes | Iterator[bytes]) -> None:
+        method, target, sent = self._method, self._target, False
         try:
-            if not method.repeatable:
-                channel.connect(method, self._deadline)
-            answer = stub(requests, **self._target.options(self._deadline))
+            if not method.repeatable and not channel.is_connected():
+                channel.stubs[INFO.name](b"", **target.options(self._deadline))
+            sent = True
+            answer = channel.stub_for(method, requests)(requests, **target.options(self._deadline))
         except grpc.RpcError as error:
-            raise self._target.translate(error, method, self._deadline) from None
+            raise target.translate(error, method, self._deadline, sent=sent) from None
         except ValueError:
             raise UnavailableError("the connection is closed") from None
         if not method.streams:

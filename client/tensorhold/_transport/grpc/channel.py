@@ -1,7 +1,8 @@
-"""What gRPC's blocking and asyncio channels share: where they lead, their options, and the meaning of their errors."""
+"""A gRPC channel: where it leads, its options, and the meaning of its errors."""
 
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,9 @@ from tensorhold._common.errors import (
 from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.addresses import split_address
 from tensorhold._common.protocol.grpc_options import GRPC_OPTIONS
-from tensorhold._transport import NotSentError, timed_out
+from tensorhold._common.system import relay
+from tensorhold._common.system.finalizers import Finalizer, step
+from tensorhold._transport import UPLOAD, NotSentError, timed_out
 
 INFO = wire.METHODS["Info"]
 
@@ -26,8 +29,8 @@ _OPTIONS = [
     *GRPC_OPTIONS,
     ("grpc.use_local_subchannel_pool", 1),  # so that a new channel dials at once, whatever an old one met
     ("grpc.enable_retries", 0),
-    ("SingleThreadedUnaryStream", 1),
 ]
+_READY = grpc.ChannelConnectivity.READY.value[0]
 _FOREVER = 1e8  # seconds: gRPC overflows on much more
 _CLOCK_SLACK = 0.005  # seconds: gRPC rounds a deadline, and keeps it by another clock
 
@@ -45,25 +48,13 @@ def credentials_of(tls: Any) -> grpc.ChannelCredentials | None:
         raise InvalidArgumentError(f"tls is True, a CA file or gRPC credentials: {error}") from None
 
 
-def open_channel(address: str, credentials: grpc.ChannelCredentials | None, api: Any = grpc) -> Any:
-    """`api` is `grpc` or `grpc.aio`. The channel connects at its first call."""
+def open_channel(address: str, credentials: grpc.ChannelCredentials | None, *more: tuple[str, int]) -> Any:
+    """It connects at its first call."""
     host = split_address(address)[0]
     proxied = not (host in ("localhost", "::1") or host.startswith("127."))
-    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(proxied))]
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(proxied)), *more]
     target = f"dns:///{address}"  # or a host named "unix" would be a scheme
-    return api.secure_channel(target, credentials, options) if credentials else api.insecure_channel(target, options)
-
-
-def path_of(method: wire.Method) -> str:
-    return f"/{wire.SERVICE.full_name}/{method.name}"
-
-
-def stubs_of(channel: Any) -> dict[str, Any]:
-    """For calls of one request. On the wire an upload of one message is such a call, and needs no thread to feed it."""
-    return {
-        name: (channel.unary_stream if method.streams else channel.unary_unary)(path_of(method))
-        for name, method in wire.METHODS.items()
-    }
+    return grpc.secure_channel(target, credentials, options) if credentials else grpc.insecure_channel(target, options)
 
 
 class GrpcTarget(NamedTuple):
@@ -91,3 +82,24 @@ class GrpcTarget(NamedTuple):
         if kind is TensorholdError or (kind is KernelError and method.name != "Launch"):
             return TensorholdError(f"{details} ({status})")
         return kind(details)
+
+
+class Channel:
+    def __init__(self, target: GrpcTarget, *options: tuple[str, int]) -> None:
+        self.target = target
+        self.grpc = channel = open_channel(target.address, target.credentials, *options)
+        self._finalizer = Finalizer(step(relay.poster(), channel.close))  # grpcio never closes a dropped one
+        paths = {name: f"/{wire.SERVICE.full_name}/{name}" for name in wire.METHODS}
+        self.stubs: dict[str, Any] = {
+            name: (channel.unary_stream if wire.METHODS[name].streams else channel.unary_unary)(path)
+            for name, path in paths.items()
+        }
+        self._streaming_upload = channel.stream_unary(paths[UPLOAD.name])
+
+    def stub_for(self, method: wire.Method, requests: bytes | Iterator[bytes]) -> Any:
+        """On the wire an upload of one message is a unary call, which needs no thread to feed it."""
+        return self.stubs[method.name] if isinstance(requests, bytes) else self._streaming_upload
+
+    def is_connected(self) -> bool:
+        """grpcio's public way to learn this would keep a thread polling."""
+        return bool(self.grpc._channel.check_connectivity_state(False) == _READY)
