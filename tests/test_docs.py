@@ -28,7 +28,7 @@ def machine(request):
 
 def run(script, folder, machine):
     source = script.read_text()
-    for module in ("torch", "transformers"):
+    for module in ("torch", "transformers", "fastapi", "uvicorn", "httpx"):
         if re.search(rf'import {module}|from {module}|"{module}"', source):
             needs.module(module)
     if "allow_kernels" in source:

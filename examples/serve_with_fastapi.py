@@ -1,0 +1,173 @@
+"""Serve a model from three FastAPI workers that share one copy of its weights, and swap the weights under load.
+
+The first part is the app: with a server running, `uvicorn serve_with_fastapi:app --workers 3` serves whatever is
+published under "gpt2/". The second part is a demonstration, which starts all of that on loopback and checks it.
+It needs torch, transformers, fastapi, uvicorn and httpx, and downloads distilbert/distilgpt2.
+"""
+
+import asyncio
+import gc
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+import torch
+from fastapi import FastAPI
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import tensorhold as th
+
+MODEL, PREFIX = "distilbert/distilgpt2", "gpt2/"
+
+torch.set_num_threads(1)  # the workers share the cores
+
+
+class Worker:
+    """One process's model. It has no weights of its own: each request runs it on views of the latest version."""
+
+    def __init__(self) -> None:
+        with torch.device("meta"):
+            self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL)).eval()
+        self.thread = ThreadPoolExecutor(1)  # only one, since functional_call changes the model while it runs
+        self.weights: th.Snapshot
+        self.longest_stall, self.private_at_start = 0.0, private_bytes()
+
+    async def follow(self, store: th.aio.Store) -> None:
+        """A swap is one assignment. A request under way keeps the old version, which is freed after it."""
+        while True:
+            self.weights = await store.view_many(PREFIX, "torch", newer_than=self.weights.version)
+
+    async def predict(self, tokens: list[int]) -> dict[str, Any]:
+        return await asyncio.get_running_loop().run_in_executor(self.thread, self.infer, self.weights, tokens)
+
+    @torch.inference_mode()
+    def infer(self, weights: th.Snapshot, tokens: list[int]) -> dict[str, Any]:
+        output = torch.func.functional_call(self.model, weights, torch.tensor([tokens]), tie_weights=False, strict=True)
+        return {"version": weights.version, "next": likeliest(output.logits)}
+
+    async def time_the_loop(self) -> None:
+        while True:
+            due = time.monotonic() + 0.001
+            await asyncio.sleep(0.001)
+            self.longest_stall = max(self.longest_stall, time.monotonic() - due)
+
+
+def likeliest(logits: torch.Tensor) -> list[list[Any]]:
+    """Five next tokens, and their logits."""
+    best = logits[0, -1].topk(5)
+    return [best.indices.tolist(), best.values.tolist()]
+
+
+def private_bytes() -> int:
+    """This process's resident memory, apart from files and shared memory."""
+    return int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+
+@asynccontextmanager
+async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+    async with await th.aio.connect() as store, asyncio.TaskGroup() as background:
+        worker = app.state.worker = Worker()
+        worker.weights = await store.view_many(PREFIX, "torch", newer_than=0)
+        await worker.predict([0])  # the first run imports more of torch
+        gc.freeze()  # or a full collection would stall the loop, to walk all that was imported
+        tasks = [background.create_task(each) for each in (worker.follow(store), worker.time_the_loop())]
+        yield
+        for task in tasks:
+            task.cancel()
+
+
+app = FastAPI(lifespan=lifespan)
+
+
+@app.post("/predict")
+async def predict(tokens: list[int]) -> dict[str, Any]:
+    worker = app.state.worker
+    health = {"pid": os.getpid(), "stall": worker.longest_stall, "growth": private_bytes() - worker.private_at_start}
+    return await worker.predict(tokens) | health
+
+
+# The demonstration
+
+WORKERS, CLIENTS, VERSIONS = 3, 4, 4
+PROMPT = [464, 3139, 286, 4881, 318]
+
+
+@contextmanager
+def serving(address: str) -> Iterator[str]:
+    """Run the app under uvicorn, and give its URL. Requests queue on the socket until a worker is ready."""
+    script = Path(__file__)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-m", "uvicorn", f"{script.stem}:app", f"--app-dir={script.parent}"]
+        command += [f"--fd={listener.fileno()}", f"--workers={WORKERS}", "--log-level=warning"]
+        command += ["--timeout-worker-healthcheck=60"]  # importing torch is slow
+        environment = os.environ | {"TENSORHOLD_ADDRESS": address}
+        with subprocess.Popen(command, env=environment, pass_fds=[listener.fileno()]) as uvicorn:
+            try:
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}/predict"
+            finally:
+                uvicorn.terminate()
+
+
+@torch.no_grad()
+def train(model: torch.nn.Module) -> list[list[Any]]:
+    """Change every weight, so that a mix of two versions would answer as neither does. Returns the new answer."""
+    for parameter in model.parameters():
+        parameter *= 1.01
+    return likeliest(model(torch.tensor([PROMPT])).logits)
+
+
+async def demonstrate(store: th.aio.Store, url: str) -> None:
+    model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
+    weights = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    expected, answers, latest = {}, [], {}  # by version; all; by worker
+
+    async def send_requests(client: httpx.AsyncClient) -> None:
+        while True:  # a new connection each time, which any worker may accept
+            response = await client.post(url, json=PROMPT, headers={"Connection": "close"})
+            answers.append(answer := response.raise_for_status().json())
+            latest[answer["pid"]] = answer
+
+    async with httpx.AsyncClient(timeout=None, trust_env=False) as client, asyncio.TaskGroup() as group:
+        senders = [group.create_task(send_requests(client)) for _ in range(CLIENTS)]
+        for _ in range(VERSIONS):
+            answer = await asyncio.to_thread(train, model)
+            expected[version := await store.put_many(weights, prefix=PREFIX, replace=True)] = answer
+            while [each["version"] for each in latest.values()] != [version] * WORKERS:
+                await asyncio.sleep(0.05)
+        for sender in senders:
+            sender.cancel()
+
+    assert all(answer["next"] == expected[answer["version"]] for answer in answers)
+    assert len({str(answer) for answer in expected.values()}) == VERSIONS
+    print(f"{len(answers)} requests, none failed, each answered by exactly one of {VERSIONS} versions")
+
+    one_copy = sum(tensor.nbytes for tensor in model.parameters())
+    while (used := (await store.info()).devices["cpu"].used) > 1.1 * one_copy:  # the old version is being freed
+        await asyncio.sleep(0.05)
+    print(f"the weights are {one_copy >> 20} MiB, and the store uses {used >> 20} MiB for all {WORKERS} workers")
+    for pid, last in latest.items():
+        assert last["growth"] < one_copy / 4
+        print(
+            f"worker {pid}: {last['growth'] >> 20} MiB more private memory, longest stall {last['stall'] * 1e3:.0f} ms"
+        )
+
+
+async def main() -> None:
+    async with await th.aio.embedded(device="cpu") as store, asyncio.timeout(150):
+        with serving(store.address) as url:
+            await demonstrate(store, url)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it stops the workers then too
+    asyncio.run(main())
