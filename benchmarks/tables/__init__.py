@@ -6,6 +6,7 @@ from types import ModuleType
 NAMES = [
     "same-host",
     "remote",
+    "asyncio-client",
     "durable",
     "cpu-reorder",
     "cpu-reduce",
