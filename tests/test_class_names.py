@@ -14,5 +14,4 @@ def test_no_two_classes_share_a_name():
             if isinstance(node, ast.ClassDef):
                 places[node.name.lstrip("_")].append(f"{path.relative_to(ROOT)}:{node.lineno}")
     assert {"Tensor", "Registry"} <= places.keys()
-    places.pop("Header", None)  # of a .npy file, and of a safetensors file
     assert {name: found for name, found in places.items() if len(found) > 1} == {}

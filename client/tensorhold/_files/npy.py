@@ -17,7 +17,7 @@ from tensorhold._files.sources import Decoded, Stretch, open_input, size_of, tru
 from tensorhold._files.temporary import replacing
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     spec: Spec
     dtype: DType  # in the file's byte order
     order: Literal["C", "F"]
@@ -28,7 +28,7 @@ class Header(NamedTuple):
         return self.order == "C" and self.dtype.isnative
 
 
-def read_header(file: IO[bytes], size: int) -> Header:
+def read_header(file: IO[bytes], size: int) -> NpyHeader:
     try:
         first_version = npy_format.read_magic(file) == (1, 0)
         parse = npy_format.read_array_header_1_0 if first_version else npy_format.read_array_header_2_0
@@ -44,7 +44,7 @@ def read_header(file: IO[bytes], size: int) -> Header:
             f"its type is void ({dtype.str}), as NumPy writes bfloat16 and float8, so the real one is lost. "
             "Save those as .safetensors"
         )
-    header = Header(make_spec(as_dtype(dtype), shape), dtype, "F" if fortran else "C", file.tell())
+    header = NpyHeader(make_spec(as_dtype(dtype), shape), dtype, "F" if fortran else "C", file.tell())
     if size < (needed := header.offset + header.spec.nbytes):
         raise truncated(needed, size)
     if extra := size - needed:
