@@ -6,6 +6,7 @@ import gc
 import inspect
 import itertools
 import pickle
+import signal
 import subprocess
 import threading
 
@@ -14,6 +15,8 @@ import psutil
 import pytest
 
 import tensorhold as th
+from tensorhold._api import embedded
+from tensorhold._drivers import aio, effects
 from tests import needs
 from tests.servers import Server, eventually, free_port, nothing_is_pinned, python, scrape
 
@@ -112,6 +115,14 @@ async def test_a_watch_misses_no_later_write_however_it_is_begun(host_store):
 
 
 @on_a_loop
+async def test_tasks_that_read_one_watch_share_its_commits(host_store):
+    async with await connect_like(host_store) as store, store.watch() as commits:
+        readers = asyncio.gather(*[anext(commits) for _ in range(3)])
+        versions = [(await store.put("t", number)).version for number in range(3)]
+        assert [commit.version for commit in await asyncio.wait_for(readers, 20)] == versions
+
+
+@on_a_loop
 async def test_tensors_of_either_client_are_operands_of_the_other(host_store):
     async with await connect_like(host_store) as store, await th.aio.embedded(device="cpu") as elsewhere:
         far = await elsewhere.put("far", np.ones((2, 3)), layout="HW")
@@ -188,6 +199,18 @@ async def test_a_series_of_calls_lets_other_tasks_run(local_store):
             other.cancel()
             await store.info()
             assert other.done()
+
+
+@pytest.mark.parametrize("call", ["list", "view_many"])
+@on_a_loop
+async def test_a_large_batch_lets_other_tasks_run_between_its_tensors(host_store, call, monkeypatch):
+    host_store.put_many({str(number): np.ones(1) for number in range(100)})
+    pauses = []
+    monkeypatch.setattr(effects, "_SLICE_SECONDS", -1)
+    give_way = aio._HANDLERS[effects.GiveWay]
+    monkeypatch.setitem(aio._HANDLERS, effects.GiveWay, lambda effect: pauses.append(effect) or give_way(effect))
+    async with await connect_like(host_store) as store:
+        assert len(await getattr(store, call)("")) == 100 <= len(pauses)
 
 
 @on_a_loop
@@ -271,6 +294,31 @@ async def test_cancelling_at_any_await_breaks_and_leaks_nothing(host_store, call
         await store.delete("t")
         gc.collect()
         await until(lambda: nothing_is_pinned(host_store) and not host_store.info().devices["cpu"].used)
+
+
+@on_a_loop
+async def test_a_store_is_closed_though_its_task_is_cancelled_at_every_await(door):
+    anyio, others = needs.module("anyio"), psutil.Process().children()
+    with anyio.CancelScope() as scope:
+        async with await th.aio.embedded(device="cpu", transport=door) as store:
+            nameless = await (await store.put("t", [1, 2])).reshape((2, 1))
+            (server,) = set(psutil.Process().children()) - set(others)
+            scope.cancel()
+            await store.wait("never")
+    await until(lambda: not server.is_running())
+    with pytest.raises(th.FailedPreconditionError, match="closed"):
+        await nameless.sum()
+
+
+@on_a_loop
+async def test_cancelling_the_start_of_an_embedded_server_stops_it_without_waiting_for_it():
+    others = set(embedded._servers)
+    starting = asyncio.create_task(th.aio.embedded(device="cpu"))
+    await asyncio.sleep(0)
+    (process,) = embedded._servers - others
+    starting.cancel()
+    await asyncio.wait([starting])
+    assert (starting.cancelled(), process.returncode) == (True, -signal.SIGTERM)
 
 
 @on_a_loop

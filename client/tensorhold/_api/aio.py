@@ -1,5 +1,6 @@
 """The asyncio client: the shared operations, and a clear error for each part of Python's syntax that cannot await."""
 
+import asyncio
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NoReturn, Self
@@ -21,6 +22,8 @@ from tensorhold._transport.connection import Connection
 from tensorhold._user_kernels.events import EventOperations
 from tensorhold._user_kernels.kernel import KernelOperations
 from tensorhold.v1.store_pb2 import WatchRequest
+
+_closing: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
 
 
 async def connect(
@@ -106,11 +109,12 @@ class AsyncWatch(WatchOperations, Asynchronous):
     """As `tensorhold.Watch`, for `async for`.
 
     It begins when it is awaited, entered or iterated, or else just before its Store's next call. So it never misses a
-    later write of that Store's.
+    later write of that Store's. If several tasks read it, each commit goes to one of them.
     """
 
     def __init__(self, connection: Connection, request: WatchRequest) -> None:
         super().__init__(connection, request)
+        self._reading = asyncio.Lock()  # a stream takes one reader at a time
         connection.backlog[self._catch_up] = None
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -120,10 +124,11 @@ class AsyncWatch(WatchOperations, Asynchronous):
         return self
 
     async def __anext__(self) -> Commit:
-        await run(self._catch_up())
-        if (commit := await run(self._next())) is None:
-            raise StopAsyncIteration
-        return commit
+        async with self._reading:
+            await run(self._catch_up())
+            if (commit := await run(self._next())) is None:
+                raise StopAsyncIteration
+            return commit
 
     async def __aenter__(self) -> Self:
         await run(self._catch_up())
@@ -161,7 +166,10 @@ class AsyncStore(StoreOperations[AsyncTensor, AsyncKernel], Asynchronous):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.close()
+        """In a task of its own, since anyio, and so Starlette, cancels again at each await of a cancelled task."""
+        _closing.add(task := asyncio.create_task(self.close()))
+        task.add_done_callback(_closing.discard)
+        await asyncio.shield(task)
 
     __contains__ = _refused("`name in store`", "store.exists(name)")
     __setitem__ = _refused("`store[name] = array`", "store.put(name, array)")

@@ -31,7 +31,7 @@ async def start_embedded(transport: TransportName, timeout: float | None, option
     )
     _servers.add(server)
     try:
-        address = await Offload(partial(_configure, server, options))
+        address = await Offload(partial(_configure, server, options), server.terminate)
         connection = await open_connection(address, options.get("token"), None, timeout, transport)
     except BaseException:
         with suppress(TensorholdError):

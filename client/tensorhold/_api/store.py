@@ -2,7 +2,9 @@
 
 import builtins
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from operator import length_hint
 from time import monotonic
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
@@ -15,7 +17,7 @@ from tensorhold._calls.results import ServerInfo, Snapshot, TensorInfo, parse_in
 from tensorhold._common.errors import InvalidArgumentError, NotFoundError, attempt
 from tensorhold._common.protocol import wire
 from tensorhold._common.tensor.dtypes import Array
-from tensorhold._drivers.effects import TENSOR_COST, Operation, offload
+from tensorhold._drivers.effects import TENSOR_COST, Operation, Result, in_slices, offload
 from tensorhold._drivers.methods import operation
 from tensorhold._transport import Transport
 from tensorhold._transport.connection import Connection
@@ -192,7 +194,7 @@ class StoreOperations(Generic[TensorType, KernelType]):
         request, infos = requests.listing(prefix), builtins.list[TensorInfo]()
         while True:
             page = await self._connection.call("List", request)
-            await offload(len(page.tensors) * TENSOR_COST, infos.extend, map(parse_info, page.tensors))
+            infos += await in_slices(map(parse_info, page.tensors))
             if not page.next_page_token:
                 return infos
             request.page_token = page.next_page_token
@@ -243,7 +245,7 @@ class StoreOperations(Generic[TensorType, KernelType]):
         With `newer_than`, first wait up to `timeout` for a later version than that.
         """
         wait = _waiting(newer_than, timeout)
-        request = requests.download(prefix, dtype, layout=layout, wait=wait, if_version=if_version)
+        request = await _naming(requests.download, prefix, dtype=dtype, layout=layout, wait=wait, if_version=if_version)
         return Snapshot(*await downloads.copies(self._connection, request), request.prefix)
 
     @operation
@@ -259,13 +261,14 @@ class StoreOperations(Generic[TensorType, KernelType]):
         if_version: int | None = None,
     ) -> Snapshot:
         """As `get_many`, but views. One that is kept does not keep the others, but for a few small ones."""
-        request = requests.download(prefix, wait=_waiting(newer_than, timeout), if_version=if_version)
+        request = await _naming(requests.download, prefix, wait=_waiting(newer_than, timeout), if_version=if_version)
         return Snapshot(*await views.views(self._connection, request, kind, device, copy), request.prefix)
 
     @operation
     async def delete_many(self, prefix: str | Iterable[str], *, if_version: int | None = None) -> int:
         """Delete a list of names, or all under a prefix that ends in "/", in one commit. Returns how many."""
-        deleted: int = (await self._connection.call("Commit", requests.delete_many(prefix, if_version))).deleted
+        request = await _naming(requests.delete_many, prefix, if_version=if_version)
+        deleted: int = (await self._connection.call("Commit", request)).deleted
         return deleted
 
     # Files
@@ -353,6 +356,11 @@ class StoreOperations(Generic[TensorType, KernelType]):
 
     def _tensor(self, info: tensor_pb2.TensorInfo) -> TensorType:
         return self._tensor_type(CachedInfo(self._connection, info))
+
+
+def _naming(build: Callable[..., Result], names: str | Iterable[str], **fields: Any) -> Operation[Result]:
+    """Build a request for a prefix or for some names. A long list of names takes long enough to stall a loop."""
+    return offload(0 if isinstance(names, str) else length_hint(names) * TENSOR_COST, partial(build, names, **fields))
 
 
 def _waiting(newer_than: int | None, timeout: float | None) -> pb.Wait | None:

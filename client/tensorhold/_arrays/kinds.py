@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 from tensorhold._arrays import gpu as _gpu
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError
 from tensorhold._common.tensor.dtypes import Array, dtype_name, is_extended, is_packed, is_text
-from tensorhold._drivers.effects import Offload
+from tensorhold._drivers.effects import Offload, in_slices
 
 Kind: TypeAlias = Literal["numpy", "torch", "cupy"]
 
@@ -59,7 +59,7 @@ async def copied_as_kind(arrays: Sequence[Array], kind: str, ordinal: int | None
     if kind == "torch" and (places := [place for place, home in enumerate(homes) if on_gpu(home)]):
         with suppress(FailedPreconditionError):
             moved = dict(zip(places, await _on_a_gpu([arrays[place] for place in places], kind, None), strict=True))
-    return [moved[place] if place in moved else as_kind(array, kind) for place, array in enumerate(arrays)]
+    return await in_slices(moved[at] if at in moved else as_kind(array, kind) for at, array in enumerate(arrays))
 
 
 async def _on_a_gpu(arrays: Sequence[Array], kind: str, ordinal: int | None) -> list[Any]:

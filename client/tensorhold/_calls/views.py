@@ -11,7 +11,7 @@ from tensorhold._arrays.kinds import check_kind, copied_as_kind, on_gpu
 from tensorhold._calls import downloads, live_views, requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Download, Head
 from tensorhold._common.errors import FailedPreconditionError, quote
-from tensorhold._drivers.effects import TENSOR_COST, Operation, offload
+from tensorhold._drivers.effects import TENSOR_COST, Operation, in_slices, offload
 from tensorhold._transport import Transport
 from tensorhold._transport.connection import Connection
 from tensorhold.v1 import store_pb2 as pb
@@ -45,15 +45,17 @@ def views(
                 if head.loan is None or view is _COPY:  # an unwritten diff, for one, is sent and not lent
                     tensors, arrays, version = await downloads.copied(exchange, COPY_TO_HOST, head)
                     break
-                # A GPU's driver is slow to map even a little.
-                cost = math.inf if not on_host and _gpus_of(head.loan) else len(head.specs) * TENSOR_COST
-                if mapped := await offload(cost, _mapped, connection, request, head, exchange.fds, kind):
-                    return mapped
+                # A GPU's driver is slow to map even a little, and torch may have yet to start CUDA.
+                is_slow = not on_host and _gpus_of(head.loan)
+                cost = math.inf if is_slow else len(head.loan.mappings) * TENSOR_COST
+                if lent := await offload(cost, _mapped, connection, request, head, exchange.fds, kind):
+                    arrays = await (offload(math.inf, list, lent) if is_slow else in_slices(lent))
+                    return Download(head.tensors, arrays, head.version)
         if lends:
             _refuse_live(tensors)
-        for array in arrays if kind == "numpy" and not copy else ():
-            array.flags.writeable = False  # a write to a view must not look as if it reached the store
-        homes = ["cpu" if on_host else tensor.device for tensor in tensors]
+        if kind == "numpy" and not copy:  # a write to a view must not look as if it reached the store
+            await in_slices(array.setflags(write=False) for array in arrays)
+        homes = ["cpu"] * len(tensors) if on_host else await in_slices(tensor.device for tensor in tensors)
         return Download(tensors, await copied_as_kind(arrays, kind, ordinal, homes), version)
 
     return downloads.run_read(connection, request, transfer)
@@ -75,8 +77,8 @@ def _lenders(server: pb.InfoResponse, kind: str, on_host: bool, ordinal: int | N
 
 def _mapped(
     connection: Connection, request: pb.CopyToHostRequest, head: Head, fds: list[int], kind: str
-) -> Download | None:
-    """None if the loan is on a GPU that this process cannot map."""
+) -> Iterator[Any] | None:
+    """Maps the loan, and gives its arrays lazily. None if the loan is on a GPU that this process cannot map."""
     loan = head.loan
     assert loan is not None
     if kind != "numpy" and not all(_gpu.mappable(uuid, kind) for uuid in _gpus_of(loan)):
@@ -85,8 +87,7 @@ def _mapped(
     if any(each.shared for each in loan.mappings):
         live_views.track(connection, request, head, fds, mapped)
     lent = zip(mappings.places(loan, mapped), head.specs, strict=True)
-    arrays = [mapping.array(offset, spec.dtype, spec.shape, kind) for (mapping, offset), spec in lent]
-    return Download(head.tensors, arrays, head.version)
+    return (mapping.array(offset, spec.dtype, spec.shape, kind) for (mapping, offset), spec in lent)
 
 
 def _gpus_of(loan: Loan) -> set[bytes]:

@@ -157,5 +157,6 @@ _HANDLERS: dict[type, Callable[[Any], Awaitable[Any]]] = {
     effects.Offload: _offload,
     effects.Detached: _detach,
     effects.CanBlock: lambda _: asyncio.sleep(0, result=False),
+    effects.GiveWay: lambda _: asyncio.sleep(0),
     effects.LatchSet: _await_latch,
 }

@@ -63,5 +63,6 @@ _HANDLERS: dict[type, Callable[[Any], Any]] = {
     effects.Offload: lambda effect: effect.work(),
     effects.Detached: lambda effect: effect.work(),
     effects.CanBlock: lambda _: True,
+    effects.GiveWay: lambda _: None,
     effects.LatchSet: _await_latch,
 }

@@ -1,9 +1,10 @@
 """All that an operation can wait for."""
 
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from tensorhold._common.protocol.framing import FramedConnection
@@ -13,6 +14,7 @@ Operation: TypeAlias = Coroutine[Any, Any, Result]
 
 TENSOR_COST = 4 << 10  # bytes that could be copied in the time that Python spends on each tensor of a batch
 _INLINE_BYTES = 1 << 20  # copying this much takes less time than a hand-over to another thread and back
+_SLICE_SECONDS = 0.001
 
 
 class Effect(Generic[Result]):
@@ -67,6 +69,12 @@ class CanBlock(Effect[bool]):
     __slots__ = ()
 
 
+class GiveWay(Effect[None]):
+    """Lets an event loop's other tasks run."""
+
+    __slots__ = ()
+
+
 class Latch:
     """Set once, from any thread. Unlike `threading.Event`, it has no lock that an interrupt could leave held."""
 
@@ -100,6 +108,20 @@ class Suspend(Effect[None]):
 async def offload(nbytes: float, work: Callable[..., Result], *arguments: Any) -> Result:
     """Do work whose cost is like that of copying `nbytes`: at once if that is little, and else as an `Offload`."""
     return work(*arguments) if nbytes <= _INLINE_BYTES else await Offload(partial(work, *arguments))
+
+
+async def in_slices(items: Iterable[Result]) -> list[Result]:
+    """`list(items)`, for a long lazy series, with a pause for other tasks after each millisecond.
+
+    Offloading suits pure Python badly: the other thread holds the GIL, and the loop waits 5 ms each time it needs it.
+    """
+    listed, pause_at = [], monotonic() + _SLICE_SECONDS
+    for item in items:
+        listed.append(item)
+        if monotonic() > pause_at:
+            await GiveWay()
+            pause_at = monotonic() + _SLICE_SECONDS
+    return listed
 
 
 class Cancelled(BaseException):
