@@ -77,7 +77,7 @@ class AsyncTensor(TensorOperations["AsyncTensor"], Asynchronous):
         return entered(self._editing(kind, keep, if_version))
 
     def __eq__(self, other: object) -> bool:
-        """By identity, so that it works in a list or a dict. Against a value, False would be a wrong answer."""
+        """Tensors compare by identity, to work in lists and dicts. Comparing elements needs a call, so is refused."""
         if other is None or isinstance(other, Handle):
             return self is other
         return _refused("a comparison", "t.copy_to_host()")()
@@ -138,6 +138,7 @@ class AsyncWatch(WatchOperations, Asynchronous):
         await self.close()
 
     async def _catch_up(self) -> None:
+        """Begin the watch, unless that has been done. Until then this is in the backlog, which each call runs first."""
         backlog = self._connection.backlog
         if self._catch_up in backlog and self._is_open():
             await self._connection.attempt(self._begin, repeatable=True)
@@ -166,7 +167,7 @@ class AsyncStore(StoreOperations[AsyncTensor, AsyncKernel], Asynchronous):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        """In a task of its own, since anyio, and so Starlette, cancels again at each await of a cancelled task."""
+        """Close in a separate task. Under anyio and Starlette, every await in a cancelled task is cancelled too."""
         _closing.add(task := asyncio.create_task(self.close()))
         task.add_done_callback(_closing.discard)
         await asyncio.shield(task)

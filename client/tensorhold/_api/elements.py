@@ -70,7 +70,7 @@ class Elements(Handle, Generic[TensorType]):
         return (await (Elements.copy_to_host(self) if position else self._single())).item(*position)
 
     async def _single(self) -> Array:
-        """The array, if it has one element. Otherwise a stand-in that NumPy refuses alike, so that nothing travels."""
+        """The array, if it has one element. Otherwise a dummy of its shape, to get NumPy's error with no download."""
         if self.size != 1:
             await self._look_up()
         if self.size == 1:
@@ -115,7 +115,7 @@ class Elements(Handle, Generic[TensorType]):
 
     async def _derive(self, into: Target, make: Callable[[], Operation[TensorInfo]]) -> TensorType:
         cached = CachedInfo(self._connection, TensorInfo(name=into.name))
-        # Before the call, which may succeed on the server and yet be interrupted or cancelled here.
+        # Arrange the clean-up first: the call may succeed on the server and yet be interrupted or cancelled here.
         drop = cached.free_when_dropped() if into.name.startswith(NAMELESS) else None
         try:
             cached.see(await make())

@@ -118,7 +118,7 @@ class Statistics(Elements[TensorType]):
         return await self._statistic("sumsq", axis, keepdims, options)
 
     async def _statistic(self, op: str, axis: AxisLike | None, keepdims: bool, options: dict[str, Any]) -> Any:
-        # np.mean(t) and its kin pass their own options along. Any that is set, only NumPy can honour.
+        # np.mean(t) and the like call this with NumPy's own options. If one is set, download and let NumPy compute.
         numpy_only = {name: options.pop(name, None) for name in _NUMPY_OPTIONS} if options else {}
         if given := {name: value for name, value in numpy_only.items() if value is not None}:
             if not hasattr(np, op) or isinstance(axis, str):

@@ -25,13 +25,13 @@ class WatchOperations:
         self._closed = True
         if exchange := self._exchange:
             exchange.interrupt()
-        self._exchange = None  # which closes it, once nobody else is waiting on it
+        self._exchange = None  # dropping it closes it, but only after any reader has let go of it
 
     def _is_open(self) -> bool:
         return not (self._closed or self._connection.closed)
 
     async def _begin(self, transport: Transport, deadline: float) -> None:
-        """A watch has no deadline, so the moment that it starts from is asked for in a call that does have one."""
+        """Fix the version to start from with an Info call, which unlike the Watch stream obeys the timeout."""
         now = (await transport.call(_INFO, b"", deadline)).version
         if not self._request.HasField("since"):
             self._request.since = now
@@ -44,7 +44,7 @@ class WatchOperations:
         return exchange
 
     async def _next(self) -> Commit | None:
-        """None once it or its Store is closed."""
+        """The next commit, or None once the watch or its Store is closed."""
         try:
             if self._is_open():
                 retrying = self._connection.attempt

@@ -57,16 +57,16 @@ class GpuMapping:
     """One loan of the server's GPU memory, which lasts as long as `lock`. Only a `private` one may be frozen."""
 
     def __init__(self, fd: int, lent: Loan.Mapping, lock: object, *, private: bool) -> None:
-        _fenced()  # a finalizer is no place to start a thread
+        _fenced()  # start its thread now, since a finalizer cannot safely do so
         key = (lent.allocation_id, lent.shared)
         if private or not lent.allocation_id:  # an older server does not say which slab it is
             slab = _ImportedSlab(fd, lent)
         else:
             slab = _slabs.get(key) or _slabs.setdefault(key, _ImportedSlab(fd, lent))
         self._mapping, self.gpu = slab.mapping, slab.mapping.gpu
-        self.dependents: list[object] = []  # which last as long as it does
+        self.dependents: list[object] = []  # kept alive for as long as this mapping
         self.close = Finalizer(step(_dropped.append, _GpuLoan(slab, lock)), step(_end_dropped_loans))
-        _end_dropped_loans()  # any that a graph capture held up
+        _end_dropped_loans()  # those that were dropped during a graph capture
 
     @translating_errors()
     def array(self, offset: int, dtype: DType, shape: Shape, kind: str) -> Any:

@@ -34,7 +34,7 @@ class HostMapping:
         except OSError as error:
             raise OutOfMemoryError(f"cannot map a loan: {error.strerror}. Too many views may be open") from None
         self._fd, self._offset, self._nbytes, self._shared = fd, offset, nbytes, shared
-        self.dependents: list[object] = []  # which last as long as it does
+        self.dependents: list[object] = []  # kept alive for as long as this mapping
         self._bytes: dict[bool, weakref.ref[Any]] = {}
 
     def array(self, offset: int, dtype: DType, shape: Shape, kind: str) -> Any:
@@ -46,12 +46,12 @@ class HostMapping:
         return as_kind(np.ndarray(shape, dtype, memory, offset), kind)
 
     def hide_from_children(self) -> None:
-        """For a brief copy, whose loan a child forked by another thread must not prolong."""
+        """Keep it out of forked children. A fork by another thread during a copy would otherwise prolong the loan."""
         _hidden.add(self)
         libc.advise(self._address, self._nbytes, mmap.MADV_DONTFORK)
 
     def disarm(self) -> None:
-        """End the loan, but leave harmless memory in its place."""
+        """End the loan, but map blank memory at its address, so that a late access does not crash."""
         libc.remap_file(self._address, -1, 0, self._nbytes, _private() | mmap.MAP_ANONYMOUS)
 
     def freeze(self) -> None:
@@ -82,7 +82,7 @@ def map_loan(loan: Loan, fds: list[int], *, to_freeze: bool = False) -> list[Map
         lock, shared = next(descriptors), lent.shared
         if lent.gpu_uuid:
             holder = HostMapping(lock, 0, libc.PAGE, shared=False)  # never touched: it only holds the lock
-            holder.hide_from_children()  # they cannot use the GPU
+            holder.hide_from_children()  # a forked child cannot use CUDA, so it must not hold the loan
             mappings.append(GpuMapping(next(descriptors), lent, holder, private=to_freeze))
         else:
             mappings.append(HostMapping(lock, lent.offset, lent.nbytes, shared=shared))

@@ -26,7 +26,7 @@ from tensorhold._transport.connection import Connection, in_doubt
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorInfo, TensorRef
 
-_open: dict[HostMapping, list[int]] = {}  # with their descriptors
+_open: dict[HostMapping, list[int]] = {}  # the edits under way and their descriptors, which a child must give up
 
 
 class _Edit(NamedTuple):
@@ -38,14 +38,14 @@ class _Edit(NamedTuple):
 
 
 class _Lender(NamedTuple):
-    name: str  # of a device, to the server
-    ordinal: int | None = None  # of that GPU, in this process
+    name: str  # the server's name for the device
+    ordinal: int | None = None  # this process's number for that GPU
 
 
 async def edit(
     connection: Connection, ref: TensorRef, kind: str, keep: bool, seen: Callable[[TensorInfo], object]
 ) -> None:
-    """It suspends with the array, for the caller's block, and commits if it is resumed."""
+    """Suspends to hand the array to the caller's `with` block, and commits if the driver then resumes it."""
     tensor = (await connection.call("List", pb.ListRequest(tensor=ref))).tensors[0]
     seen(tensor)
     lender = None
@@ -58,7 +58,7 @@ async def edit(
 
 
 def _lender(server: pb.InfoResponse, tensor: TensorInfo, kind: str) -> _Lender | None:
-    """The device whose memory to borrow, if any can be. Looking at a GPU may be slow."""
+    """The device whose memory to borrow, or None if this process can map none. It may start CUDA, which is slow."""
     devices = sorted(server.devices, key=lambda device: device.name != tensor.device)
     for device in {"numpy": [], "torch": devices[:1], "cupy": devices}[kind]:
         if device.gpu_uuid and (gpu := _gpu.mappable(device.gpu_uuid, kind)):
@@ -67,7 +67,7 @@ def _lender(server: pb.InfoResponse, tensor: TensorInfo, kind: str) -> _Lender |
 
 
 async def _on_a_copy(edit: _Edit, tensor: TensorInfo, lender: _Lender | None) -> None:
-    """The array lies where `lender` would have lent it. Of a live tensor, only the elements that change are written."""
+    """Edit a copy, on the device that a loan would be on, and upload it: for a live tensor, only what changed."""
     connection, ref, kind, keep, seen = edit
     before = None
     if keep or tensor.live:
@@ -111,7 +111,7 @@ async def _on_a_loan(edit: _Edit, lender: _Lender) -> None:
     exchange, offer = await connection.run(borrow, repeatable=True)
     with exchange:
         spec, pid = parse_spec(offer.tensor.spec), os.getpid()
-        cost = spec.nbytes if lender.ordinal is None else math.inf  # of mapping it, or of mapping it anew
+        cost = spec.nbytes if lender.ordinal is None else math.inf  # of mapping it, and later of freezing it
         (mapping,) = await offload(cost, partial(mappings.map_loan, offer.loan, exchange.fds, to_freeze=True))
         seen(offer.tensor)
         if isinstance(mapping, HostMapping):

@@ -27,14 +27,14 @@ class CachedInfo:
         return CachedInfo, (self.connection, self.info)
 
     def __deepcopy__(self, memo: object) -> "CachedInfo":
-        return self  # or a nameless result would go with the original
+        return self  # a nameless result is freed with this object, so copies of a Tensor must share it
 
     def see(self, info: TensorInfo) -> None:
-        if info.version >= self.info.version:  # replies to two threads may cross
+        if info.version >= self.info.version:  # replies to concurrent calls may arrive out of order
             self.info = info
 
     def free_when_dropped(self) -> Callable[[], object]:
-        """Returns what frees it sooner."""
+        """Delete the nameless result once this object is dropped. Returns a function that deletes it sooner."""
         return ownership.free_with(self, self.connection, self.info.name)
 
 

@@ -28,11 +28,11 @@ _NAMES_SHOWN = 3
 class _LiveView:
     ref: TensorRef
     place: _FilePosition
-    instance: str | None  # of the last server known to have it there; None once it has been reported
+    instance: str | None  # the last server known to share this memory, or None once the view was reported stale
 
 
 class _LiveViews:
-    """The preflight check of a connection that has lent some."""
+    """A connection's views of live tensors. Called before each request, it raises if a restart left one stale."""
 
     def __init__(self, instance: str) -> None:
         self.views: WeakSet[_LiveView] = WeakSet()
@@ -75,7 +75,7 @@ def track(
 
 
 def _places(loan: Loan, fds: list[int]) -> Iterator[_FilePosition]:
-    """Where each array lies. A file that is still mapped keeps its inode, so no new one is taken for it."""
+    """Where each array lies. A file that is still mapped keeps its inode, so no new file is mistaken for it."""
     files, position = [], 0
     for lent in loan.mappings:
         files.append(os.fstat(fds[position]))

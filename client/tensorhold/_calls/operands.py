@@ -28,7 +28,7 @@ async def stored_ref(connection: Connection, x: Any) -> TensorRef | None:
 
 
 async def _same_server(one: Connection, other: Connection) -> bool:
-    """By instance, since a server has many addresses, and one address leads to different servers on different hosts."""
+    """Compare instance ids. A server has many addresses, and one address may lead to different servers."""
     if one is other or (one.server.instance and one.server.instance == other.server.instance):
         return True
     # Either may have yet to connect, or to learn of a restart.

@@ -88,7 +88,7 @@ class _Renewal:
 
 
 def keep_alive(connection: Connection) -> None:
-    """Call it after making an owned value."""
+    """Call it after making an owned value. If the server cannot watch this process, a thread renews a lease."""
     if not connection.binds_owner:
         with _process.lock:
             address = connection.endpoint.address
@@ -103,13 +103,13 @@ class _NamelessResults:
 
     def __init__(self, connection: Connection) -> None:
         self.connection = weakref.ref(connection)
-        self.alive: dict[str, weakref.ref[object]] = {}  # to their handles
+        self.alive: dict[str, weakref.ref[object]] = {}  # by name, a reference to each one's handle
         self.dropped: set[str] = set()
         self.calling = threading.RLock()
         connection.on_close.append(self.close)
 
     async def settle(self) -> float:
-        """Returns the seconds that it took. Callers do not wait for one another, as a second delete does no harm."""
+        """Delete the dropped results, and return the seconds taken. It needs no lock, as deleting twice is harmless."""
         started = time.monotonic()
         if connection := self.connection():
             while names := list(self.dropped)[:10_000]:
@@ -120,7 +120,7 @@ class _NamelessResults:
                     self.alive.pop(name, None)
                 self.dropped.difference_update(names)
             connection.backlog.pop(self.settle, None)
-            if self.dropped:  # just now
+            if self.dropped:  # another was dropped while this entry was being removed
                 connection.backlog[self.settle] = None
         return time.monotonic() - started
 
@@ -137,8 +137,8 @@ def free_with(handle: object, connection: Connection, name: str) -> Callable[[],
         nameless = _process.nameless[connection]
         if not _process.cleaning.locked():
             start_daemon("tensorhold cleanup", _settle_dropped)
-    # A handle may go within any other code, so these take no lock and leave the call for later. In a forked child they
-    # reach only the parent's objects, which nothing there reads.
+    # The garbage collector may free a handle in the middle of any code, so these steps take no lock and only queue the
+    # delete. In a forked child they touch only copies of the parent's objects, which nothing there reads.
     steps = zip(
         step(nameless.dropped.add, name),
         step(connection.backlog.setdefault, nameless.settle),
@@ -170,13 +170,13 @@ def _release_all() -> None:
 
 
 def _pause_for_fork() -> None:
-    """gRPC prepares for a fork only while no thread is in a call. A stalled server gets a moment, no more."""
+    """gRPC survives a fork only if no thread is in a call, so wait for the background calls, up to 0.1 s for each."""
     with _process.lock:
         locks = [each.calling for each in _process.renewals.values()]
         locks += [each.calling for each in _process.nameless.values()]
     held = _process.held_for_fork[threading.get_ident()] = []
     for lock in locks:
-        held += compress([lock], step(lock.acquire, True, 0.1))  # no interrupt comes between taking and listing it
+        held += compress([lock], step(lock.acquire, True, 0.1))  # in one C call, so Ctrl-C cannot lose a lock
 
 
 def _resume() -> None:

@@ -81,7 +81,7 @@ def text(value: Any, role: str = "a name") -> str:
 
 
 def _at_most(limit: int, items: Iterable[Any], rule: str) -> list[Any]:
-    """The items, of which no more are looked at than it takes to see that they are too many."""
+    """The items as a list. It stops reading just past the limit, so an endless iterable is refused too."""
     listed = list(islice(items, limit + 1))
     if len(listed) > limit:
         raise InvalidArgumentError(f"{rule.format(limit)}, and more were given")
@@ -131,7 +131,7 @@ def target(name: str | None, if_version: int | None, options: ValueOptions) -> T
 
 @builder
 def index(key: Any) -> tuple[Index, list[int]]:
-    """With the length of its mask, if it has one. The server is sent only the rows that a mask picks."""
+    """The index, and the length of its mask if it has one. The server is sent only the rows that a mask picks."""
     mask_lengths: list[int] = []
     return index_message(parse_index(key, mask_lengths.append)), mask_lengths
 
@@ -182,7 +182,7 @@ def create(
 
 @builder
 def download(what: TensorRef | str | Iterable[str], dtype: Any = None, **fields: Any) -> pb.CopyToHostRequest:
-    """Of one tensor, a prefix or some names."""
+    """A request to read one tensor, a prefix or some names."""
     if isinstance(what, str):
         fields["prefix"] = what
     else:

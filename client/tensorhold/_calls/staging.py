@@ -13,7 +13,7 @@ from tensorhold.v1.tensor_pb2 import Loan
 def slots(
     loan: Loan, places: list[tuple[Mapping, int]], exchange: Exchange, nbytes: int, *, filling: bool
 ) -> Iterator[Array]:
-    """It blocks until each slot is this side's, so use it in offloaded work."""
+    """Each slot in order, once the server has finished with it. It blocks, so use it in offloaded work."""
     ((mapping, offset),) = places
     memory = mapping.array(offset, UINT8, (loan.window.nbytes,), "numpy")
     signal, wait = lambda: run(exchange.send(b"")), lambda: run(exchange.receive())

@@ -16,7 +16,7 @@ from tensorhold._common.system.threads import start_daemon
 from tensorhold._drivers import effects
 from tensorhold._drivers.effects import Latch, Operation, Result
 
-_MOST_THREADS = 32  # that copy at once. No wait for the server's answer takes one
+_MOST_THREADS = 32  # for offloaded work. Waiting for the server's answer takes no thread
 
 # Not the loop's own executor, where a few slow transfers would hold up the program's name lookups.
 _threads = cache(partial(ThreadPoolExecutor, _MOST_THREADS, "tensorhold-offload"))
@@ -25,6 +25,7 @@ if hasattr(os, "register_at_fork"):
 
 
 async def run(operation: Operation[Result]) -> Result:
+    """Carry out the operation's effects until it returns or suspends."""
     try:
         effect = operation.send(None)
         while (kind := type(effect)) is not effects.Suspend:
@@ -38,7 +39,7 @@ async def run(operation: Operation[Result]) -> Result:
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
     except BaseException:
-        effect = outcome = None  # a cancelled task keeps its traceback, which must not keep what these held
+        effect = outcome = None  # a cancelled task keeps this frame, which must not keep arrays or sockets alive
         operation.close()
         raise
 
@@ -54,10 +55,10 @@ async def entered(operation: Operation[None]) -> AsyncIterator[Any]:
 
 
 async def _await_data(effect: effects.Readable) -> None:
-    """While the server is prompt, look once in each turn of the loop, which is cheaper than registering the socket."""
+    """Poll briefly, once per iteration of the loop. For a quick answer that is cheaper than registering the socket."""
     connection = effect.connection
     until = connection.begin_wait()
-    await asyncio.sleep(0)  # even if the answer has come, or a series of calls would starve other tasks
+    await asyncio.sleep(0)  # always yield once, or a series of quick calls would starve other tasks
     while not connection.has_data():
         if monotonic() >= until:
             loop = asyncio.get_running_loop()
@@ -100,6 +101,7 @@ async def _await_latch(effect: effects.LatchSet) -> bool:
 
 
 async def _within(seconds: float, ready: asyncio.Future[bool]) -> bool:
+    """The future's result, or False if the time runs out first."""
     if seconds == math.inf:
         return await ready
     timer = ready.get_loop().call_later(seconds, _settle, ready, False)
@@ -132,7 +134,7 @@ async def _offload(effect: effects.Offload[Result]) -> Result:
                 await _await_latch(effects.LatchSet(ended))
         raise
     finally:
-        del future  # or its error would be in a cycle with this frame
+        del future  # its error's traceback refers to this frame, and that cycle would delay freeing arrays
 
 
 async def _detach(effect: effects.Detached[Result]) -> Result:

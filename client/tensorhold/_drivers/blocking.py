@@ -13,6 +13,7 @@ from tensorhold._drivers.effects import Operation, Result
 
 
 def run(operation: Operation[Result]) -> Result:
+    """Carry out the operation's effects until it returns or suspends."""
     try:
         effect = operation.send(None)
         while (kind := type(effect)) is not effects.Suspend:
@@ -26,7 +27,8 @@ def run(operation: Operation[Result]) -> Result:
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
     except BaseException:
-        # An interrupt may have come between two steps. A traceback that is kept must not keep what they held.
+        # Ctrl-C may have come while the operation was paused, so close it. A notebook keeps the last traceback, and
+        # this frame must not keep arrays or sockets alive through it.
         effect = outcome = None
         operation.close()
         raise

@@ -32,14 +32,14 @@ class Sleep(Effect[None]):
 
 @dataclass(slots=True)
 class Readable(Effect[None]):
-    """Raises BlockingIOError at the connection's deadline."""
+    """Waits until the socket has data. Raises BlockingIOError at the connection's deadline."""
 
     connection: FramedConnection
 
 
 @dataclass(slots=True)
 class Writable(Effect[None]):
-    """Raises BlockingIOError at the connection's deadline."""
+    """Waits until the socket has room. Raises BlockingIOError at the connection's deadline."""
 
     connection: FramedConnection
 
@@ -64,7 +64,7 @@ class Detached(Effect[Result]):
 
 
 class CanBlock(Effect[bool]):
-    """Asks whether this thread may block, for the sake of a library that is faster if it does."""
+    """Gives True under the blocking driver, where a transport may use grpcio's faster blocking calls."""
 
     __slots__ = ()
 
@@ -92,7 +92,7 @@ class Latch:
 
 @dataclass(slots=True)
 class LatchSet(Effect[bool]):
-    """Gives False if the timeout comes first."""
+    """Waits until the latch is set, and gives True, or False if the timeout comes first."""
 
     latch: Latch
     timeout: float | None = None

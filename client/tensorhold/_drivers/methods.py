@@ -36,7 +36,7 @@ class Asynchronous:
 
 
 class Driven(Protocol[Arguments, Returned]):
-    """The type of an `@operation`. Reached through the class that defines it, it is there for another to await."""
+    """The type of an `@operation`. On the class that defines it, it is still the bare operation, to be awaited."""
 
     @overload
     def __get__(self, instance: None, owner: Any, /) -> Callable[..., Operation[Returned]]: ...

@@ -81,7 +81,7 @@ def write(path: Path, tensors: Sequence[Outgoing], shard_bytes: int = 5 << 30) -
                 safetensors.write(shard, group)
             file.write(json.dumps(index, indent=2).encode() + b"\n")
     finally:
-        for shard in {*shards, *outdated} - _own_shards(path, stem):  # whichever set lost, even to Ctrl-C
+        for shard in {*shards, *outdated} - _own_shards(path, stem):  # the old set, or after a failure the new
             shard.unlink(missing_ok=True)
     if (whole := path.with_name(f"{stem}.safetensors")).exists():
         warnings.warn(f"transformers will read {quote(str(whole))} instead of the new shards: delete it", stacklevel=2)

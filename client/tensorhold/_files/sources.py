@@ -16,7 +16,7 @@ from tensorhold._common.tensor.dtypes import Array, raw_bytes
 from tensorhold._common.tensor.spec import Spec
 from tensorhold._drivers.effects import check_cancelled
 
-_SHARE_BYTES = 16 << 20  # of one array, for one thread at a time
+_SHARE_BYTES = 16 << 20  # how much of an array one thread reads at a time
 
 _IMPOSTORS = {
     (b"version https://git-lfs",): "it is a Git LFS pointer, and not the file itself. Fetch that with `git lfs pull`",
@@ -54,7 +54,7 @@ class FileSource(Source):
         self._attempt = attempt("load", str(path))
 
     def advance(self, nbytes: int) -> None:
-        """After each part that it has read."""
+        """Report that a part has been read, and stop if the load has been cancelled."""
         check_cancelled()
         self.report(nbytes)
 

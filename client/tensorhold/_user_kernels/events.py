@@ -22,7 +22,7 @@ from tensorhold._transport.connection import Connection
 
 Work: TypeAlias = Callable[[], Operation[float]]
 
-_moments = itertools.count()
+_moments = itertools.count()  # orders the starts of launches and the reports of their failures
 
 
 @dataclass(eq=False)
@@ -68,7 +68,7 @@ class EventOperations:
                 raise DeadlineError(f"the launch of {quote(self._name)} did not end within {timeout} s")
 
     def _execute(self, work: list[Work], after: Sequence["EventOperations"]) -> None:
-        """Takes the work out of its list, so that its tensors are let go before the event ends."""
+        """`work` is a list of one item, which this empties, so that its tensors are released before the event ends."""
         try:
             for earlier in after:
                 run(earlier._join())
@@ -109,7 +109,7 @@ class _LaunchQueue:
             with suppress(RuntimeError):
                 self._thread.submit(self._run, event, [work], after)
                 return
-        # The main thread has ended, and with it the background one.
+        # The interpreter is exiting and the executor takes no more work, so run the launch on this thread.
         if previous:
             run(previous._join())
         self._run(event, [work], after)

@@ -121,7 +121,7 @@ class KernelOperations(Generic[EventType]):
         return request, passed
 
     def _completed(self, arguments: Sequence[Any]) -> list[Any]:
-        """With the signature's own local sizes, unless the call gives its own."""
+        """The arguments, with the signature's `Local` sizes filled in if the call left them out."""
         values = list(arguments)
         if len(values) < len(self._signature):
             for position, parameter in enumerate(self._signature):
@@ -146,7 +146,7 @@ class KernelOperations(Generic[EventType]):
         return value
 
     async def _launch(self, request: pb.LaunchRequest, tensors: Sequence[Handle]) -> float:
-        """Holding the handles keeps nameless tensors alive."""
+        """Returns the seconds that the kernel ran. Holding the handles keeps nameless tensors alive until then."""
         launch = calling(wire.METHODS["Launch"], request)
         response: pb.LaunchResponse = await self._connection.attempt(launch, repeatable=False)
         infos = {info.name: info for info in response.tensors}

@@ -30,7 +30,7 @@ def device(tensor: Handle, caller: FrameType) -> tuple[int, int]:
 def export(
     tensor: Handle, view: Callable[..., Any], caller: FrameType, copy: bool | None, options: dict[str, Any]
 ) -> Any:
-    """A capsule. `options` are the consumer's keywords, whose presence says something of it too."""
+    """A DLPack capsule. `options` are the consumer's keywords. Which ones it passes hints at which library it is."""
     wanted, version = options.get("dl_device"), options.get("max_version")
     if wanted is None:
         # NumPy never asks for the device. It is known by leaving out the stream, which a consumer on a GPU names.

@@ -84,7 +84,7 @@ class Operators(TensorOperations[TensorType], Blocking):
     __hash__ = object.__hash__
 
     def _operate_in_an_edit(self, operation: Operator, x: Any) -> Self:
-        """For what the server does not compute. If another write comes between, it is done again."""
+        """Apply an operator that the server lacks in an edit, and try again if another write comes between."""
         with attempt("write to", self._cached.info.name):
             for _ in range(_EDIT_TRIES):
                 editing = self._enter(self._editing("numpy", True, None))
