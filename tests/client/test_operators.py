@@ -28,6 +28,38 @@ def test_an_operator_in_place_is_one_commit_with_numpys_bits(store, operation):
     assert tensor.metadata == {"k": "v"}
 
 
+@pytest.mark.parametrize(
+    ("method", "operation"), [("sub_", operator.isub), ("mul_", operator.imul), ("div_", operator.itruediv)]
+)
+def test_a_method_does_what_its_operator_does_and_may_be_conditional(host_store, method, operation):
+    values, other = sample((3, 4)), sample((3, 4), seed=1)
+    tensor = host_store.put("t", values)
+    for x, array in [(3, 3), (other, other), (host_store.put("u", other), other)]:
+        before = tensor.version
+        assert getattr(tensor, method)(x, if_version=before) is tensor
+        with pytest.raises(th.VersionConflictError):
+            getattr(tensor, method)(x, if_version=before)
+        assert_same_bits(host_store.get("t"), operation(values, array))
+
+
+def test_exists_is_in_as_a_method(host_store):
+    host_store.put("a/b", 1)
+    assert [host_store.exists(name) for name in ("a/b", "a/", "b")] == [True, False, False]
+    host_store.delete("a/b")
+    assert not host_store.exists("a/b")
+
+
+def test_assigning_one_element_by_method_counts_in_nchw_order(host_store):
+    values = sample((2, 3, 4, 5))
+    tensor = host_store.put("t", values, layout="NHWC")
+    tensor.at.assign_((1, 4, 2, 3), 7)
+    tensor.at.assign_((4, 0, 1), 8)
+    with pytest.raises(th.OutOfRangeError):
+        tensor.at.assign_((0, 0, 3, 0), 9)
+    values[1, 2, 3, 4], values[0, 0, 1, 4] = 7, 8
+    assert_same_bits(host_store.get("t"), values)
+
+
 def test_the_other_operators_in_place_change_the_store_too(store):
     values = np.arange(1, 31).reshape(1, 5, 2, 3)
     per_channel = np.array([1, 2, 3, 2, 1])
