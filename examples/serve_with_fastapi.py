@@ -77,7 +77,7 @@ def private_bytes() -> int:
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     async with await th.aio.connect() as store, asyncio.TaskGroup() as background:
         worker = app.state.worker = Worker()
-        worker.weights = await store.view_many(PREFIX, "torch", newer_than=0)
+        worker.weights = await store.view_many(PREFIX, "torch", newer_than=0, timeout=60)
         await worker.predict([0])  # the first run imports more of torch
         gc.freeze()  # or a full collection would stall the loop, to walk all that was imported
         tasks = [background.create_task(each) for each in (worker.follow(store), worker.time_the_loop())]
@@ -126,8 +126,7 @@ def train(model: torch.nn.Module) -> list[list[Any]]:
     return likeliest(model(torch.tensor([PROMPT])).logits)
 
 
-async def demonstrate(store: th.aio.Store, url: str) -> None:
-    model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
+async def demonstrate(store: th.aio.Store, model: torch.nn.Module, url: str) -> None:
     weights = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
     expected, answers, latest = {}, [], {}  # by version; all; by worker
 
@@ -163,9 +162,10 @@ async def demonstrate(store: th.aio.Store, url: str) -> None:
 
 
 async def main() -> None:
+    model = AutoModelForCausalLM.from_pretrained(MODEL).eval()
     async with await th.aio.embedded(device="cpu") as store, asyncio.timeout(150):
         with serving(store.address) as url:
-            await demonstrate(store, url)
+            await demonstrate(store, model, url)
 
 
 if __name__ == "__main__":
