@@ -8,6 +8,7 @@ The server makes a checkpoint every 50 ms. `--miniature` shrinks the tensors, an
 
 import argparse
 import random
+import re
 import tempfile
 import threading
 import time
@@ -101,7 +102,8 @@ def run(folder: Path, kills: int, count: int, device: str, miniature: bool, seed
                 counts["more kills during a restart"] += 1
             with server.start().connect() as store:
                 counts["writes under way"] += sum(writer.check(store) for writer in writers)
-        if server.stop() or "Traceback" in server.log or "cannot" in server.log:
+        # The stop's signal makes PoCL delete its temporary files, which fails a compilation under way.
+        if server.stop() or re.search("Traceback|cannot (?!compile a kernel)", server.log):
             raise SystemExit(server.log)
     counts["writes returned"] = sum(writer.returned for writer in writers)
     return counts

@@ -46,11 +46,8 @@ def test_metrics_and_json_logs_tell_what_the_server_did(tmp_path):
         assert found["tensorhold_memory_limit_bytes", "cpu"] == 64 << 20
         assert found["tensorhold_memory_held_bytes", "cpu"] == 1 << 20
         assert found["tensorhold_memory_pinned_bytes", "cpu"] == view.nbytes
-        assert found["tensorhold_save_lag_seconds",] > 0
+        assert found["tensorhold_save_lag_seconds",] == 0  # every write that has returned is on disk
         assert "private" not in str(found)
-        local.flush()
-        assert scrape(port)["tensorhold_save_lag_seconds",] == 0
-
         assert server.stop() == 0
         events = {event["message"]: event for event in map(json.loads, server.log.splitlines())}
     assert events["serving"]["address"] == server.address
@@ -97,7 +94,7 @@ def test_a_stop_fails_health_at_once_finishes_open_calls_and_saves_whatever_sign
         assert server.start().connect().get("x").tolist() == [1, 2]
 
 
-def test_a_lost_device_fails_health_and_ends_the_server_without_a_save(tmp_path):
+def test_a_lost_device_fails_health_and_ends_the_server_without_a_checkpoint(tmp_path):
     patch = """
         from tensorhold_server.devices import base, cpu
 
@@ -108,13 +105,13 @@ def test_a_lost_device_fails_health_and_ends_the_server_without_a_save(tmp_path)
     """
     with peers.PatchedServer(patch, "--data-dir", tmp_path) as server, peers.channel(server) as channel:
         statuses, store = watch_health(channel), server.connect(timeout=0.5)
-        store.put("x", [1])
-        store.flush()
+        tensor = store.put("x", [1])
         with pytest.raises(th.UnavailableError):
-            store.put("x", np.ones(1 << 16)).sum()
+            tensor.sum()
         assert list(statuses) == [Status.NOT_SERVING]
         assert server.process.wait(60) == 1
         assert "stopped, since cpu failed: an illegal address" in server.log
+        assert not list(tmp_path.glob("*.safetensors"))  # so the restart has only the log
         assert server.start().connect().get("x").tolist() == [1]
 
 
