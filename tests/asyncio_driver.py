@@ -10,8 +10,10 @@ import functools
 import os
 import threading
 
-from tensorhold._drivers import aio
+from tensorhold._drivers import aio, blocking
 from tensorhold._drivers.methods import Blocking
+
+_THREAD = "event loop"
 
 
 def pytest_addoption(parser):
@@ -27,16 +29,14 @@ def pytest_configure(config):
 @functools.cache
 def _loop():
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
     return loop
 
 
 def _run(operation):
-    return _await(aio.run(operation))
-
-
-def _await(coroutine):
-    future = asyncio.run_coroutine_threadsafe(coroutine, _loop())
+    if threading.current_thread().name == _THREAD:  # NumPy is reading a Tensor, within an operation on another
+        return blocking.run(operation)
+    future = asyncio.run_coroutine_threadsafe(aio.run(operation), _loop())
     try:
         return future.result()
     finally:

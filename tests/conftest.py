@@ -53,7 +53,7 @@ def server_on(_private_environment):
         yield address
 
 
-@pytest.fixture(params=["local", "grpc"])
+@pytest.fixture(params=["local", "tcp", "grpc"])
 def door(request):
     return request.param
 

@@ -1,7 +1,7 @@
 """Prometheus metrics. Labels are methods, transports, status codes and devices, and never a client's text."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 
 import prometheus_client as prometheus
@@ -25,12 +25,12 @@ _MEMORY = {
 
 
 class _Counted(Call):
-    """Wraps a transport's call, to count the bytes of its requests."""
+    """Wraps a transport's call, to count the bytes that do not pass through `Metrics.serve`."""
 
-    def __init__(self, call: Call, received: prometheus.Counter) -> None:
+    def __init__(self, call: Call, received: prometheus.Counter, sent: prometheus.Counter) -> None:
         super().__init__()
-        self._call, self._received = call, received
-        self.lends, self.fds = call.lends, call.fds
+        self._call, self._received, self._sent, self.fds = call, received, sent, call.fds
+        self.lends, self.carries_raw, self.gives_tickets = call.lends, call.carries_raw, call.gives_tickets
 
     def receive(self) -> wire.Bytes | None:
         if request := self._call.receive():
@@ -55,8 +55,21 @@ class _Counted(Call):
     def reply_early(self, response: bytes, *, untimed: bool = False) -> None:
         self._call.reply_early(response, untimed=untimed)
 
+    def send_raw(self, head: bytes, batches: Iterable[Iterable[wire.Bytes]]) -> None:
+        self._sent.inc(len(head))
+        self._call.send_raw(head, (_counting(batch, self._sent) for batch in batches))
+
+    def receive_raw(self, targets: Iterable[memoryview]) -> None:
+        self._call.receive_raw(targets := list(targets))
+        self._received.inc(sum(map(len, targets)))
+
     def await_signal(self) -> None:
         self._call.await_signal()
+
+
+def _counting(pieces: Iterable[wire.Bytes], counter: prometheus.Counter) -> list[wire.Bytes]:
+    counter.inc(sum(map(len, listed := list(pieces))))
+    return listed
 
 
 class Metrics(Collector):
@@ -79,8 +92,9 @@ class Metrics(Collector):
 
     def serve(self, store: ServerState, method: wire.Method, call: Call) -> wire.Stream:
         """`service.serve` with measurements. A server without `--metrics` does not go through this."""
-        transport = "local" if call.lends else "grpc"
-        call, sent = _Counted(call, self._bytes.labels(transport, "in")), self._bytes.labels(transport, "out")
+        transport = call.transport
+        sent = self._bytes.labels(transport, "out")
+        call = _Counted(call, self._bytes.labels(transport, "in"), sent)
         code, start = "CANCELLED", time.perf_counter()
         try:
             with (

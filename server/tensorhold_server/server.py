@@ -25,6 +25,8 @@ from tensorhold_server.store.watches import Watches
 from tensorhold_server.transports.access import Port, permitted_port, tls_credentials
 from tensorhold_server.transports.discovery import kept_token, published
 from tensorhold_server.transports.grpc import GrpcListener
+from tensorhold_server.transports.shared_loop import SharedEventLoop
+from tensorhold_server.transports.tcp import TcpListener
 from tensorhold_server.transports.unix import LocalListener
 from tensorhold_server.user_kernels.workers import WorkerPool
 
@@ -82,8 +84,12 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     stem = discovery.stem(*own)
     socket = settings.socket or folder / f"{stem}.sock"
     store.socket = str(socket)
-    local = LocalListener(store, socket, settings.socket_mode)
+    local = LocalListener(socket, settings.socket_mode)
     stack.callback(local.stop, _GRACE_SECONDS)
+    tcp = None if settings.no_data_port else TcpListener(asked._replace(number=settings.data_port), settings)
+    if tcp:
+        store.data_port = tcp.describe
+        stack.callback(tcp.stop, _GRACE_SECONDS)
     stack.callback(store.watches.close)
 
     token_file = settings.data_dir / "token" if settings.data_dir else folder / f"{stem}.token"
@@ -96,7 +102,10 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     stack.enter_context(published(discovery_file, discovery.DiscoveryFile(str(own), store.socket, made_token)))
 
     gc.freeze()  # A full garbage collection would otherwise walk every module, and stall every call meanwhile
-    local.start(serve_call)
+    local.start(store, serve_call, shared_loop := SharedEventLoop())
+    if tcp:
+        tcp.start(store, serve_call, shared_loop)
+        stack.callback(tcp.refuse_new_calls)
     remote.start(serve_call, settings.token or made_token)
     stack.callback(remote.refuse_new_calls)
     _announce(store, remote.port, str(token_file if lasting else discovery_file))
@@ -125,6 +134,7 @@ def _announce(store: ServerState, port: Port, made_token_file: str) -> None:
         "serving",
         extra={
             "address": str(port),
+            "data_port": store.data_port(False).port if store.data_port else "none",
             "tls": "mutual" if settings.tls_client_ca else "on" if settings.tls_cert else "off",
             "socket": store.socket,
             "data_dir": settings.data_dir or "none",

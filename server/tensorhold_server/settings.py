@@ -27,6 +27,7 @@ CONTRADICTIONS = (
     ("tls_key", "plaintext"),
     ("tls_client_ca", "plaintext"),
     ("token", "no_auth"),
+    ("data_port", "no_data_port"),
 )
 _NEEDS = (("tls_cert", "tls_key"), ("tls_key", "tls_cert"), ("tls_client_ca", "tls_cert"))
 
@@ -34,6 +35,12 @@ _NEEDS = (("tls_cert", "tls_key"), ("tls_key", "tls_cert"), ("tls_client_ca", "t
 def _address(value: Any) -> str:
     text = str(value).strip()
     return addresses.join_address(*addresses.split_address(f":{text}" if text.isdecimal() else text))
+
+
+def _port(value: Any) -> int:
+    if not re.fullmatch(r"[0-9]{1,5}", text := str(value).strip().removeprefix(":")) or int(text) > 65535:
+        raise InvalidArgumentError(f"{quote(str(value))} is not a port: write a number. Its interface is gRPC's")
+    return int(text)
 
 
 def _path(value: Any) -> Path:
@@ -124,6 +131,8 @@ def _option(
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     listen: str = _option(f"127.0.0.1:{addresses.DEFAULT_PORT}", _address, "HOST:PORT", "Where gRPC listens.")
+    data_port: int = _option(0, _port, "PORT", "A second port, for faster transfers.", "a free one")
+    no_data_port: bool = _option(False, _flag, "", "Serve the network over gRPC alone.")
     socket: Path | None = _option(None, _path, "PATH", "The local socket.", "in the runtime folder")
     socket_mode: int = _option(0o600, _mode, "MODE", "Whoever can open the socket is trusted with every tensor.", "600")
     devices: Sequence[str] = _option(

@@ -16,7 +16,7 @@ class Desk:
     """Answers each request with the thread that served it. The request "wait" blocks until `proceed` is set."""
 
     def __init__(self):
-        self.loop, self.proceed, self.waiting = SharedEventLoop(self._answer), threading.Event(), threading.Event()
+        self.loop, self.proceed, self.waiting = SharedEventLoop(), threading.Event(), threading.Event()
 
     def _answer(self, connection):
         request = connection.receive()[2]
@@ -28,7 +28,7 @@ class Desk:
 
     def connect(self):
         near, far = (FramedConnection(end, max_descriptors=0) for end in socket.socketpair())
-        near.thread = threading.Thread(target=self.loop.serve, args=(far,), name="own", daemon=True)
+        near.thread = threading.Thread(target=self.loop.serve, args=(far, self._answer), name="own", daemon=True)
         near.thread.start()
         return near
 

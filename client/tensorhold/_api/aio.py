@@ -18,6 +18,7 @@ from tensorhold._calls.handle import Handle
 from tensorhold._calls.results import Commit
 from tensorhold._drivers.aio import entered, run
 from tensorhold._drivers.methods import Asynchronous
+from tensorhold._transport import TransportInUse
 from tensorhold._transport.connection import Connection
 from tensorhold._user_kernels.events import EventOperations
 from tensorhold._user_kernels.kernel import KernelOperations
@@ -155,8 +156,8 @@ class AsyncStore(StoreOperations[AsyncTensor, AsyncKernel], Asynchronous):
     _tensor_type, _kernel_type = AsyncTensor, AsyncKernel
 
     @property
-    def transport(self) -> str:
-        """Which was last in use: "local" or "grpc"."""
+    def transport(self) -> TransportInUse:
+        """Which was last in use: "local", "tcp" or "grpc". The string's `reason` says why."""
         return self._connection.transport_name
 
     def watch(self, prefix: str = "", *, since: int | None = None) -> AsyncWatch:

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from tensorhold._arrays.sources import as_literal
-from tensorhold._calls import downloads, ownership, requests, uploads
+from tensorhold._calls import downloads, operands, ownership, requests, uploads
 from tensorhold._calls.handle import CachedInfo, Handle
 from tensorhold._calls.requests import ValueOptions
 from tensorhold._common.errors import OutOfRangeError, attempt
@@ -78,6 +78,9 @@ class Elements(Handle, Generic[TensorType]):
         return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
     async def _index(self, action: str, key: Any) -> Index:
+        terms = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(term, Handle) for term in terms):
+            key = tuple([await operands.as_array(term) for term in terms])
         index, mask_lengths = requests.index(key)
         for count in mask_lengths:  # the server never sees a mask, so only the client can tell that one is too short
             await self._look_up()

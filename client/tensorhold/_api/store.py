@@ -28,7 +28,7 @@ from tensorhold.v1 import tensor_pb2
 
 KernelType = TypeVar("KernelType", bound=KernelOperations[Any])
 Address: TypeAlias = str | os.PathLike[str] | None
-TransportName: TypeAlias = Literal["auto", "grpc", "local"]
+TransportName: TypeAlias = Literal["auto", "local", "tcp", "grpc"]
 
 _LIST = wire.METHODS["List"]
 

@@ -7,7 +7,7 @@ from tensorhold._api.elements import TensorType
 from tensorhold._api.statistics import Statistics
 from tensorhold._api.updates import Updates
 from tensorhold._arrays.kinds import Kind, check_kind
-from tensorhold._calls import edits, requests, views
+from tensorhold._calls import edits, operands, requests, views
 from tensorhold._calls.requests import AxisLike, ShapeLike, ValueOptions
 from tensorhold._common.errors import InvalidArgumentError, attempt
 from tensorhold._common.tensor.channels import channel_axis
@@ -130,6 +130,7 @@ class TensorOperations(Updates[TensorType], Statistics[TensorType]):
     async def _channel_tables(self, scale: Any, bias: Any) -> tuple[Array, Array]:
         """A long list is slow to send, so one of the wrong length is refused here."""
         with attempt("reorder", self._cached.info.name):
+            scale, bias = await operands.as_array(scale), await operands.as_array(bias)
             tables = requests.per_channel(scale), requests.per_channel(bias)
             if max(map(len, tables)) > _LONG_TABLE:
                 await self._look_up()

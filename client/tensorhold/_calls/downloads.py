@@ -18,7 +18,7 @@ from tensorhold._common.protocol.messages import parse_spec
 from tensorhold._common.system import parallel
 from tensorhold._common.tensor.dtypes import Array, raw_bytes
 from tensorhold._common.tensor.spec import Spec
-from tensorhold._drivers.blocking import run
+from tensorhold._drivers.blocking import offload_operation, run
 from tensorhold._drivers.effects import TENSOR_COST, Offload, Operation, Result, offload
 from tensorhold._transport import Exchange, Transport
 from tensorhold._transport.connection import Action, Connection
@@ -37,7 +37,7 @@ class Download(NamedTuple):
 class Head:
     """The responses up to the first data or the loan."""
 
-    __slots__ = ("data", "loan", "ring", "specs", "tensors", "version")
+    __slots__ = ("data", "loan", "raw", "ring", "specs", "tensors", "version")
 
     def __init__(self) -> None:
         self.tensors: list[TensorInfo] = []
@@ -46,11 +46,13 @@ class Head:
         self.loan: Loan | None = None  # of the arrays themselves
         self.ring: Loan | None = None  # of a staging ring, through which they come
         self.data: wire.Bytes = b""
+        self.raw = False  # the bytes follow, in no message
 
     def add(self, response: Any) -> None:
         self.tensors += response.tensors
         self.specs += map(parse_spec, response.arrays)
         self.version = self.version or getattr(response, "version", 0)
+        self.raw = response.raw
         if response.HasField("loan"):
             self.loan, self.ring = (None, response.loan) if response.loan.HasField("window") else (response.loan, None)
 
@@ -106,7 +108,7 @@ def reduced(connection: Connection, request: pb.ReduceRequest) -> Operation[Down
 
 async def read_head(exchange: Exchange, method: wire.Method) -> Head:
     head = Head()
-    while not (head.data or head.loan or head.ring) and (raw := await exchange.receive()) is not None:
+    while not (head.data or head.loan or head.ring or head.raw) and (raw := await exchange.receive()) is not None:
         response, head.data = wire.decode_with_data(method.response, raw)
         await offload(len(response.arrays) * TENSOR_COST, head.add, response)
     head.version = head.version or max([tensor.version for tensor in head.tensors], default=0)  # sent for a prefix
@@ -125,6 +127,11 @@ def chunks(exchange: Exchange, method: wire.Method, head: Head) -> Generator[wir
                 yield slot.data
             run(exchange.receive())  # within the loan, so that no traceback holds a slot that has been unmapped
         return
+    if head.raw:
+        nbytes, chunk = wire.total_bytes(head.specs), np.empty(wire.CHUNK_BYTES, np.uint8).data
+        for left in range(nbytes, 0, -len(chunk)):
+            run(exchange.receive_raw([chunk[:left]]))
+            yield chunk[:left]
     while (raw := run(exchange.receive())) is not None:
         yield wire.decode_with_data(method.response, raw)[1]
 
@@ -135,6 +142,8 @@ async def copied(exchange: Exchange, method: wire.Method, head: Head, out: Any =
     cost = nbytes + len(head.specs) * TENSOR_COST
     if head.loan is not None:
         arrays = await offload(cost, _from_loan, head, exchange.fds, target)
+    elif head.raw:
+        arrays = await offload_operation(cost, _from_socket(head, exchange, target), exchange.interrupt)
     elif len(head.data) == nbytes:
         arrays = await offload(cost, _from_chunks, head, (head.data,), target)
         await exchange.receive()  # the end of the call
@@ -171,14 +180,28 @@ def _from_stream(head: Head, arriving: Generator[wire.Bytes, None, None], target
 
 
 def _from_chunks(head: Head, arriving: Iterable[wire.Bytes], target: Array | None) -> list[Array]:
-    if target is not None and target.flags.c_contiguous:
-        arrays = [target]
-    else:
-        arrays = [np.empty(spec.shape, spec.dtype) for spec in head.specs]
-    writer = wire.ScatterWriter(arrays, _write)
+    writer = wire.ScatterWriter(arrays := _dense_arrays(head, target), _write)
     for chunk in arriving:
         writer.feed(chunk)
     writer.finish()
+    return _settled(arrays, target)
+
+
+async def _from_socket(head: Head, exchange: Exchange, target: Array | None) -> list[Array]:
+    arrays = _dense_arrays(head, target)
+    await exchange.receive_raw([raw_bytes(array).data for array in arrays])
+    await exchange.receive()  # the end of the call
+    return _settled(arrays, target)
+
+
+def _dense_arrays(head: Head, target: Array | None) -> list[Array]:
+    if target is not None and target.flags.c_contiguous:
+        return [target]
+    return [np.empty(spec.shape, spec.dtype) for spec in head.specs]
+
+
+def _settled(arrays: list[Array], target: Array | None) -> list[Array]:
+    """Copies to a target that was not dense enough to be filled directly."""
     if target is not None and arrays[0] is not target:
         parallel.copy(target, arrays[0])
     return arrays

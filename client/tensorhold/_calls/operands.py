@@ -36,6 +36,13 @@ async def _same_server(one: Connection, other: Connection) -> bool:
     return bool(ours.instance == theirs.instance)
 
 
+async def as_array(x: Any) -> Any:
+    """A Tensor's elements, where only an array will do. Anything else stays as it is."""
+    if isinstance(x, Handle):
+        return (await downloads.copies(x._connection, requests.download(x._ref()))).arrays[0]
+    return x
+
+
 async def fetch(tensor: Handle, layout: str | None) -> Fetched:
     """In its own layout, or in `layout` if that has its letters. Any other `layout` describes its logical elements."""
     info = (await tensor._connection.call("List", pb.ListRequest(tensor=tensor._ref()))).tensors[0]

@@ -125,6 +125,7 @@ class ServerInfo:
     socket: str
     data_dir: str | None
     allow_kernels: bool
+    data_port: int | None
 
 
 def parse_server_info(message: store_pb2.InfoResponse) -> ServerInfo:
@@ -141,4 +142,5 @@ def parse_server_info(message: store_pb2.InfoResponse) -> ServerInfo:
         message.socket,
         message.data_dir or None,
         message.allow_kernels,
+        message.data_port.port or None,
     )

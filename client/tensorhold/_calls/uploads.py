@@ -81,12 +81,12 @@ class Upload:
 
         async def transfer(transport: Transport, deadline: float) -> wire.Bytes | None:
             pieces = (piece for source in sources for piece in source.pieces())
-            if nbytes <= wire.LEND_ABOVE and len(heads) == 1:
+            if nbytes <= transport.inline_bytes and len(heads) == 1:
                 request = await offload(self._cost, wire.with_data, pieces, nbytes, heads[0] + COMMIT)
                 with await transport.open(UPLOAD, request, deadline, owned=owned) as exchange:
                     return await exchange.receive()
             if nbytes <= wire.LEND_ABOVE or not transport.lends:
-                return await transport.upload(Payload(heads, pieces, nbytes), deadline, owned=owned)
+                return await transport.upload(Payload(heads, pieces, nbytes, self._cost), deadline, owned=owned)
             asking = pb.CopyFromHostRequest(lend_on=self._lender(connection.server)).SerializeToString()
             with await transport.ask_for_loan([*heads[:-1], heads[-1] + asking], deadline, owned=owned) as exchange:
                 loan = wire.decode(pb.CopyFromHostResponse, await exchange.receive() or b"").loan

@@ -41,7 +41,7 @@ class Server:
     timeout: Annotated[float | None, _option("--timeout", "SECONDS", "For each call, and for a server to come up.")] = (
         None
     )
-    transport: Annotated[str, _option("--transport", "KIND", "auto, grpc or local.")] = "auto"
+    transport: Annotated[str, _option("--transport", "KIND", "auto, local, tcp or grpc.")] = "auto"
 
     def connect(self) -> Store:
         transport: Any = self.transport

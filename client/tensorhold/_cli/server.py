@@ -1,5 +1,6 @@
 """`info`, `flush`, `health` and `token`."""
 
+from dataclasses import asdict
 from typing import Any
 
 from tensorhold._cli import output
@@ -10,6 +11,7 @@ from tensorhold._common.sizes import format_size
 from tensorhold._transport.dial import Endpoint, make_endpoint
 
 _HEALTH_SECONDS = 5.0
+_TRANSPORTS = {"local": "the local socket", "tcp": "the data port", "grpc": "gRPC"}
 _AMOUNTS = ("used", "limit", "held", "mirrored", "pinned")
 
 
@@ -18,11 +20,13 @@ def info(server: Server, as_json: Json = False) -> None:
     with server.connect() as store:
         state, address, transport = store.info(), store.address, store.transport
     if as_json:
-        output.print_json(state)
+        output.print_json({**asdict(state), "transport": transport, "transport_reason": transport.reason})
         return
     output.facts(
         [
-            ("server", f"{address}, through {'gRPC' if transport == 'grpc' else 'the local socket'}"),
+            ("server", f"{address}, through {_TRANSPORTS[transport]}"),
+            ("why", transport.reason),
+            ("data port", str(state.data_port or "none")),
             ("socket", state.socket),
             ("tensors", f"{state.tensors:,}"),
             ("version", str(state.version)),

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -32,6 +32,14 @@ def run(operation: Operation[Result]) -> Result:
         effect = outcome = None
         operation.close()
         raise
+
+
+async def offload_operation(nbytes: float, operation: Operation[Result], stop: Callable[[], None]) -> Result:
+    """As `effects.offload`, for an operation that moves that many bytes. On another thread, this driver runs it."""
+    if nbytes <= effects.INLINE_BYTES:
+        return await operation
+    with closing(operation):  # in case it is cancelled before it begins
+        return await effects.Offload(partial(run, operation), stop)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 Operation: TypeAlias = Coroutine[Any, Any, Result]
 
 TENSOR_COST = 4 << 10  # bytes that could be copied in the time that Python spends on each tensor of a batch
-_INLINE_BYTES = 1 << 20  # copying this much takes less time than a hand-over to another thread and back
+INLINE_BYTES = 1 << 20  # copying this much takes less time than a hand-over to another thread and back
 _SLICE_SECONDS = 0.001
 
 
@@ -107,7 +107,7 @@ class Suspend(Effect[None]):
 
 async def offload(nbytes: float, work: Callable[..., Result], *arguments: Any) -> Result:
     """Do work whose cost is like that of copying `nbytes`: at once if that is little, and else as an `Offload`."""
-    return work(*arguments) if nbytes <= _INLINE_BYTES else await Offload(partial(work, *arguments))
+    return work(*arguments) if nbytes <= INLINE_BYTES else await Offload(partial(work, *arguments))
 
 
 async def in_slices(items: Iterable[Result]) -> list[Result]:

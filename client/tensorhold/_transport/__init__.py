@@ -20,12 +20,19 @@ class NotSentError(UnavailableError):
     """The server did not act on the request, so even a write may be sent again."""
 
 
+class TransportInUse(str):
+    """A transport's name, with the `reason` why it is the one in use."""
+
+    reason = "the Store has not connected yet"
+
+
 class Payload(NamedTuple):
-    """An upload that takes several messages. Getting a piece may be slow, as when it is read from a file."""
+    """An upload that is too large for one request. Getting a piece may be slow, as when it is read from a file."""
 
     heads: Sequence[bytes]
     pieces: Iterable[Bytes]
     nbytes: int
+    cost: float  # of getting all of the pieces, in bytes of a copy
 
     def messages(self) -> wire.Stream:
         return wire.stream(self.heads, self.pieces, self.nbytes, COMMIT)
@@ -52,6 +59,10 @@ class Exchange(ABC):
     def interrupt(self) -> None:
         """Make the call fail, from any thread."""
 
+    async def receive_raw(self, targets: Iterable[memoryview]) -> None:
+        """After a response that says `raw`: fill these with the bytes that follow it."""
+        raise NotImplementedError
+
     async def send(self, request: bytes, *, last: bool = False) -> None:
         """Where memory is lent: a further request, in answer to a loan."""
         raise NotImplementedError
@@ -63,11 +74,19 @@ class Exchange(ABC):
 
 class Transport(ABC):
     name: str
+    reason = "it was asked for"
+    inline_bytes = wire.LEND_ABOVE  # the most that an upload should carry in its one request
     lends = False  # whether the server can lend memory through it
     binds_owner = False  # whether the server can watch this process through it, and so needs no renewals
 
     def __init__(self, address: str, timeout: float | None) -> None:
         self.address, self.timeout = address, timeout
+
+    @property
+    def in_use(self) -> TransportInUse:
+        name = TransportInUse(self.name)
+        name.reason = self.reason
+        return name
 
     @abstractmethod
     async def open(

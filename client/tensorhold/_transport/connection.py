@@ -15,8 +15,9 @@ from google.protobuf.message import Message
 
 from tensorhold._common.errors import DeadlineError, FailedPreconditionError, TensorholdError, UnavailableError
 from tensorhold._common.protocol import wire
+from tensorhold._common.system.finalizers import WeakSet
 from tensorhold._drivers.effects import Detached, Operation, Result, Sleep
-from tensorhold._transport import NotSentError, Transport
+from tensorhold._transport import NotSentError, Transport, TransportInUse
 from tensorhold._transport.dial import Endpoint, dial
 from tensorhold.v1.store_pb2 import InfoResponse
 
@@ -35,7 +36,7 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.server, self.transport_name = InfoResponse(), endpoint.transport  # as of the latest dial
+        self.server, self.transport_name = InfoResponse(), TransportInUse(endpoint.transport)  # as of the latest dial
         self.closed = False
         # Unfinished business that the next call must see the effect of. Each takes itself off when done, and
         # may return the seconds that it took, if those count towards that call's timeout.
@@ -45,6 +46,7 @@ class Connection:
         self.on_close: list[Callable[[], Operation[None]]] = []
         self.after_close: Callable[[], Operation[None]] | None = None
         self._transport: Transport | None = None
+        self._transports: WeakSet[Transport] = WeakSet()  # earlier ones too, while calls are under way on them
         self._dialing_until = 0.0
         _connections.add(self)
 
@@ -132,8 +134,8 @@ class Connection:
                 self.on_close.append(finish)
                 raise
         self.closed = True
-        transport, self._transport = self._transport, None
-        if transport:
+        transports, self._transport = list(self._transports), None
+        for transport in transports:
             await transport.close()
         if self.after_close:
             await self.after_close()
@@ -162,7 +164,8 @@ class Connection:
             if self._transport or self.closed:
                 await transport.close()
             else:
-                self.server, self.transport_name, self._transport = server, transport.name, transport
+                self.server, self.transport_name, self._transport = server, transport.in_use, transport
+                self._transports.add(transport)
         if self.closed:
             raise FailedPreconditionError("the store is closed")
         return self._transport or await self._dial(deadline)
@@ -173,9 +176,9 @@ class Connection:
         return self.endpoint
 
     def _forget_parent(self) -> None:
-        if self._transport:
-            self._transport.abandon()
-        self._transport, self._dialing_until = None, 0.0
+        for transport in self._transports:
+            transport.abandon()
+        self._transport, self._transports, self._dialing_until = None, WeakSet(), 0.0
         self.backlog, self.on_close = {}, []
 
 

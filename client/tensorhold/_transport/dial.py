@@ -1,18 +1,32 @@
-"""From an address to a transport, by the local socket where that leads to the very same server."""
+"""From an address to the fastest transport that leads to the very server at that address."""
 
 import math
 import os
+import socket
 import sys
 import warnings
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
-from tensorhold._common.errors import AuthError, FailedPreconditionError, InvalidArgumentError, UnavailableError
+from tensorhold._common.errors import (
+    AuthError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    UnavailableError,
+)
 from tensorhold._common.protocol import addresses, discovery, wire
 from tensorhold._drivers.blocking import run
 from tensorhold._transport import Transport
 from tensorhold._transport.unix import UnixTransport
-from tensorhold.v1.store_pb2 import InfoResponse
+from tensorhold.v1.store_pb2 import DataPort, InfoRequest, InfoResponse
+
+# How long "auto" gives the data port to be reached and then to prove itself: a multiple of the time that gRPC took to
+# connect and answer, which is several round trips, and at least so many seconds.
+_CONNECT_LIMIT, _HANDSHAKE_LIMIT = (2, 0.02), (5, 0.25)
+_MOST_ADDRESSES = 4
+_SAME_HOST = "the server is on this host"
 
 _forbidden_sockets: set[str] = set()
 
@@ -45,20 +59,21 @@ def make_endpoint(address: Any, token: str | None, tls: Any, timeout: float | No
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise InvalidArgumentError(f"timeout is a positive number of seconds or None, not {timeout}")
     endpoint = Endpoint(text, token, tls, None if timeout == math.inf else timeout, str(transport).lower())
-    if endpoint.transport not in ("auto", "grpc", "local"):
-        raise InvalidArgumentError(f"transport is 'auto', 'grpc' or 'local', not {transport!r}")
-    if endpoint.is_path and endpoint.transport == "grpc":
-        raise InvalidArgumentError(f"{text} is a local socket, and gRPC needs a host:port")
+    if endpoint.transport not in ("auto", "grpc", "local", "tcp"):
+        raise InvalidArgumentError(f"transport is 'auto', 'local', 'tcp' or 'grpc', not {transport!r}")
+    if endpoint.is_path and endpoint.transport in ("grpc", "tcp"):
+        raise InvalidArgumentError(f"{text} is a local socket, and {endpoint.transport} needs a host:port")
     return endpoint
 
 
 def dial(endpoint: Endpoint, deadline: float) -> tuple[Transport, InfoResponse]:
     """It blocks, as looking up a name and importing gRPC do."""
+    wanted = endpoint.transport
     if endpoint.is_path:
-        return _greeted(UnixTransport(endpoint.address, endpoint.timeout), deadline)
+        return _greeted(UnixTransport(endpoint.address, endpoint.timeout), deadline, "the address is its socket")
     found = discovery.find_server(endpoint.address)
-    if found and endpoint.transport != "grpc" and os.path.exists(found.socket):
-        return _greeted(UnixTransport(found.socket, endpoint.timeout), deadline)
+    if found and wanted in ("auto", "local") and os.path.exists(found.socket):
+        return _greeted(UnixTransport(found.socket, endpoint.timeout), deadline, _SAME_HOST)
 
     from tensorhold._transport.grpc import GrpcTransport  # a client on the same host never loads gRPC
 
@@ -66,25 +81,99 @@ def dial(endpoint: Endpoint, deadline: float) -> tuple[Transport, InfoResponse]:
     if not (token.isascii() and token.isprintable()):
         raise AuthError("the token has characters other than printable ASCII")
     address = found.address if found and not endpoint.tls else endpoint.address
+    started, request = monotonic(), InfoRequest(ticket=wanted in ("auto", "tcp"))
     try:
-        remote, info = _greeted(GrpcTransport(address, token, endpoint.tls, endpoint.timeout), deadline)
+        remote, info = _greeted(
+            GrpcTransport(address, token, endpoint.tls, endpoint.timeout), deadline, request=request
+        )
     except AuthError:
         if found is None and discovery.find_server(endpoint.address):  # the server started just now
             return dial(endpoint, deadline)
         raise
-    if endpoint.transport == "grpc":
-        return remote, info
-    local = _same_server(info, endpoint, deadline)
-    if local or endpoint.transport == "local":
-        run(remote.close())
-    if not local and endpoint.transport == "local":
-        raise FailedPreconditionError(f"the socket of the server at {address}, {info.socket!r}, is not within reach")
-    return local or remote, info
-
-
-def _greeted(transport: Transport, deadline: float) -> tuple[Transport, InfoResponse]:
     try:
-        return transport, run(transport.call(wire.METHODS["Info"], b"", deadline))
+        chosen = remote if wanted == "grpc" else _faster(remote, info, endpoint, deadline, monotonic() - started)
+    except BaseException:
+        run(remote.close())
+        raise
+    if chosen is not remote:
+        run(remote.close())
+    return chosen, info
+
+
+def _faster(
+    remote: Transport, info: InfoResponse, endpoint: Endpoint, deadline: float, grpc_seconds: float
+) -> Transport:
+    """The local socket, else the data port, else `remote` with the reason why."""
+    wanted = endpoint.transport
+    if wanted != "tcp" and (local := _same_server(info, endpoint, deadline)):
+        return local
+    if wanted == "local":
+        raise FailedPreconditionError(
+            f"the socket of the server at {remote.address}, {info.socket!r}, is not within reach"
+        )
+    if obstacle := _obstacle_to_tcp(info.data_port, endpoint):
+        if wanted == "tcp":
+            raise FailedPreconditionError(f"cannot use tcp with the server at {remote.address}: {obstacle}")
+        remote.reason = obstacle
+        return remote
+    try:
+        return _tcp(remote.address, info.data_port, endpoint, deadline, grpc_seconds)
+    except UnavailableError as error:
+        if wanted == "tcp":
+            raise
+        remote.reason = str(error)
+        return remote
+
+
+def _obstacle_to_tcp(port: DataPort, endpoint: Endpoint) -> str | None:
+    if sys.platform != "linux":
+        return "the client's tcp transport needs Linux"
+    if not port.ticket:
+        return "the server has no data port"
+    if endpoint.tls and not port.certificate_sha256:
+        return "a proxy in front of the server speaks TLS, and the data port does not"
+    if endpoint.transport == "tcp":
+        return None
+    if port.loopback and port.loopback != discovery.loopback_id():
+        return "the data port listens only on the loopback of the server's own host"
+    return None
+
+
+def _tcp(address: str, port: DataPort, endpoint: Endpoint, deadline: float, grpc_seconds: float) -> Transport:
+    from tensorhold._transport.grpc.channel import is_proxied
+    from tensorhold._transport.tcp import CONNECT_SECONDS, TcpTransport
+
+    host = addresses.split_address(address)[0]
+    limits = [CONNECT_SECONDS] * 2
+    if endpoint.transport == "auto":
+        if is_proxied(host):
+            raise UnavailableError("the environment names a proxy for the server's host")
+        limits = [max(times * grpc_seconds, least) for times, least in (_CONNECT_LIMIT, _HANDSHAKE_LIMIT)]
+    try:
+        places = socket.getaddrinfo(host, port.port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        raise UnavailableError(f"cannot look up {host}: {error.strerror}") from None
+    causes = []
+    for family, *_, ip in places[:_MOST_ADDRESSES]:
+        transport = TcpTransport(address, endpoint.timeout, family, ip, port)
+        try:
+            run(transport.connect_within(*(min(limit, (deadline - monotonic()) / 2) for limit in limits)))
+        except (UnavailableError, OutOfMemoryError) as error:
+            causes.append(str(error))
+            continue
+        if endpoint.transport == "auto":
+            transport.reason = "the server's local socket is not within reach, and its data port is"
+        return transport
+    raise UnavailableError(causes[-1])
+
+
+def _greeted(
+    transport: Transport, deadline: float, reason: str = Transport.reason, request: InfoRequest | None = None
+) -> tuple[Transport, InfoResponse]:
+    transport.reason = reason
+    try:
+        serialized = request.SerializeToString() if request else b""
+        return transport, run(transport.call(wire.METHODS["Info"], serialized, deadline))
     except BaseException:
         run(transport.close())
         raise
@@ -95,7 +184,7 @@ def _same_server(info: InfoResponse, endpoint: Endpoint, deadline: float) -> Tra
     if sys.platform != "linux" or not os.path.exists(info.socket):
         return None
     try:
-        local, found = _greeted(UnixTransport(info.socket, endpoint.timeout), deadline)
+        local, found = _greeted(UnixTransport(info.socket, endpoint.timeout), deadline, _SAME_HOST)
     except UnavailableError:
         return None
     except AuthError as error:
@@ -103,7 +192,7 @@ def _same_server(info: InfoResponse, endpoint: Endpoint, deadline: float) -> Tra
             raise
         if info.socket not in _forbidden_sockets:
             _forbidden_sockets.add(info.socket)
-            warnings.warn(f"tensorhold will copy over gRPC, since {error}", stacklevel=2)
+            warnings.warn(f"tensorhold will copy over the network, since {error}", stacklevel=2)
         return None
     if found.instance == info.instance:
         return local

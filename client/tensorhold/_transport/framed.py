@@ -4,9 +4,9 @@ import math
 import socket
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from typing import TypeVar
 
 from tensorhold._common.errors import (
     ERROR_OF,
@@ -19,13 +19,15 @@ from tensorhold._common.protocol import framing, limits
 from tensorhold._common.protocol.framing import ERROR, LAST, MORE, FramedConnection
 from tensorhold._common.protocol.wire import Bytes, Method
 from tensorhold._common.system.finalizers import WeakSet
-from tensorhold._drivers.blocking import run
-from tensorhold._drivers.effects import Offload, Readable, Writable
+from tensorhold._drivers import sockets
+from tensorhold._drivers.blocking import offload_operation
+from tensorhold._drivers.effects import Operation, Readable, Writable
 from tensorhold._transport import UPLOAD, Exchange, NotSentError, Payload, Transport, timed_out
 
+ConnectionType = TypeVar("ConnectionType", bound=FramedConnection)
+
 SPIN_SECONDS = 400e-6  # long enough for a small write to be synced to a fast disk
-_IDLE_CONNECTIONS = 64
-_MOST_DESCRIPTORS = 1 << 16
+_IDLE_CONNECTIONS = 32
 
 
 class _Socket(socket.socket):
@@ -59,14 +61,13 @@ class FramedTransport(Transport):
     async def upload(self, payload: Payload, deadline: float, *, owned: bool = False) -> Bytes | None:
         connection = self._take_idle() or await self._connect(deadline)
         with FramedExchange(self, connection, UPLOAD, deadline, owned) as exchange:
-            await Offload(partial(_send_all, exchange, payload), exchange.interrupt)
+            await offload_operation(payload.cost, self._send_payload(exchange, payload), exchange.interrupt)
             return await exchange.receive()
 
     async def close(self) -> None:
         self._closed = True
         for connection in self._connections:
-            with suppress(OSError):
-                connection.socket.shutdown(socket.SHUT_RDWR)  # a call on it fails, and closes it
+            connection.shut_down()  # a call on it fails, and closes it
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
@@ -96,23 +97,24 @@ class FramedTransport(Transport):
         except IndexError:
             return None
 
-    def _new_connection(self, family: socket.AddressFamily) -> FramedConnection:
+    async def _send_payload(self, exchange: "FramedExchange", payload: Payload) -> None:
+        messages = payload.messages()
         try:
-            connection = FramedConnection(_Socket(family), max_descriptors=_MOST_DESCRIPTORS, spin_seconds=SPIN_SECONDS)
+            while True:
+                await exchange.send(next(messages))
+        except StopIteration as end:
+            last = end.value
+        await exchange.send(last, last=True)
+
+    def _new_connection(
+        self, family: socket.AddressFamily, kind: Callable[..., ConnectionType], max_descriptors: int
+    ) -> ConnectionType:
+        try:
+            connection = kind(_Socket(family), max_descriptors=max_descriptors, spin_seconds=SPIN_SECONDS)
         except OSError as error:
             raise OutOfMemoryError(f"cannot open a socket: {error.strerror}") from None
         self._connections.add(connection)
         return connection
-
-
-def _send_all(exchange: Exchange, payload: Payload) -> None:
-    messages = payload.messages()
-    try:
-        while True:
-            run(exchange.send(next(messages)))
-    except StopIteration as end:
-        last = end.value
-    run(exchange.send(last, last=True))
 
 
 class FramedExchange(Exchange):
@@ -137,24 +139,33 @@ class FramedExchange(Exchange):
     def restart_timeout(self) -> None:
         self._connection.deadline = time.monotonic() + (self._transport.timeout or math.inf)
 
-    async def send(self, request: bytes, *, last: bool = False) -> None:
+    def send(self, request: bytes, *, last: bool = False) -> Operation[None]:
+        self.queue(request, last=last)
+        return self.flush()
+
+    def queue(self, request: bytes, *, last: bool = False) -> None:
+        """To go with whatever is sent next."""
         if len(request) > limits.MESSAGE_BYTES:
             raise InvalidArgumentError(f"a request of {len(request)} bytes is over {limits.MESSAGE_BYTES}")
-        connection = self._connection
         fds = self._transport.owner_descriptors() if self._owned and not self._sent else ()
         self._whole = last and not self._sent  # the request is this one frame
         self._sent = True
+        self._connection.queue(LAST if last else MORE, self._method.number, request, fds)
+
+    def queue_raw(self, pieces: Iterable[Bytes]) -> None:
+        self._connection.queue_raw(pieces)
+
+    async def flush(self) -> None:
+        connection = self._connection
         try:
-            sent = connection.start_sending(LAST if last else MORE, self._method.number, request, fds)
-            while not sent:
+            while not connection.write():
+                if connection.has_data():  # the server speaks during a request only to refuse it
+                    raise ConnectionAbortedError
                 await Writable(connection)
-                sent = connection.write()
-        except BlockingIOError:
-            raise timed_out(self._method, self._transport.timeout) from None
-        except TimeoutError:  # from the user's own alarm
-            raise
-        except OSError:
-            raise await self._why_closed() from None
+        except OSError as error:
+            if type(failure := self._translate(error)) is UnavailableError:
+                failure = await self._why_closed()
+            raise failure from None
 
     async def receive(self) -> Bytes | None:
         if self._done:
@@ -164,26 +175,35 @@ class FramedExchange(Exchange):
             while not (frame := connection.next_frame(keep=True)):
                 await Readable(connection)
                 connection.read()
-        except BlockingIOError:
-            raise timed_out(self._method, self._transport.timeout) from None
-        except TimeoutError:  # from the user's own alarm
-            raise
-        except OSError:
-            raise UnavailableError(f"the server at {self._transport.address} went away") from None
-        kind, _, response, fds = frame
+        except OSError as error:
+            raise self._translate(error) from None
+        kind, flag, response, _ = frame
         if kind == ERROR:
-            self._reusable = self._whole  # the server closes a connection that has requests left unread
             status, _, message = bytes(response).decode().partition(" ")
+            if flag == framing.NOT_RUN:
+                raise NotSentError(message)
+            self._reusable = self._whole  # the server closes a connection that has requests left unread
             raise ERROR_OF.get(status, TensorholdError)(message)
         self._done = self._reusable = kind == LAST
-        if fds:  # of a staging ring, perhaps, and then the server closes the connection on an error
-            self._whole = False
+        self._whole = False  # nor does it keep one on which an error comes after other responses
         return response
+
+    async def receive_raw(self, targets: Iterable[memoryview]) -> None:
+        try:
+            await sockets.receive_raw(self._connection, targets)
+        except OSError as error:
+            raise self._translate(error) from None
 
     def interrupt(self) -> None:
         self._whole = self._reusable = False
-        with suppress(OSError):
-            self._connection.socket.shutdown(socket.SHUT_RDWR)
+        self._connection.shut_down()
+
+    def _translate(self, error: OSError) -> Exception:
+        if isinstance(error, BlockingIOError):
+            return timed_out(self._method, self._transport.timeout)
+        if isinstance(error, TimeoutError) and error.errno is None:  # from the user's own alarm
+            return error
+        return UnavailableError(f"the server at {self._transport.address} went away")
 
     async def _why_closed(self) -> NotSentError:
         """A server that refuses a transfer says why, then hangs up. Any refusal but UNAVAILABLE is raised."""

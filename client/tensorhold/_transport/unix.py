@@ -11,6 +11,8 @@ from tensorhold._common.system import libc
 from tensorhold._transport import UPLOAD, Exchange, NotSentError
 from tensorhold._transport.framed import FramedExchange, FramedTransport
 
+_MOST_DESCRIPTORS = 1 << 16
+
 
 @cache
 def _pidfds() -> list[int]:
@@ -49,7 +51,7 @@ class UnixTransport(FramedTransport):
 
     async def _connect(self, deadline: float) -> FramedConnection:
         """It never waits. A server with a full backlog is tried again, as one that is away is."""
-        connection = self._new_connection(socket.AF_UNIX)
+        connection = self._new_connection(socket.AF_UNIX, FramedConnection, _MOST_DESCRIPTORS)
         try:
             connection.socket.connect(self.address)
             found = os.stat(self.address)

@@ -74,7 +74,7 @@ class CreateResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ...) -> None: ...
 
 class CopyFromHostRequest(_message.Message):
-    __slots__ = ("put", "assign", "edit", "merge", "arrays", "commit", "lend_on", "data")
+    __slots__ = ("put", "assign", "edit", "merge", "arrays", "commit", "lend_on", "raw", "data")
     class HostArray(_message.Message):
         __slots__ = ("name", "spec", "layout", "shape", "diff", "if_version", "same_as", "metadata", "source")
         class MetadataEntry(_message.Message):
@@ -150,6 +150,7 @@ class CopyFromHostRequest(_message.Message):
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     LEND_ON_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     put: CopyFromHostRequest.Put
     assign: CopyFromHostRequest.Assign
@@ -158,8 +159,9 @@ class CopyFromHostRequest(_message.Message):
     arrays: _containers.RepeatedCompositeFieldContainer[CopyFromHostRequest.HostArray]
     commit: bool
     lend_on: str
+    raw: bool
     data: bytes
-    def __init__(self, put: _Optional[_Union[CopyFromHostRequest.Put, _Mapping]] = ..., assign: _Optional[_Union[CopyFromHostRequest.Assign, _Mapping]] = ..., edit: _Optional[_Union[CopyFromHostRequest.Edit, _Mapping]] = ..., merge: _Optional[_Union[CopyFromHostRequest.Merge, _Mapping]] = ..., arrays: _Optional[_Iterable[_Union[CopyFromHostRequest.HostArray, _Mapping]]] = ..., commit: bool = ..., lend_on: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, put: _Optional[_Union[CopyFromHostRequest.Put, _Mapping]] = ..., assign: _Optional[_Union[CopyFromHostRequest.Assign, _Mapping]] = ..., edit: _Optional[_Union[CopyFromHostRequest.Edit, _Mapping]] = ..., merge: _Optional[_Union[CopyFromHostRequest.Merge, _Mapping]] = ..., arrays: _Optional[_Iterable[_Union[CopyFromHostRequest.HostArray, _Mapping]]] = ..., commit: bool = ..., lend_on: _Optional[str] = ..., raw: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class CopyFromHostResponse(_message.Message):
     __slots__ = ("version", "tensor", "loan")
@@ -211,18 +213,20 @@ class CopyToHostRequest(_message.Message):
     def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorRef, _Mapping]]] = ..., prefix: _Optional[str] = ..., if_version: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., layout: _Optional[str] = ..., view: _Optional[_Union[CopyToHostRequest.View, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., own_versions: bool = ...) -> None: ...
 
 class CopyToHostResponse(_message.Message):
-    __slots__ = ("tensors", "arrays", "loan", "version", "data")
+    __slots__ = ("tensors", "arrays", "loan", "version", "raw", "data")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     LOAN_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorInfo]
     arrays: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorSpec]
     loan: _tensor_pb2.Loan
     version: int
+    raw: bool
     data: bytes
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., arrays: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., version: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., arrays: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., version: _Optional[int] = ..., raw: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ReshapeRequest(_message.Message):
     __slots__ = ("tensor", "shape", "layout", "resize", "into", "in_place")
@@ -299,16 +303,18 @@ class ReduceRequest(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ..., op: _Optional[_Union[ReduceOp, str]] = ..., axes: _Optional[_Union[Axes, _Mapping]] = ..., keepdims: bool = ..., ddof: _Optional[float] = ..., into: _Optional[_Union[_tensor_pb2.Target, _Mapping]] = ...) -> None: ...
 
 class ReduceResponse(_message.Message):
-    __slots__ = ("tensors", "arrays", "loan", "data")
+    __slots__ = ("tensors", "arrays", "loan", "raw", "data")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     LOAN_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorInfo]
     arrays: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorSpec]
     loan: _tensor_pb2.Loan
+    raw: bool
     data: bytes
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., arrays: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., arrays: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., raw: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class UpdateRequest(_message.Message):
     __slots__ = ("tensor", "fill", "scale", "add", "step", "arithmetic")
@@ -451,8 +457,24 @@ class RenewResponse(_message.Message):
     def __init__(self, held: bool = ..., lease_seconds: _Optional[float] = ...) -> None: ...
 
 class InfoRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("ticket",)
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ticket: bool
+    def __init__(self, ticket: bool = ...) -> None: ...
+
+class DataPort(_message.Message):
+    __slots__ = ("port", "ticket", "key", "certificate_sha256", "loopback")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_SHA256_FIELD_NUMBER: _ClassVar[int]
+    LOOPBACK_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    ticket: bytes
+    key: bytes
+    certificate_sha256: bytes
+    loopback: str
+    def __init__(self, port: _Optional[int] = ..., ticket: _Optional[bytes] = ..., key: _Optional[bytes] = ..., certificate_sha256: _Optional[bytes] = ..., loopback: _Optional[str] = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
     __slots__ = ("name", "description", "limit", "used", "held", "mirrored", "pinned", "reserved", "gpu_uuid")
@@ -477,7 +499,7 @@ class DeviceInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., limit: _Optional[int] = ..., used: _Optional[int] = ..., held: _Optional[int] = ..., mirrored: _Optional[int] = ..., pinned: _Optional[int] = ..., reserved: _Optional[int] = ..., gpu_uuid: _Optional[bytes] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("instance", "version", "tensors", "devices", "limits", "socket", "data_dir", "allow_kernels")
+    __slots__ = ("instance", "version", "tensors", "devices", "limits", "socket", "data_dir", "allow_kernels", "data_port")
     class LimitsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -493,6 +515,7 @@ class InfoResponse(_message.Message):
     SOCKET_FIELD_NUMBER: _ClassVar[int]
     DATA_DIR_FIELD_NUMBER: _ClassVar[int]
     ALLOW_KERNELS_FIELD_NUMBER: _ClassVar[int]
+    DATA_PORT_FIELD_NUMBER: _ClassVar[int]
     instance: str
     version: int
     tensors: int
@@ -501,7 +524,8 @@ class InfoResponse(_message.Message):
     socket: str
     data_dir: str
     allow_kernels: bool
-    def __init__(self, instance: _Optional[str] = ..., version: _Optional[int] = ..., tensors: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., limits: _Optional[_Mapping[str, int]] = ..., socket: _Optional[str] = ..., data_dir: _Optional[str] = ..., allow_kernels: bool = ...) -> None: ...
+    data_port: DataPort
+    def __init__(self, instance: _Optional[str] = ..., version: _Optional[int] = ..., tensors: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., limits: _Optional[_Mapping[str, int]] = ..., socket: _Optional[str] = ..., data_dir: _Optional[str] = ..., allow_kernels: bool = ..., data_port: _Optional[_Union[DataPort, _Mapping]] = ...) -> None: ...
 
 class FlushRequest(_message.Message):
     __slots__ = ()

@@ -1,12 +1,13 @@
-"""What a handler is given: the server's state, and one call from either transport."""
+"""What a handler is given: the server's state, and one call from any transport."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from tensorhold._common.protocol.wire import Bytes
+from tensorhold.v1.store_pb2 import DataPort
 from tensorhold_server.memory import Allocator, References
 from tensorhold_server.persistence import CommitLog, Entry
 from tensorhold_server.settings import Settings
@@ -26,6 +27,7 @@ class ServerState:
     disk: CommitLog | None = None  # None if the server has no data directory
     workers: WorkerPool | None = None  # None without --allow-kernels
     socket: str = ""
+    data_port: Callable[[bool], DataPort] | None = None  # describes it, with a ticket if asked; None if there is none
     instance: str = field(default_factory=secrets.token_hex)
 
 
@@ -34,7 +36,10 @@ class Call(ABC):
 
     __slots__ = ("data", "fds", "owner", "references", "unsynced")
 
-    lends: bool  # whether file descriptors can travel, so that memory can be lent
+    transport: str  # its name, for logs and metrics
+    lends = False  # whether file descriptors can travel, so that memory can be lent
+    carries_raw = False  # whether arrays' bytes can travel between messages, straight to and from memory
+    gives_tickets = False  # whether its caller has passed the checks that a ticket for the data port stands for
     references: References
 
     def __init__(self) -> None:
@@ -76,6 +81,14 @@ class Call(ABC):
 
         With `untimed`, the client may take as long as it likes to send its next request.
         """
+        raise NotImplementedError
+
+    def send_raw(self, head: bytes, batches: Iterable[Iterable[Bytes]]) -> None:
+        """Send a response that says `raw`, and the bytes that follow it. Each batch need last only until the next."""
+        raise NotImplementedError
+
+    def receive_raw(self, targets: Iterable[memoryview]) -> None:
+        """After a request that says `raw`: fill these with the next of the bytes that follow it."""
         raise NotImplementedError
 
     def await_signal(self) -> None:

@@ -1,6 +1,7 @@
-"""How the arrays of a read reach the client: in messages, as a loan, or through a staging ring."""
+"""How the arrays of a read reach the client: in messages, raw, as a loan, or through a staging ring."""
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
@@ -20,6 +21,7 @@ Item: TypeAlias = Buffer | Result
 
 _PIECE_BYTES, _SPARING_PIECE_BYTES = 8 << 20, 1 << 20  # the latter where the device is nearly full
 _LOAN = pb.CopyToHostResponse.LOAN_FIELD_NUMBER
+_RAW = pb.CopyToHostResponse(raw=True).SerializeToString()
 
 
 def lend(call: Call, heads: list[bytes], buffers: Sequence[Buffer], shared: Collection[Buffer]) -> wire.Stream:
@@ -44,11 +46,13 @@ def deliver(call: Call, heads: list[bytes], items: Sequence[Item]) -> wire.Strea
             return _in_pieces(call, heads, items, {pool: _scratch_bytes(pool, each) for pool, each in results.items()})
         buffers = _computed(call.references, items, results)
     nbytes = wire.total_bytes(buffers)
-    if not call.lends or nbytes <= wire.LEND_ABOVE:
+    if nbytes <= (wire.LEND_ABOVE if call.lends else wire.RAW_ABOVE if call.carries_raw else math.inf):
         return wire.stream(heads, _chunks(buffers, {}), nbytes)
-    if all(buffer.slab.host is not None for buffer in buffers):
+    if not all(buffer.slab.host is not None for buffer in buffers):
+        return _in_pieces(call, heads, buffers, {})
+    if call.lends:
         return _lending(heads, partial(loans.lend, buffers, call.fds, temporary=True))
-    return _in_pieces(call, heads, buffers, {})
+    return _raw(call, heads, [_chunks(buffers, {})])
 
 
 def _computed(references: References, items: Sequence[Item], results: Mapping[Pool, list[Result]]) -> list[Buffer]:
@@ -90,18 +94,21 @@ def _in_pieces(call: Call, heads: list[bytes], items: Sequence[Item], needs: Map
     """Send the items a piece at a time. `needs` is the scratch memory to take on each device that computes results."""
     references, host, nbytes = call.references, call.references.memory.host, wire.total_bytes(items)
     sizes = {pool: [need] for pool, need in needs.items()}
-    if call.lends:
-        ring = staging_rings.plan(nbytes, host)
+    ring = staging_rings.plan(nbytes, host) if call.lends else staging_rings.plan(nbytes, host).with_one_slot()
+    if staged := call.lends or call.carries_raw:
         sizes.setdefault(host, []).append(ring.nbytes)
     taken = {pool: references.scratch(pool, sizes[pool]) for pool in sorted(sizes, key=_scratch_order)}
     scratch = {pool: taken[pool][0] for pool in needs}
-    if not call.lends:
+    if not staged:
         return wire.stream(heads, _chunks(items, scratch), nbytes)
+    memory, devices, spans = taken[host][-1], {item.device for item in items}, _spans(items, scratch)
+    if call.carries_raw:
+        return _raw(call, heads, ([slot.data] for slot in _filled(ring.private_slots(memory, devices), spans)))
 
     def through_the_ring() -> wire.Stream:
         yield from heads[:-1]
-        offer, devices = partial(_with_loan, heads[-1]), {item.device for item in items}
-        _fill(ring.slots(call, taken[host][-1], devices, offer, filling=True), _spans(items, scratch))
+        for _ in _filled(ring.slots(call, memory, devices, partial(_with_loan, heads[-1]), filling=True), spans):
+            pass  # asking for the next slot hands this one over
         return b""
 
     return through_the_ring()
@@ -113,9 +120,10 @@ def _spans(items: Iterable[Item], scratch: Mapping[Pool, Buffer]) -> Iterator[tu
             yield item.device, span
 
 
-def _fill(slots: Iterable[Array], spans: Iterator[tuple[Device, Span]]) -> None:
+def _filled(slots: Iterable[Array], spans: Iterator[tuple[Device, Span]]) -> Iterator[Array]:
     left = 0
-    for slot in slots:
+    for whole in slots:
+        slot = whole
         while len(slot):
             while not left:
                 device, span = next(spans)
@@ -123,6 +131,7 @@ def _fill(slots: Iterable[Array], spans: Iterator[tuple[Device, Span]]) -> None:
             count = min(left, len(slot))
             device.read(span, span.nbytes - left, slot[:count])
             slot, left = slot[count:], left - count
+        yield whole
 
 
 def _chunks(items: Iterable[Item], scratch: Mapping[Pool, Buffer]) -> Iterator[memoryview]:
@@ -133,6 +142,12 @@ def _chunks(items: Iterable[Item], scratch: Mapping[Pool, Buffer]) -> Iterator[m
         else:  # one message may take several pieces, and each piece overwrites the one before, so they are copied
             for piece in item.pieces(scratch[item.pool]):
                 yield from transfers.copied_chunks(item.device, piece, step)
+
+
+def _raw(call: Call, heads: list[bytes], batches: Iterable[Iterable[wire.Bytes]]) -> wire.Stream:
+    yield from heads[:-1]
+    call.send_raw(heads[-1] + _RAW, batches)
+    return b""
 
 
 def _lending(heads: list[bytes], make: Callable[[], Loan]) -> wire.Stream:

@@ -23,10 +23,23 @@ _SPARING_SLOT = 128 << 10  # where the host is nearly full, so that many transfe
 class StagingRing(NamedTuple):
     data_bytes: int  # that pass through it
     slot_bytes: int
+    slot_count: int = _SLOTS
 
     @property
     def nbytes(self) -> int:
-        return min(self.data_bytes, _SLOTS * self.slot_bytes)
+        return min(self.data_bytes, self.slot_count * self.slot_bytes)
+
+    def with_one_slot(self) -> "StagingRing":
+        """A small one, so that the socket's own buffer can keep the network busy while the GPU copies it."""
+        return StagingRing(self.data_bytes, min(self.slot_bytes, _LEAST_SLOT), 1)
+
+    def private_slots(self, memory: Buffer, devices: Iterable[Device]) -> Iterator[Array]:
+        """The one slot again and again, cut to the bytes that are left."""
+        for device in devices:
+            device.expect_copies(memory.slab)
+        slot = host_bytes(memory)
+        assert slot is not None
+        return (slot[:left] for left in range(self.data_bytes, 0, -self.slot_bytes))
 
     def slots(
         self, call: Call, memory: Buffer, devices: Iterable[Device], offer: Callable[[Loan], bytes], *, filling: bool
@@ -55,3 +68,10 @@ def slots(call: Call, buffers: Sequence[Buffer], offer: Callable[[Loan], bytes],
     planned = plan(wire.total_bytes(buffers), host := call.references.memory.host)
     memory = call.references.allocate(host, planned.nbytes, temporary=True)
     return planned.slots(call, memory, {buffer.device for buffer in buffers}, offer, filling=filling)
+
+
+def private_slots(call: Call, buffers: Sequence[Buffer]) -> Iterator[Array]:
+    """As `slots`, for bytes on their way from a socket to GPUs. Nothing is lent."""
+    planned = plan(wire.total_bytes(buffers), host := call.references.memory.host).with_one_slot()
+    memory = call.references.allocate(host, planned.nbytes, temporary=True)
+    return planned.private_slots(memory, {buffer.device for buffer in buffers})

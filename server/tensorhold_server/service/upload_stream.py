@@ -11,7 +11,7 @@ from tensorhold._common.tensor.layout import parse_layout
 from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Loan
-from tensorhold_server.engine.transfers import write_bytes
+from tensorhold_server.engine.transfers import read_chunks, write_bytes
 from tensorhold_server.memory import Buffer, Pool, loans
 from tensorhold_server.service import fields, reads, staging_rings
 from tensorhold_server.service.call import Call
@@ -106,7 +106,7 @@ class UploadStream:
                 self.arrays.append(_parse_array(rest))
                 if (metadata_room := metadata_room - len(rest)) < 0:
                     raise OutOfMemoryError("the batch's metadata alone is over the host's quota")
-            if (lend_on := self._latest.lend_on) or call.data or self._latest.commit:
+            if (lend_on := self._latest.lend_on) or call.data or self._latest.commit or self._latest.raw:
                 break
             self._next()
         if lend_on and not call.lends:
@@ -128,7 +128,9 @@ class UploadStream:
 
         lender = self.lender
         lends_them = lender is not None and all(buffer.pool is lender for buffer in buffers)
-        writer = wire.ScatterWriter(() if lends_them else buffers, write_bytes)
+        if self._latest.raw:
+            self._receive_raw(buffers)
+        writer = wire.ScatterWriter(() if lends_them or self._latest.raw else buffers, write_bytes)
         if lends_them:
             call.reply_early(offer(loans.lend(buffers, call.fds, set(buffers))), untimed=True)
         elif lender is not None:
@@ -140,6 +142,20 @@ class UploadStream:
                 raise InvalidArgumentError("an array was declared after the data began")
             writer.feed(call.data)
         writer.finish()
+
+    def _receive_raw(self, buffers: Sequence[Buffer]) -> None:
+        call = self._call
+        if not call.carries_raw:
+            raise FailedPreconditionError("only the data port takes `raw` bytes: send them in `data`")
+        if call.data or self._latest.commit:
+            raise InvalidArgumentError("a message with `raw` has neither `data` nor `commit`")
+        if all(buffer.slab.view is not None for buffer in buffers):
+            call.receive_raw([chunk for buffer in buffers for chunk in read_chunks(buffer)])
+            return
+        writer = wire.ScatterWriter(buffers, write_bytes)
+        for slot in staging_rings.private_slots(call, buffers):
+            call.receive_raw([slot.data])
+            writer.feed(slot.data)
 
     def _next(self) -> pb.CopyFromHostRequest:
         if (raw := self._call.receive()) is None:

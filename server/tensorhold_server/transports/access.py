@@ -33,13 +33,17 @@ class Port(NamedTuple):
     def is_loopback(self) -> bool:
         return ipaddress.ip_address(self.ip).is_loopback
 
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.ip else socket.AF_INET
+
     def from_this_host(self) -> "Port":
         return self._replace(ip="127.0.0.1") if ipaddress.ip_address(self.ip).is_unspecified else self
 
     def obstacle(self) -> str:
         """Why the port cannot be bound. gRPC does not say, so this tries to bind it."""
         try:
-            socket.create_server(self, family=socket.AF_INET6 if ":" in self.ip else socket.AF_INET).close()
+            socket.create_server(self, family=self.family).close()
         except OSError as error:
             return _OBSTACLES.get(error.errno, str(error))
         return "gRPC could not bind it, or does not accept the certificate's type of key"

@@ -50,7 +50,7 @@ _OPTIONS = [
 
 class _GrpcCall(Call):
     __slots__ = ("_deadline", "_requests", "_woken", "context", "due")
-    lends = False
+    transport, gives_tickets = "grpc", True
 
     def __init__(self, requests: Iterator[bytes], context: grpc.ServicerContext, deadline: Callable[[], float]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The shared event loop: one thread for all of the local connections that are making quick calls at the same time.
+"""The shared event loop: one thread for all of the framed connections that are making quick calls at the same time.
 
 On threads of their own, they would spend longer passing the GIL between cores than working. Each keeps its thread,
 which sleeps until the connection is alone again or makes a slow call.
@@ -26,15 +26,14 @@ _LONE_CALLS = 64  # in a row with no other connection calling, before it leaves
 @dataclass(eq=False, slots=True)
 class _LoopMember:
     connection: FramedConnection
+    answer: Callable[[FramedConnection], float | None]
     quick_calls: int = 0
     is_open: bool = True
     left: threading.Event = field(default_factory=threading.Event)
 
 
 class SharedEventLoop:
-    def __init__(self, answer: Callable[[FramedConnection], float | None]) -> None:
-        """`answer` serves one call. It gives the seconds that the call took, or None if the connection is finished."""
-        self._answer = answer
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._ready = select.epoll()
         self._members: dict[int, _LoopMember] = {}
@@ -45,9 +44,12 @@ class SharedEventLoop:
         self._due = 0.0
         self._watchdog = Alarm("shared loop watchdog", self._relieve_if_stuck)
 
-    def serve(self, connection: FramedConnection) -> None:
-        """Serve a connection until it closes, on the calling thread or on the loop."""
-        member = _LoopMember(connection)
+    def serve(self, connection: FramedConnection, answer: Callable[[FramedConnection], float | None]) -> None:
+        """Serve a connection until it closes, on the calling thread or on the loop.
+
+        `answer` serves one call. It gives the seconds that the call took, or None if the connection is finished.
+        """
+        member = _LoopMember(connection, answer)
         while member.is_open:
             if self._take_call(member) and not self._lone_calls and self._join(member):
                 member.left.wait()
@@ -56,11 +58,11 @@ class SharedEventLoop:
     def _take_call(self, member: _LoopMember) -> bool:
         """Serve one call. Returns whether the connection's next call should run on the loop."""
         try:
-            seconds = self._answer(member.connection)
+            seconds = member.answer(member.connection)
         except OSError:  # the client hung up
             seconds = None
         except Exception:
-            log.exception("a local connection failed")
+            log.exception("a connection failed")
             seconds = None
         member.is_open = seconds is not None
         member.quick_calls = member.quick_calls + 1 if seconds is not None and seconds < _QUICK_SECONDS else 0

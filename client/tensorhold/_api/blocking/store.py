@@ -11,6 +11,7 @@ from tensorhold._api.watch import WatchOperations
 from tensorhold._calls import requests
 from tensorhold._calls.results import Commit
 from tensorhold._drivers.methods import Blocking
+from tensorhold._transport import TransportInUse
 
 
 def connect(
@@ -25,7 +26,8 @@ def connect(
 
     `token` defaults to the one that this user's server at that address made, then `$TENSORHOLD_TOKEN`. `tls`
     is True, a CA file or gRPC credentials. `timeout` bounds each call, apart from waits, and is how long to
-    wait for a server that is not up yet. `transport="auto"` takes the local socket where it can.
+    wait for a server that is not up yet. `transport="auto"` takes the local socket where it can, else the
+    server's data port, else gRPC.
     """
     return Store(Store._run(open_connection(address, token, tls, timeout, transport)))
 
@@ -71,9 +73,9 @@ class Store(StoreOperations[Tensor, Kernel], Blocking):
     _tensor_type, _kernel_type = Tensor, Kernel
 
     @property
-    def transport(self) -> str:
-        """Which is in use: "local" or "grpc"."""
-        return self._run(self._connection.transport()).name
+    def transport(self) -> TransportInUse:
+        """Which is in use: "local", "tcp" or "grpc". The string's `reason` says why."""
+        return self._run(self._connection.transport()).in_use
 
     def watch(self, prefix: str = "", *, since: int | None = None) -> Watch:
         """Iterate over the commits under a prefix, from now or from after version `since`."""

@@ -46,6 +46,11 @@ def stem(ip: str, port: int) -> str:
     return f"{ip}-{port}-{os.stat('/proc/self/ns/net').st_ino:x}"
 
 
+def loopback_id() -> str:
+    """The same in two processes only if 127.0.0.1 means the same to both."""
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
+
+
 def find_server(address: str) -> DiscoveryFile | None:
     if sys.platform != "linux":
         return None

@@ -1,4 +1,7 @@
-"""Frames on a socket: an 8-byte header, one protobuf message, and any file descriptors."""
+"""Frames on a socket: an 8-byte header, one protobuf message, and any file descriptors.
+
+Where a message says so, raw bytes follow its frame. They go straight between the socket and the arrays' memory.
+"""
 
 import array
 import math
@@ -6,7 +9,8 @@ import os
 import select
 import socket
 import struct
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Iterable, MutableSequence, Sequence
+from contextlib import suppress
 from itertools import starmap
 from time import monotonic
 from typing import Any, TypeAlias
@@ -20,11 +24,14 @@ from tensorhold._common.system.finalizers import Finalizer
 # status name, a space and the message. DESCRIPTORS frames carry those that the next frame has no room for.
 MORE, LAST, ERROR, DESCRIPTORS = range(4)
 
+NOT_RUN = 1  # in the method field of an ERROR: the server is stopping, and has not acted on the request
+
 Frame: TypeAlias = tuple[int, int, Bytes, list[int]]  # its kind, method, message and descriptors
 
 _HEADER = struct.Struct("<BBHI")  # kind, method, descriptors, length
 _MOST_DESCRIPTORS = 253
 _READ_BYTES = 1 << 16
+_MOST_BUFFERS = 1024  # for one system call
 _LONGEST_POLL_MS = 2**31 - 1
 
 
@@ -56,7 +63,7 @@ class FramedConnection:
         self._unread = b""
         self._claimed = 0  # of the descriptors, by the DESCRIPTORS frames before the next
         self._long: memoryview | None = None  # a message that takes several reads, whose header stays in `_unread`
-        self._filled = 0
+        self._unfilled: list[memoryview] = []  # where the next bytes go, if not to `_unread`
         self._unsent: list[Bytes] = []
         self._control: Sequence[Any] = ()  # the descriptors that go with the next write
 
@@ -66,29 +73,33 @@ class FramedConnection:
         while len(fds) > _MOST_DESCRIPTORS:
             self.send(DESCRIPTORS, method, b"", fds[:_MOST_DESCRIPTORS])
             fds = fds[_MOST_DESCRIPTORS:]
-        sent = self.start_sending(kind, method, message, fds)
-        while not sent:
-            self.await_room()
-            sent = self.write()
+        self.queue(kind, method, message, fds)
+        self.flush()
 
-    def start_sending(self, kind: int, method: int, message: bytes, fds: Sequence[int] = ()) -> bool:
-        """Returns whether all of the frame has gone. If not, `write` the rest as there is room."""
-        self._unsent = [_HEADER.pack(kind, method, len(fds), len(message)), message]
-        self._control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else ()
-        return self.write()
+    def flush(self) -> None:
+        while not self.write():
+            self.await_room()
+
+    def queue(self, kind: int, method: int, message: bytes, fds: Sequence[int] = ()) -> None:
+        self._unsent += _HEADER.pack(kind, method, len(fds), len(message)), message
+        if fds:
+            self._control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))]
+
+    def queue_raw(self, pieces: Iterable[Bytes]) -> None:
+        """They are not copied, so they must stay as they are until they have been written."""
+        self._unsent += pieces
 
     def write(self) -> bool:
-        unsent = self._unsent
-        try:
-            count = self.socket.sendmsg(unsent, self._control, self._no_signal)
-        except BlockingIOError:
-            return False
-        self._control = ()
-        while unsent and count >= len(unsent[0]):
-            count -= len(unsent.pop(0))
-        if unsent:
-            unsent[0] = memoryview(unsent[0])[count:]
-        return not unsent
+        """Send what there is room for. Returns whether all that was queued has gone."""
+        while unsent := self._unsent[:_MOST_BUFFERS]:
+            try:
+                count = self.socket.sendmsg(unsent, self._control, self._no_signal)
+            except BlockingIOError:
+                return False
+            self._control = ()
+            if consume(self._unsent, count) < len(unsent):
+                return False
+        return True
 
     def await_room(self) -> None:
         poller = select.poll()
@@ -125,7 +136,7 @@ class FramedConnection:
             message: Bytes
             if len(unread) >= end:
                 message, self._unread = unread[_HEADER.size : end], unread[end:]
-            elif self._long is not None and self._filled == length:
+            elif self._long is not None and not self._unfilled:
                 message, self._unread, self._long = self._long, b"", None
             else:
                 if self._long is None:
@@ -142,15 +153,36 @@ class FramedConnection:
             return kind, method, message, fds
         return None
 
+    def receive_raw(self, targets: Iterable[memoryview]) -> None:
+        self.expect_raw(targets)
+        while self.expects_raw:
+            self.await_data()
+            self.read()
+
+    def expect_raw(self, targets: Iterable[memoryview]) -> None:
+        """Have `read` put the next bytes there."""
+        self._unfilled = unfilled = list(filter(len, targets))
+        early, start = memoryview(self._unread), 0
+        for target in unfilled:
+            if not (count := min(len(target), len(early) - start)):
+                break
+            target[:count], start = early[start : start + count], start + count
+        self._unread = self._unread[start:]
+        consume(unfilled, start)
+
+    @property
+    def expects_raw(self) -> bool:
+        return bool(self._unfilled)
+
     def read(self) -> None:
         """Take what has come, if anything has."""
         self._prompt = monotonic() < self._wait_began + 1.5 * self._spin_seconds
         try:
-            if self._long is None:
-                self._unread += (data := self._read_with_descriptors())
-                count = len(data)
+            if self._unfilled:
+                consume(self._unfilled, count := self._read_into(self._unfilled[:_MOST_BUFFERS]))
             else:
-                self._filled += (count := self.socket.recv_into(self._long[self._filled :]))
+                self._unread += (data := self._read_some())
+                count = len(data)
         except BlockingIOError:
             return
         if not count:
@@ -177,18 +209,32 @@ class FramedConnection:
         while not self._poll(_milliseconds_until(deadline)):
             pass
 
+    def shut_down(self, how: int = socket.SHUT_RDWR) -> None:
+        """From any thread. It makes a wait on the connection end."""
+        with suppress(OSError):
+            self.socket.shutdown(how)
+
+    def discard(self) -> None:
+        """After a transfer has failed: forget the memory that was yet to be sent or filled."""
+        self._unsent, self._unfilled, self._control = [], [], ()
+
     def close(self) -> None:
         self.socket.close()
+        self.discard()
         close_all(self._descriptors)
 
     def _begin_long_message(self, length: int) -> None:
         if length > limits.MESSAGE_BYTES:
             raise InvalidArgumentError(f"a message of {length} bytes is over {limits.MESSAGE_BYTES}")
-        start, self._unread = self._unread[_HEADER.size :], self._unread[: _HEADER.size]
-        self._long, self._filled = memoryview(bytearray(length)), len(start)
-        self._long[: len(start)] = start
+        header, self._unread = self._unread[: _HEADER.size], self._unread[_HEADER.size :]
+        self._long = memoryview(bytearray(length))
+        self.expect_raw([self._long])
+        self._unread = header
 
-    def _read_with_descriptors(self) -> bytes:
+    def _read_into(self, targets: list[memoryview]) -> int:
+        return self.socket.recvmsg_into(targets)[0]
+
+    def _read_some(self) -> bytes:
         # No call returns between the descriptors' arrival and their being listed, so no interrupt can lose them.
         ((data, control, flags, _),) = starmap(self.socket.recvmsg, self._read_arguments)
         for _, _, packed in control:
@@ -196,6 +242,19 @@ class FramedConnection:
         if flags & self._truncated or len(self._descriptors) > self._max_descriptors:
             raise OutOfMemoryError("descriptors were lost on the way: too many files are open (see ulimit -n)")
         return data
+
+
+def consume(buffers: list[Any], count: int) -> int:
+    """Take that many bytes off the front of a list of buffers. Returns how many buffers that removed."""
+    whole = 0
+    for buffer in buffers:
+        if count < len(buffer):
+            buffers[whole] = memoryview(buffer)[count:]
+            break
+        count -= len(buffer)
+        whole += 1
+    del buffers[:whole]
+    return whole
 
 
 def close_all(fds: MutableSequence[int]) -> None:

@@ -10,4 +10,5 @@ INDEX_ROWS = 4 << 20
 MESSAGE_BYTES = 40 << 20
 GRPC_CALLS = 4096  # open at once
 LOCAL_CONNECTIONS = 4096  # each carries one call at a time
+TCP_CONNECTIONS = 4096  # to the data port, likewise
 KERNEL_SOURCE_BYTES = 1 << 20

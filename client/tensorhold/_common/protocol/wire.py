@@ -19,6 +19,7 @@ Stream: TypeAlias = Generator[bytes, None, bytes]
 
 CHUNK_BYTES = 1 << 20
 LEND_ABOVE = 256 << 10  # bytes: on the local socket, less is sooner sent than mapped
+RAW_ABOVE = 32 << 10  # bytes: on the data port, less is sooner copied into a message than sent after one
 _WORTH_NOT_COPYING = 8 << 10
 _DATA_FIELD = 15  # in each message that has one
 _DATA_TAG = _DATA_FIELD << 3 | 2
@@ -132,6 +133,18 @@ def pages(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[lis
         page.append(item)
         room -= size_of(item)
     yield page
+
+
+def batches(pieces: Iterable[Bytes]) -> Iterator[list[Bytes]]:
+    """Groups of about a chunk, so that small pieces share a system call, and few that are made on demand are held."""
+    batch: list[Bytes] = []
+    room = CHUNK_BYTES
+    for piece in pieces:
+        batch.append(piece)
+        if (room := room - len(piece)) <= 0:
+            yield batch
+            batch, room = [], CHUNK_BYTES
+    yield batch
 
 
 class Sized(Protocol):

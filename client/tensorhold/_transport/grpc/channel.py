@@ -48,11 +48,23 @@ def credentials_of(tls: Any) -> grpc.ChannelCredentials | None:
         raise InvalidArgumentError(f"tls is True, a CA file or gRPC credentials: {error}") from None
 
 
+def is_proxied(host: str) -> bool:
+    """Whether the environment has gRPC reach the host through an HTTP proxy."""
+    if _is_loopback(host) or not any(os.environ.get(f"{scheme}_proxy") for scheme in ("grpc", "https", "http")):
+        return False
+    from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+    exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112 (as gRPC spells them)
+    return not proxy_bypass_environment(host, {"no": exempt})
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
 def open_channel(address: str, credentials: grpc.ChannelCredentials | None, *more: tuple[str, int]) -> Any:
     """It connects at its first call."""
-    host = split_address(address)[0]
-    proxied = not (host in ("localhost", "::1") or host.startswith("127."))
-    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(proxied)), *more]
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not _is_loopback(split_address(address)[0]))), *more]
     target = f"dns:///{address}"  # or a host named "unix" would be a scheme
     return grpc.secure_channel(target, credentials, options) if credentials else grpc.insecure_channel(target, options)
 

@@ -29,4 +29,5 @@ def info(store: ServerState, call: Call, request: pb.InfoRequest) -> bytes:
         socket=store.socket,
         data_dir=str(store.settings.data_dir or ""),
         allow_kernels=store.settings.allow_kernels,
+        data_port=store.data_port(request.ticket and call.gives_tickets) if store.data_port else None,
     ).SerializeToString()

@@ -1,0 +1,109 @@
+"""The data port: the local socket's frames over TCP, with arrays' bytes raw between them."""
+
+import errno
+import hashlib
+import hmac
+import math
+import os
+import secrets
+import socket
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from tensorhold._common.errors import DeadlineError
+from tensorhold._common.protocol import data_port, wire
+from tensorhold._common.protocol.framing import FramedConnection
+from tensorhold._drivers import sockets
+from tensorhold._drivers.effects import Writable
+from tensorhold._transport import COMMIT, NotSentError, Payload
+from tensorhold._transport.framed import FramedExchange, FramedTransport
+from tensorhold.v1 import store_pb2 as pb
+
+CONNECT_SECONDS = 5.0
+_RAW = pb.CopyFromHostRequest(raw=True).SerializeToString()
+
+
+class TcpTransport(FramedTransport):
+    name = "tcp"
+    inline_bytes = wire.RAW_ABOVE
+
+    def __init__(self, address: str, timeout: float | None, family: socket.AddressFamily, ip: Any, port: pb.DataPort):
+        """`ip` is the data port's address, as `getaddrinfo` gives it."""
+        super().__init__(address, timeout)
+        self._family, self._ip, self._port = family, ip, port
+        self._connection_type: Any = FramedConnection
+        if port.certificate_sha256:
+            import ssl
+
+            from tensorhold._common.protocol.tls import TlsConnection
+
+            # No authority is consulted, since gRPC's verified channel has named the very certificate.
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            self._connection_type = partial(TlsConnection, context=context)
+
+    async def connect_within(self, connect_seconds: float, handshake_seconds: float) -> None:
+        """Make a first connection, or raise NotSentError."""
+        self.give_back(await self._open_connection(math.inf, connect_seconds, handshake_seconds))
+
+    async def _connect(self, deadline: float) -> FramedConnection:
+        return await self._open_connection(deadline, CONNECT_SECONDS, math.inf)
+
+    def _take_idle(self) -> FramedConnection | None:
+        """A write to a connection that the server has closed would succeed, and then be in doubt. So look first."""
+        while (connection := super()._take_idle()) and connection.has_data():
+            connection.close()
+        return connection
+
+    async def _send_payload(self, exchange: FramedExchange, payload: Payload) -> None:
+        for head in payload.heads[:-1]:
+            exchange.queue(head)
+        exchange.queue(payload.heads[-1] + _RAW)
+        left = payload.nbytes
+        for batch in wire.batches(payload.pieces):
+            exchange.queue_raw(batch)
+            if left := left - sum(map(len, batch)):  # the last share a system call with the commit
+                await exchange.flush()
+        await exchange.send(COMMIT, last=True)
+
+    async def _open_connection(
+        self, deadline: float, connect_seconds: float, handshake_seconds: float
+    ) -> FramedConnection:
+        connection: FramedConnection = self._new_connection(self._family, self._connection_type, 0)
+        try:
+            connection.deadline = min(deadline, monotonic() + connect_seconds)
+            await self._reach(connection)
+            connection.deadline = min(deadline, monotonic() + handshake_seconds)
+            await self._prove(connection)
+        except BaseException as error:
+            connection.close()
+            if not isinstance(error, OSError) or (isinstance(error, TimeoutError) and error.errno is None):
+                raise
+            if monotonic() >= deadline:
+                raise DeadlineError(f"the server did not accept a connection within {self.timeout} s") from None
+            cause = "it did not answer in time" if isinstance(error, BlockingIOError) else error.strerror or error
+            raise NotSentError(f"cannot use the data port {self._port.port} of {self.address}: {cause}") from None
+        return connection
+
+    async def _reach(self, connection: FramedConnection) -> None:
+        data_port.tune(connection.socket)
+        if (code := connection.socket.connect_ex(self._ip)) == errno.EINPROGRESS:
+            await Writable(connection)
+            code = connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if code:
+            raise OSError(code, os.strerror(code))
+
+    async def _prove(self, connection: Any) -> None:
+        """Until the listener has proved itself, it is sent nothing that would be of use to a stranger."""
+        port, ours = self._port, secrets.token_bytes(data_port.NONCE_BYTES)
+        if port.certificate_sha256:
+            await sockets.begin_tls(connection)
+            if hashlib.sha256(connection.peer_certificate()).digest() != port.certificate_sha256:
+                raise ConnectionError("what listens there has another certificate than that server's")
+        hello = data_port.MAGIC + port.ticket + ours
+        answer = await sockets.exchange_raw(connection, hello, data_port.NONCE_BYTES + data_port.PROOF_BYTES)
+        theirs, proof = answer[: data_port.NONCE_BYTES], answer[data_port.NONCE_BYTES :]
+        if not hmac.compare_digest(proof, data_port.proof(port.key, b"server", ours, theirs)):
+            raise ConnectionError("what listens there is not that server")
+        await sockets.exchange_raw(connection, data_port.proof(port.key, b"client", ours, theirs), 0)

@@ -1,0 +1,133 @@
+"""The data port: the local socket's frames over TCP, for clients that gRPC has given a ticket.
+
+One thread runs all of the handshakes, so a peer that has proved nothing costs only a descriptor, and not for long.
+"""
+
+import asyncio
+import hashlib
+import logging
+import select
+import socket
+import ssl
+import threading
+import time
+
+from tensorhold._common.errors import FailedPreconditionError
+from tensorhold._common.protocol import data_port, discovery, limits
+from tensorhold._common.protocol.framing import FramedConnection
+from tensorhold._common.protocol.tls import TlsConnection
+from tensorhold._drivers import aio, sockets
+from tensorhold.v1.store_pb2 import DataPort
+from tensorhold_server.service import Serve, ServerState
+from tensorhold_server.settings import Settings
+from tensorhold_server.transports.access import Port
+from tensorhold_server.transports.framed_call import FramedCall
+from tensorhold_server.transports.framed_server import FramedServer
+from tensorhold_server.transports.shared_loop import SharedEventLoop
+from tensorhold_server.transports.tickets import Tickets
+
+log = logging.getLogger(__name__)
+
+HANDSHAKE_SECONDS = 5.0
+
+
+class _TcpCall(FramedCall):
+    __slots__ = ()
+    transport, carries_raw = "tcp", True
+    hang_up_event = select.POLLRDHUP  # TCP does not tell a client that has closed from one that has finished sending
+
+
+class TcpListener:
+    """It binds the port when it is made, and answers calls after `start`."""
+
+    def __init__(self, port: Port, settings: Settings) -> None:
+        try:
+            self._listener = socket.create_server(
+                port, family=port.family, backlog=socket.SOMAXCONN, dualstack_ipv6=port.ip == "::"
+            )
+        except OSError:
+            cause = port.obstacle().replace("--listen", "--data-port")
+            raise FailedPreconditionError(f"cannot listen on {port}: {cause}") from None
+        self._listener.setblocking(False)
+        self._tickets, self._tls = Tickets(), _tls_context(settings)
+        self._description = DataPort(port=self._listener.getsockname()[1])
+        if self._tls:
+            self._description.certificate_sha256 = hashlib.sha256(_certificate_of(settings)).digest()
+        elif port.is_loopback:
+            self._description.loopback = discovery.loopback_id()
+        self._handshakes: dict[FramedConnection, asyncio.Task[None]] = {}  # oldest first
+        self._server: FramedServer | None = None
+        self._stopping = False
+
+    def describe(self, with_ticket: bool) -> DataPort:
+        ticket, key = self._tickets.issue() if with_ticket else (b"", b"")
+        described = DataPort(ticket=ticket, key=key)
+        described.MergeFrom(self._description)
+        return described
+
+    def start(self, store: ServerState, serve: Serve, loop: SharedEventLoop) -> None:
+        self._server = FramedServer(store, serve, loop, _TcpCall)
+        threading.Thread(target=asyncio.run, args=(self._accept(self._server),), name="data port", daemon=True).start()
+
+    def refuse_new_calls(self) -> None:
+        if not self._stopping:
+            self._stopping = True
+            self._listener.shutdown(socket.SHUT_RDWR)
+        if self._server is not None:
+            self._server.refuse_new_calls()
+
+    def stop(self, grace: float) -> None:
+        self.refuse_new_calls()
+        if self._server is not None:
+            self._server.stop(grace)
+
+    async def _accept(self, server: FramedServer) -> None:
+        while not self._stopping:
+            try:
+                accepted, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+            except OSError as error:
+                if not self._stopping:
+                    log.warning("cannot accept a connection to the data port: %s", error)
+                    await asyncio.sleep(0.1)
+                continue
+            if len(self._handshakes) >= limits.TCP_CONNECTIONS:  # the oldest goes, so that idlers shut nobody out
+                next(iter(self._handshakes)).shut_down()
+            if self._tls:
+                connection: FramedConnection = TlsConnection(accepted, self._tls, max_descriptors=0)
+            else:
+                connection = FramedConnection(accepted, max_descriptors=0)
+            self._handshakes[connection] = asyncio.create_task(self._admit(connection, server))
+            await asyncio.sleep(0)  # or a flood of connections would starve the handshakes
+
+    async def _admit(self, connection: FramedConnection, server: FramedServer) -> None:
+        connection.deadline, adopted = time.monotonic() + HANDSHAKE_SECONDS, False
+        try:
+            data_port.tune(connection.socket)
+            if isinstance(connection, TlsConnection):
+                await aio.run(sockets.begin_tls(connection))
+            # A client that is turned away before it has sent a request goes on over gRPC.
+            if len(server) < limits.TCP_CONNECTIONS:
+                adopted = await aio.run(self._tickets.admit(connection)) and server.adopt(connection)
+        except OSError as error:
+            log.debug("a handshake on the data port failed: %s", error)
+        finally:
+            del self._handshakes[connection]
+            if not adopted:
+                connection.close()
+
+
+def _tls_context(settings: Settings) -> ssl.SSLContext | None:
+    """It asks for no client certificate: a ticket shows that gRPC has checked one."""
+    if not settings.tls_cert:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version, context.num_tickets = ssl.TLSVersion.TLSv1_3, 0
+    context.load_cert_chain(settings.tls_cert, settings.tls_key)
+    return context
+
+
+def _certificate_of(settings: Settings) -> bytes:
+    """The first in its file, in DER form."""
+    assert settings.tls_cert is not None
+    text = settings.tls_cert.read_text(errors="replace")
+    return ssl.PEM_cert_to_DER_cert(text[text.index(ssl.PEM_HEADER) : text.index(ssl.PEM_FOOTER)] + ssl.PEM_FOOTER)
