@@ -26,13 +26,14 @@ RUN useradd --uid 7420 --user-group --no-create-home --home-dir /var/cache/tenso
 ENV PATH=/opt/tensorhold/bin:$PATH \
     XDG_CACHE_HOME=/var/cache/tensorhold \
     TENSORHOLD_DATA_DIR=/var/lib/tensorhold \
+    TENSORHOLD_DATA_PORT=7421 \
     TENSORHOLD_SOCKET=/run/tensorhold/tensorhold.sock \
     TENSORHOLD_SOCKET_MODE=660 \
     TENSORHOLD_LOG_FORMAT=json
 # The tensors, and the compiled kernels.
 VOLUME ["/var/lib/tensorhold", "/var/cache/tensorhold"]
 USER 7420:7420
-EXPOSE 7420
+EXPOSE 7420 7421
 # Through the socket, so that it holds whatever the port and its TLS are.
 HEALTHCHECK --interval=10s --timeout=10s --start-period=5m CMD tensorhold health --address "$TENSORHOLD_SOCKET"
 ENTRYPOINT ["tensorhold"]

@@ -30,10 +30,10 @@ x-gpu: &gpu
           - { driver: nvidia, count: all, capabilities: [gpu] }
 
 x-server: &server
-  # The container's own interface is not loopback. The host publishes the port on loopback only.
+  # The container's own interface is not loopback. The host publishes the ports on loopback only.
   command: [serve, --listen, "0.0.0.0:7420", --plaintext]
   environment: [TENSORHOLD_TOKEN, TENSORHOLD_MEMORY]
-  ports: ["127.0.0.1:7420:7420"]
+  ports: ["127.0.0.1:7420:7420", "127.0.0.1:7421:7421"] # gRPC, and the data port
   volumes:
     - data:/var/lib/tensorhold
     - kernels:/var/cache/tensorhold

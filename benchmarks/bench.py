@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import psutil
 
 import tensorhold as th
-from benchmarks.peers import Client, Door
+from benchmarks.peers import Client, Transport
 from benchmarks.peers.ours import Ours
 from benchmarks.processes import servers
 from benchmarks.rows import OURS, Figures, Outcome, Row, Skip
@@ -27,7 +27,7 @@ class Bench:
         self.effort = Effort(3, 0.15) if quick else Effort(5, 0.4)
         self._servers, self._row = ExitStack(), ExitStack()
         self._stores: dict[str, th.Store] = {}
-        self._peers: dict[tuple[str, Door], dict[str, Client]] = {}
+        self._peers: dict[tuple[str, Transport], dict[str, Client]] = {}
         self._notes: list[str] = []
 
     def measure(self, row: Row) -> Outcome:
@@ -75,31 +75,31 @@ class Bench:
         self._row.callback(shutil.rmtree, path)
         return path
 
-    def store(self, door: Door = "local", device: str = "cpu", **options: Any) -> th.Store:
+    def store(self, transport: Transport = "local", device: str = "cpu", **options: Any) -> th.Store:
         """A store that is emptied when the row ends."""
-        key = repr((door, device, options))
+        key = repr((transport, device, options))
         if key not in self._stores:
-            self._stores[key] = self._servers.enter_context(th.embedded(transport=door, device=device, **options))
+            self._stores[key] = self._servers.enter_context(th.embedded(transport=transport, device=device, **options))
         self._row.callback(Ours(self._stores[key]).clear)
         return self._stores[key]
 
-    def new_server(self, door: Door = "local") -> tuple[th.Store, psutil.Process]:
+    def new_server(self, transport: Transport = "local") -> tuple[th.Store, psutil.Process]:
         """One that no other row has used, and its process, until the row ends."""
         others = servers()
-        store = self.for_row(th.embedded(transport=door, device="cpu"))
+        store = self.for_row(th.embedded(transport=transport, device="cpu"))
         return store, next(process for process in servers() if process not in others)
 
-    def clients(self, door: Door, *peers: str) -> dict[str, Client]:
+    def clients(self, transport: Transport, *peers: str) -> dict[str, Client]:
         """Ours, and each setting of these modules of `benchmarks.peers`. All are emptied when the row ends."""
         clients: dict[str, Client] = {}
         for peer in peers:
             try:
-                if (peer, door) not in self._peers:
+                if (peer, transport) not in self._peers:
                     module = importlib.import_module(f"benchmarks.peers.{peer}")
-                    self._peers[peer, door] = self._servers.enter_context(module.started(door))
-                clients |= self._peers[peer, door]
+                    self._peers[peer, transport] = self._servers.enter_context(module.started(transport))
+                clients |= self._peers[peer, transport]
             except (ImportError, Skip) as reason:
                 self.note(f"left out {peer}: {reason}")
         for client in clients.values():
             self._row.callback(client.clear)
-        return {OURS: Ours(self.store(door)), **clients}
+        return {OURS: Ours(self.store(transport)), **clients}

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.bench import Bench
 from benchmarks.data import MIB, noise, same, size
-from benchmarks.peers import Door
+from benchmarks.peers import Transport
 from benchmarks.rows import ABOUT, OURS, Figures, Row, Target
 from benchmarks.timing import Side
 
@@ -18,14 +18,14 @@ class Selection(NamedTuple):
     verb: str  # gather, scatter, read or write; the last two take a slice
     rows: int
     nbytes: int
-    door: Door
+    transport: Transport
     columns: int = 1024
     dtype: str = "float32"
     step: int = 1  # of a slice, along both axes
 
     def row(self, bench: Bench) -> Row:
         what = f"{self.rows} rows{f' by {self.step}' * (self.step > 1)} × {self.columns} {self.dtype}"
-        name = f"{self.verb} {what} of {size(self.nbytes)}, {self.door}"
+        name = f"{self.verb} {what} of {size(self.nbytes)}, {self.transport}"
         return Row(name, partial(self._measure, bench), [Target((_SMALL,), ABOUT)])
 
     def _measure(self, bench: Bench) -> Figures:
@@ -35,7 +35,7 @@ class Selection(NamedTuple):
         row_bytes, span = self.columns * np.dtype(self.dtype).itemsize, self.rows * self.step
         length, rng = max(nbytes // row_bytes, span), np.random.default_rng(0)
         block = noise((min(length, 16 * MIB // row_bytes | 1), self.columns), self.dtype)  # the table repeats it
-        table = bench.store(self.door).create(name, (length, self.columns), self.dtype)
+        table = bench.store(self.transport).create(name, (length, self.columns), self.dtype)
         for start in range(0, length, len(block)):
             table[start : start + len(block)] = block[: length - start]
         writes = self.verb in ("scatter", "write")

@@ -1,4 +1,4 @@
-"""Rows that put and get, for any size, dtype and door."""
+"""Rows that put and get, for any size, dtype and transport."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.bench import Bench
-from benchmarks.data import MIB, Array, Shape, all_same, noise, same, stamp
-from benchmarks.peers import Client, Door
+from benchmarks.data import KIB, MIB, Array, Shape, all_same, noise, same, stamp
+from benchmarks.peers import Client, Transport
 from benchmarks.rows import OURS, Figures, Row, Target
 from benchmarks.timing import Side
 
@@ -16,27 +16,38 @@ _LARGE = 16 * MIB
 Batch = Mapping[str, Array]
 
 
-def transfer_row(bench: Bench, name: str, verb: str, door: Door, shape: Shape, dtype: Any = np.uint8) -> Row:
-    """A put over an existing name or a get, against the peers and targets for its door and size."""
-    large = np.prod(shape) * np.dtype(dtype).itemsize >= _LARGE
-    if door == "grpc":
-        peers, targets = ["flight", "bare_socket"], [Target(("Flight",), 1, 1.5) if large else Target(("Flight",), 0.7)]
+def transfer_row(bench: Bench, name: str, verb: str, transport: Transport, shape: Shape, dtype: Any = np.uint8) -> Row:
+    """A put over an existing name or a get, against the peers and targets for its transport and size."""
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    large = nbytes >= _LARGE
+    if transport == "tcp":
+        peers, targets = ["flight", "bare_socket"], [_against_flight(nbytes)]
+    elif transport == "grpc" and nbytes <= MIB:
+        peers, targets = ["bare_grpc"], [Target(("bare grpcio",), 0.85)]
+    elif transport == "grpc":
+        peers, targets = ["flight"], [Target(("Flight",), 1 if large else None)]
     elif large:
         peers, targets = [], [Target(("np.copyto",), 0.9 if verb == "put" else None)]
     else:
         peers, targets = ["redis", "bare_socket"], [Target(("Redis",), 1)]
 
     def measure() -> Figures:
-        array, clients = noise(shape, dtype), bench.clients(door, *peers)
+        array, clients = noise(shape, dtype), bench.clients(transport, *peers)
         sides = (putting if verb == "put" else getting)(clients, array)
-        if large and door == "local":
+        if large and transport == "local":
             sides["np.copyto"] = copying(array)
         if large and verb == "get":
-            into = partial(bench.store(door).get, OURS, out=np.empty_like(array))
+            into = partial(bench.store(transport).get, OURS, out=np.empty_like(array))
             sides["tensorhold with out="] = sides[OURS]._replace(run=into)
         return bench.race(sides)
 
     return Row(name, measure, targets)
+
+
+def _against_flight(nbytes: int) -> Target:
+    if nbytes >= _LARGE:
+        return Target(("Flight",), 1, 2, "large")
+    return Target(("Flight",), 0.9, 1.5, "middling") if nbytes >= 64 * KIB else Target(("Flight",), 2.5)
 
 
 def putting(clients: Mapping[str, Client], array: Array) -> dict[str, Side]:

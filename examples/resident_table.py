@@ -28,7 +28,7 @@ def main() -> None:
         loader = torch.utils.data.DataLoader(Rows(table), batch_size=1000, shuffle=True, num_workers=2)
         mean = sum(batch.double().sum(0) for batch in loader) / len(table)
 
-        with th.connect(store.address, transport="grpc") as notebook:
+        with th.connect(store.address, transport="tcp") as notebook:
             remote = notebook["embeddings"]
             print("three rows begin", remote[[7, 19_999, 42], :2].tolist())
             np.testing.assert_allclose(remote.mean(axis="N"), mean, rtol=1e-6)

@@ -1,13 +1,15 @@
 """Coverage-guided fuzzing of all that reads a client's bytes, each beside an independent reading of them.
 
-    python scripts/fuzz.py framing|chunks|scatter|layout|index|service|all [libFuzzer's options]
+    python scripts/fuzz.py framing|handshake|chunks|scatter|layout|index|service|all [libFuzzer's options]
 
 A target fails if it disagrees with its oracle, or raises anything but the error of a refusal.
 """
 
+import hmac
 import socket
 import struct
 import sys
+import threading
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -24,6 +26,7 @@ with atheris.instrument_imports(include=["tensorhold", "tensorhold_server"], ena
     from tensorhold._common.tensor.index import select
     from tensorhold._common.tensor.layout import parse_layout
     from tensorhold._common.tensor.spec import make_spec
+    from tensorhold._drivers.blocking import run
     from tensorhold.v1 import store_pb2, tensor_pb2
     from tensorhold_server.devices import open_devices
     from tensorhold_server.memory import Allocator
@@ -32,6 +35,7 @@ with atheris.instrument_imports(include=["tensorhold", "tensorhold_server"], ena
     from tensorhold_server.store.lifetimes import Lifetimes
     from tensorhold_server.store.registry import Registry
     from tensorhold_server.store.watches import Watches
+    from tensorhold_server.transports.tickets import Tickets
 
 Choices = atheris.FuzzedDataProvider
 
@@ -67,6 +71,34 @@ def fuzz_framing(data: bytes) -> None:
         pass
     line.close()
     assert found == expected
+
+
+def fuzz_handshake(data: bytes) -> None:
+    """A real handshake, with the input XORed over it or after it. Only an unchanged one may be admitted."""
+    tickets, (ours, theirs) = Tickets(), socket.socketpair()
+    (ticket, key), nonce = tickets.issue(), bytes(range(16))
+    length, noise = min(255 - sum(data[:1]), 80), data[1:].ljust(80, b"\0")  # the first byte may cut it short
+
+    def spoiled(message: bytes, start: int) -> bytes:
+        return bytes(a ^ b for a, b in zip(message, noise[start:], strict=False))[: max(length - start, 0)]
+
+    def client() -> None:
+        with suppress(OSError):
+            theirs.sendall(hello := spoiled(b"tnsrhld1" + ticket + nonce, 0))
+            if len(hello) == 48 and (answer := theirs.recv(48, socket.MSG_WAITALL)):
+                theirs.sendall(spoiled(hmac.digest(key, b"client" + nonce + answer[:16], "sha256"), 48))
+                theirs.sendall(noise[80:] if length == 80 else b"")
+            theirs.shutdown(socket.SHUT_WR)
+
+    with ours, theirs:
+        (peer := threading.Thread(target=client)).start()
+        admitted = False
+        with suppress(ConnectionResetError):
+            admitted = run(tickets.admit(framing.FramedConnection(ours, max_descriptors=0)))
+        ours.shutdown(socket.SHUT_WR)
+        peer.join()
+        assert admitted == (length == 80 and not any(noise[:80]))
+        assert not admitted or ours.recv(1 << 16) == noise[80:], "it read past the handshake"
 
 
 def fuzz_chunks(data: bytes) -> None:
@@ -220,6 +252,7 @@ def scalar(field: Field, choose: Choices) -> Any:
 
 TARGETS = {
     "framing": fuzz_framing,
+    "handshake": fuzz_handshake,
     "chunks": fuzz_chunks,
     "scatter": fuzz_scatter,
     "layout": fuzz_layout,

@@ -162,7 +162,7 @@ def work(address: str, slot: int, shared_tallies: Any, over: Any, seed: int, opt
     # Python reports and drops an interrupt that falls within a callback, such as that of a WeakSet.
     sys.unraisablehook = lambda report: report.exc_type is KeyboardInterrupt or sys.__unraisablehook__(report)
     at_first = holdings()
-    with th.connect(address, transport=("local", "grpc")[slot % 2], timeout=chance.choice((None, 60))) as store:
+    with th.connect(address, transport=("local", "tcp", "grpc")[slot % 3], timeout=chance.choice((None, 60))) as store:
         client = Client(store, tallies, seed)
         steps = [name for name in vars(Client) if not name.startswith("_")]
         doom = time.monotonic() + chance.expovariate(1 / options.life)

@@ -1,4 +1,4 @@
-"""Other stores behind one interface. Each module's `started(door)` runs its server, and gives a client by setting."""
+"""Other stores behind one interface. Each module's `started` runs its server, and gives a client by setting."""
 
 import subprocess
 import time
@@ -12,7 +12,7 @@ from benchmarks.data import Array, touch
 from benchmarks.processes import worker
 from benchmarks.rows import Skip
 
-Door = Literal["local", "grpc"]  # a peer answers "local" on a Unix socket if it can, and "grpc" on TCP
+Transport = Literal["local", "tcp", "grpc"]  # a peer answers "local" on a Unix socket if it can, and the others on TCP
 Attach = Callable[[str], tuple[float, int]]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.data import Array, raw
-from benchmarks.peers import Client, Door
+from benchmarks.peers import Client, Transport
 from benchmarks.processes import talking_to
 
 _HEADER = struct.Struct("<?Q")  # whether it is a put, and its bytes
@@ -68,9 +68,9 @@ class BareSocket(Client):
 
 
 @contextmanager
-def started(door: Door) -> Iterator[dict[str, Client]]:
+def started(transport: Transport) -> Iterator[dict[str, Client]]:
     with tempfile.TemporaryDirectory() as folder:
-        local = door == "local"
+        local = transport == "local"
         family, wanted = (socket.AF_UNIX, f"{folder}/socket") if local else (socket.AF_INET, ("127.0.0.1", 0))
         with talking_to(_serve, family, wanted) as pipe, _undelayed(socket.socket(family)) as connection:
             connection.connect(pipe.recv())

@@ -12,7 +12,7 @@ import ray
 
 from benchmarks.data import GIB, Array
 from benchmarks.isolation import only_loopback
-from benchmarks.peers import Attach, Client, Door, timed_touch
+from benchmarks.peers import Attach, Client, Transport, timed_touch
 from benchmarks.rows import Skip
 
 
@@ -51,7 +51,7 @@ class Ray(Client):
 
 
 @contextmanager
-def started(door: Door) -> Iterator[dict[str, Client]]:
+def started(transport: Transport) -> Iterator[dict[str, Client]]:
     if not only_loopback():
         raise Skip("it runs only in a network namespace with nothing but loopback, and `unshare --net` gave none")
     # Given no token, it would leave one in the user's home.

@@ -14,7 +14,7 @@ import numpy as np
 import redis
 
 from benchmarks.data import Array, Shape, raw
-from benchmarks.peers import Client, Door, daemon
+from benchmarks.peers import Client, Transport, daemon
 from benchmarks.rows import Skip
 
 
@@ -89,17 +89,17 @@ class RedisMset(Redis):
 
 
 @contextmanager
-def started(door: Door) -> Iterator[dict[str, Client]]:
-    with _running(door) as client:
+def started(transport: Transport) -> Iterator[dict[str, Client]]:
+    with _running(transport) as client:
         yield {"Redis": client}
 
 
 @contextmanager
-def _running(door: Door, *more: str | Path) -> Iterator[Client]:
+def _running(transport: Transport, *more: str | Path) -> Iterator[Client]:
     if not (program := shutil.which("redis-server")):
         raise Skip("no redis-server on PATH")
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1] if door == "grpc" else 0
+        port = probe.getsockname()[1] if transport != "local" else 0
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "socket")
         options = ["--bind", "127.0.0.1", "--port", str(port), "--unixsocket", path, "--dir", folder, "--save", ""]

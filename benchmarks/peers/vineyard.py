@@ -11,7 +11,7 @@ import vineyard
 from vineyard.deploy.utils import find_vineyardd_path
 
 from benchmarks.data import Array
-from benchmarks.peers import Client, Door, daemon
+from benchmarks.peers import Client, Transport, daemon
 
 _connect = cache(vineyard.connect)
 
@@ -50,7 +50,7 @@ class Vineyard(Client):
 
 
 @contextmanager
-def started(door: Door) -> Iterator[dict[str, Client]]:
+def started(transport: Transport) -> Iterator[dict[str, Client]]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "socket")
         with daemon([find_vineyardd_path(), "--socket", path, "--size", "3Gi", "--meta", "local", "--norpc"], path):

@@ -12,7 +12,7 @@ import tensorhold as th
 from benchmarks.bench import Bench
 from benchmarks.crowd import crowd
 from benchmarks.data import GIB, KIB, MIB, noise, numbers, same, size
-from benchmarks.peers import Door
+from benchmarks.peers import Transport
 from benchmarks.peers.ours import Ours
 from benchmarks.processes import private_bytes, server_cpu_over, wait_for_servers, worker
 from benchmarks.rows import ABOUT, LIMIT, OURS, WITHIN_LIMIT, Figures, Row, Target
@@ -25,14 +25,14 @@ Load = Callable[[th.Tensor], None]
 
 def rows(bench: Bench) -> Iterator[Row]:
     nbytes = 256 * MIB if bench.quick else GIB
-    for door in ("local", "grpc"):
+    for transport in ("local", "tcp", "grpc"):
         for what, load, load_bytes in (
             (f"a {size(nbytes)} transfer", _transfer, nbytes),
             (f"a {size(nbytes)} reduction", _reduce, nbytes),
             ("a first compile", _compile, 64 * MIB),
         ):
-            measure = partial(_beside, bench, door, load, load_bytes)
-            yield Row(f"p99 of a small get beside {what}, {door}", measure, [WITHIN_LIMIT])
+            measure = partial(_beside, bench, transport, load, load_bytes)
+            yield Row(f"p99 of a small get beside {what}, {transport}", measure, [WITHIN_LIMIT])
     for what, tenth, work in (
         ("{:,} tensors", 1000, _tensors),
         ("{:,} MiB", 100, _mebibytes),
@@ -62,11 +62,11 @@ def _keep_up(load: Load, tensor: th.Tensor, seconds: float) -> None:
         load(tensor)
 
 
-def _beside(bench: Bench, door: Door, load: Load, nbytes: int) -> Figures:
+def _beside(bench: Bench, transport: Transport, load: Load, nbytes: int) -> Figures:
     """Another process keeps the load up, while this one makes a call each millisecond."""
     if load is _compile:
         bench.for_row(mock.patch.dict(os.environ, XDG_CACHE_HOME=str(bench.folder())))
-    store, _ = bench.new_server(door)
+    store, _ = bench.new_server(transport)
     array, small = numbers((nbytes // 4096, 1024)), getting({OURS: Ours(store)}, noise((KIB,)))[OURS]
     tensor, times = store.put("large", array), []
     with worker() as pool:
@@ -110,12 +110,12 @@ def _tenfold_memory(bench: Bench, work: Callable[..., Side], tenth: int) -> Figu
 
 
 def _idle(bench: Bench) -> Figures:
-    """With a tensor that will expire, a view of it, and a watcher at each door."""
+    """With a tensor that will expire, a view of it, and a watcher at each transport."""
     bench.stop_servers()
     store, _ = bench.new_server()
     view = store.put("x", noise((MIB,)), ttl=600).view()
-    for door in ("local", "grpc"):
-        bench.for_row(bench.for_row(th.connect(store.address, transport=door)).watch())
+    for transport in ("local", "tcp", "grpc"):
+        bench.for_row(bench.for_row(th.connect(store.address, transport=transport)).watch())
     wait_for_servers()
     seconds = 2 if bench.quick else 5
     least = 1 / os.sysconf("SC_CLK_TCK") / seconds

@@ -12,7 +12,7 @@ import psutil
 import tensorhold as th
 from benchmarks.bench import Bench
 from benchmarks.data import GIB, KIB, MIB, Array, noise, same, size
-from benchmarks.peers import Door
+from benchmarks.peers import Transport
 from benchmarks.peers.ours import Ours
 from benchmarks.processes import private_bytes, worker
 from benchmarks.rows import LIMIT, OURS, WITHIN_LIMIT, Figures, Row, Target
@@ -24,9 +24,9 @@ def rows(bench: Bench) -> Iterator[Row]:
     yield Row("import tensorhold", partial(_import, bench), [Target(("import numpy and grpc",), 1 / 1.3)])
     yield Row("embedded() is ready", partial(_start, bench), [WITHIN_LIMIT])
     nbytes, count = (512 * MIB, 20_000) if bench.quick else (3 * GIB, 100_000)
-    for door in ("local", "grpc"):
-        name = f"extra memory to put and get {size(nbytes)}, {door}"
-        yield Row(name, partial(_transfer, bench, door, nbytes), [WITHIN_LIMIT], "B")
+    for transport in ("local", "tcp", "grpc"):
+        name = f"extra memory to put and get {size(nbytes)}, {transport}"
+        yield Row(name, partial(_transfer, bench, transport, nbytes), [WITHIN_LIMIT], "B")
     yield Row(f"memory for each of {count:,} tensors", partial(_overhead, bench, count), [WITHIN_LIMIT], "B")
     # "No slower", to within the noise between two servers.
     yield Row(f"put and get among {count:,} tensors", partial(_crowded, bench, count), [Target(("among 100",), 0.9)])
@@ -53,9 +53,9 @@ def _start(bench: Bench) -> Figures:
     return bench.race({OURS: Side(th.embedded, serves)}) | {LIMIT: 1}
 
 
-def _transfer(bench: Bench, door: Door, nbytes: int) -> Figures:
+def _transfer(bench: Bench, transport: Transport, nbytes: int) -> Figures:
     """The greater of the two sides' peaks. Both processes are new, so neither has freed memory to hide it in."""
-    store, server = bench.new_server(door)
+    store, server = bench.new_server(transport)
     with worker() as pool:
         client_bytes, server_bytes = pool.submit(_transfer_peaks, store, server.pid, nbytes).result()
     return {OURS: max(client_bytes, server_bytes), "client": client_bytes, "server": server_bytes, LIMIT: 64 * MIB}

@@ -9,5 +9,7 @@ from benchmarks.selections import Selection
 def rows(bench: Bench) -> list[Row]:
     nbytes = GIB if bench.quick else 4 * GIB
     return [
-        Selection(verb, 100, nbytes, door).row(bench) for door in ("local", "grpc") for verb in ("gather", "scatter")
+        Selection(verb, 100, nbytes, transport).row(bench)
+        for transport in ("local", "tcp", "grpc")
+        for verb in ("gather", "scatter")
     ]

@@ -20,7 +20,7 @@ from benchmarks.compute.reduce import Reduce
 from benchmarks.compute.reorder import Reorder
 from benchmarks.crowd import CALLS, crowd
 from benchmarks.data import GIB, KIB, MIB, Shape, noise, same, size
-from benchmarks.peers import Door
+from benchmarks.peers import Transport
 from benchmarks.rows import OURS, Figures, Row, Target
 from benchmarks.selections import Selection
 from benchmarks.timing import Side
@@ -29,7 +29,7 @@ from tests import oracle
 
 _LAYOUTS = ["NCHW", "NHWC", "NCHW4c", "NCHW8c", "NCHW16c", "CNHW4c"]
 _NUMBERS = [dtype.name for dtype in oracle.NUMBERS]
-_DOORS: list[Door] = ["local", "grpc"]
+_TRANSPORTS: list[Transport] = ["local", "tcp", "grpc"]
 
 
 def rows(bench: Bench) -> Iterator[Row]:
@@ -80,16 +80,25 @@ def _reduce(bench: Bench, draw: _Draw) -> Row:
 
 
 def _transfer(bench: Bench, draw: _Draw) -> Row:
-    verb, door, dtype = draw.choice(["put", "get"]), draw.choice(_DOORS), draw.choice([*_NUMBERS, "complex128"])
+    verb, transport, dtype = (
+        draw.choice(["put", "get"]),
+        draw.choice(_TRANSPORTS),
+        draw.choice([*_NUMBERS, "complex128"]),
+    )
     shape = draw.images(draw.spread(KIB, 64 * MIB if bench.quick else GIB), dtype)
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    return transfer_row(bench, f"{verb} {size(nbytes)} of {dtype}, {door}", verb, door, shape, dtype)
+    return transfer_row(bench, f"{verb} {size(nbytes)} of {dtype}, {transport}", verb, transport, shape, dtype)
 
 
 def _selection(bench: Bench, draw: _Draw) -> Row:
     verb = draw.choice(["gather", "scatter", "read", "write"])
     nbytes, step = draw.spread(16 * MIB, GIB if bench.quick else 4 * GIB), draw.randint(1, 3)
-    form = draw.choice(_DOORS), draw.spread(1, 512), draw.choice(_NUMBERS), step if verb in ("read", "write") else 1
+    form = (
+        draw.choice(_TRANSPORTS),
+        draw.spread(1, 512),
+        draw.choice(_NUMBERS),
+        step if verb in ("read", "write") else 1,
+    )
     return Selection(verb, draw.spread(1, 300), nbytes, *form).row(bench)
 
 
@@ -98,14 +107,14 @@ def _rarer(bench: Bench, draw: _Draw) -> Row:
         verb, nbytes = draw.choice(["put", "get"]), draw.spread(KIB, 256 * MIB)
         measure = partial(_command, bench, verb, nbytes)
         return Row(f"tensorhold {verb} with a .npy of {size(nbytes)}", measure, [Target(("a script",))])
-    door, count = draw.choice(_DOORS), draw.spread(1, 32)
-    peer, target = ("redis", Target(("Redis",), 1)) if door == "local" else ("flight", Target(("Flight",), 0.7))
+    transport, count = draw.choice(_TRANSPORTS), draw.spread(1, 32)
+    peer, target = ("redis", Target(("Redis",), 1)) if transport == "local" else ("flight", Target(("Flight",), 0.7))
 
     def race() -> Figures:
-        clients = itertools.islice(bench.clients(door, peer).items(), 2)  # at this size its settings are all alike
+        clients = itertools.islice(bench.clients(transport, peer).items(), 2)  # at this size its settings are all alike
         return bench.race({label: crowd(bench, client, count) for label, client in clients})
 
-    return Row(f"{count} clients × {CALLS} puts and gets of 1 KiB, {door}", race, [target])
+    return Row(f"{count} clients × {CALLS} puts and gets of 1 KiB, {transport}", race, [target])
 
 
 def _command(bench: Bench, verb: str, nbytes: int) -> Figures:

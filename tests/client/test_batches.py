@@ -168,7 +168,7 @@ def test_a_history_of_writers_readers_and_kills_has_no_torn_snapshot_and_no_lost
         said.extend(client.communicate()[0].splitlines())
 
     with store.watch("h/") as commits:
-        clients = [start(role, door) for role in ("writer", "writer", "reader") for door in ("local", "grpc")]
+        clients = [start(role, door) for role in ("writer", "writer", "reader") for door in ("local", "tcp", "grpc")]
         try:
             for _ in range(8):
                 versions += [next(commits).version for _ in range(rng.randrange(20, 80))]

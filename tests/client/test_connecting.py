@@ -59,7 +59,7 @@ def test_a_tunnel_leads_to_the_socket_only_of_the_very_same_server(tmp_path):
         path.unlink()
         path.with_name("s.lock").unlink()
         with th.embedded(device="cpu", socket=path), th.connect(address, token=token) as store:
-            assert (store.transport, list(store)) == ("grpc", ["far"])
+            assert (store.transport, list(store)) == ("tcp", ["far"])
             with pytest.raises(th.FailedPreconditionError, match="not within reach"):
                 th.connect(address, token=token, transport="local")
 
@@ -71,11 +71,11 @@ def test_a_dead_servers_token_is_not_offered_to_whoever_takes_its_port():
         assert discovery.find_server(server.address) is None
 
 
-def test_a_socket_that_may_not_be_opened_gives_one_warning_and_grpc():
+def test_a_socket_that_may_not_be_opened_gives_one_warning_and_the_network():
     needs.require(os.geteuid() == 0, "root, to be another user")
     program = """
         import warnings
-        th.connect(sys.argv[1], transport="grpc").info()  # a stranger may not read the library
+        th.connect(sys.argv[1], transport="tcp").info()  # a stranger may not read the library
         os.setuid(4242)
         with warnings.catch_warnings(record=True, action="always") as caught:
             print([th.connect(sys.argv[1], token=sys.argv[2]).transport for _ in range(2)], len(caught))
@@ -84,7 +84,7 @@ def test_a_socket_that_may_not_be_opened_gives_one_warning_and_grpc():
     with th.embedded(device="cpu", socket=path) as store:
         token = discovery.find_server(store.address).token
         with python(program, store.address, token) as stranger:
-            assert stranger.stdout.read() == "['grpc', 'grpc'] 1\n"
+            assert stranger.stdout.read() == "['tcp', 'tcp'] 1\n"
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1:{port}", "/nonexistent/tensorhold.sock"])

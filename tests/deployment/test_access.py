@@ -1,7 +1,5 @@
 import os
-import shutil
 import socket
-import subprocess
 import threading
 from pathlib import Path
 
@@ -16,7 +14,6 @@ from tensorhold_server.settings import Settings
 from tensorhold_server.transports.access import permitted_port, tls_credentials
 from tensorhold_server.transports.discovery import kept_token
 from tensorhold_server.transports.unix import LocalListener
-from tests import needs
 from tests.deployment import peers
 from tests.servers import Server, eventually
 
@@ -27,21 +24,6 @@ def server(tmp_path_factory):
     with Server("--data-dir", folder / "data", "--socket", folder / "s", "--log-level", "debug") as server:
         server.folder = folder
         yield server
-
-
-@pytest.fixture(scope="module")
-def pem(tmp_path_factory):
-    """Self-signed certificates, each its own authority."""
-    needs.require(shutil.which("openssl"), "openssl")
-    folder = tmp_path_factory.mktemp("pem")
-    request = (
-        "openssl req -x509 -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -addext subjectAltName=IP:127.0.0.1"
-    )
-    for name in ("server", "client", "stranger", "locked"):
-        secret = "-passout pass:word" if name == "locked" else "-nodes"
-        files = f"-subj /CN={name} -keyout {name}.key -out {name}.crt"
-        subprocess.run(f"{request} {secret} {files}".split(), cwd=folder, check=True, capture_output=True)
-    return folder
 
 
 def refusal(server):
@@ -141,17 +123,17 @@ def test_a_second_server_is_refused_and_the_first_goes_on(server, shared, messag
     if shared == "port":
         second.address = server.address
     assert message in refusal(second).splitlines()[-1]
-    for door in ("local", "grpc"):
+    for door in ("local", "tcp", "grpc"):
         server.connect(door).close()
 
 
 def test_a_file_or_another_programs_socket_is_never_replaced(tmp_path):
     (tmp_path / "file").write_text("mine")
     with pytest.raises(th.FailedPreconditionError, match="is not a socket"):
-        LocalListener(None, tmp_path / "file", 0o600)
+        LocalListener(tmp_path / "file", 0o600)
     with socket.create_server(str(tmp_path / "taken"), family=socket.AF_UNIX):
         with pytest.raises(th.FailedPreconditionError, match="another program"):
-            LocalListener(None, tmp_path / "taken", 0o600)
+            LocalListener(tmp_path / "taken", 0o600)
         assert sorted(os.listdir(tmp_path)) == ["file", "taken"]
 
 
@@ -168,15 +150,16 @@ def test_listening_beyond_loopback_needs_tls_or_consent():
     assert permitted_port("0.0.0.0:1", Settings(tls_cert=Path("c"))) == ("0.0.0.0", 1)
 
 
-def test_tls_admits_a_client_that_trusts_the_server_and_has_the_token(pem):
+@pytest.mark.parametrize("transport", ["tcp", "grpc"])
+def test_tls_admits_a_client_that_trusts_the_server_and_has_the_token(pem, transport):
     with Server("--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key") as server:
-        with server.connect("grpc", tls=pem / "server.crt") as store:
+        with server.connect(transport, tls=pem / "server.crt") as store:
             assert store.put("x", [1, 2]).sum() == 3
         with pytest.raises(th.AuthError):
-            server.connect("grpc", tls=pem / "server.crt", token="wrong")
+            server.connect(transport, tls=pem / "server.crt", token="wrong")
         for tls in (None, pem / "stranger.crt"):
             with pytest.raises(th.UnavailableError):
-                server.connect("grpc", tls=tls, timeout=0.1)
+                server.connect(transport, tls=tls, timeout=0.1)
 
 
 def test_mutual_tls_admits_only_clients_of_its_authority(pem):
@@ -186,9 +169,12 @@ def test_mutual_tls_admits_only_clients_of_its_authority(pem):
 
     options = "--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key", "--tls-client-ca", pem / "client.crt"
     with Server(*options, "--no-auth") as server:
-        with server.connect("grpc", tls=credentials("client")) as store:
-            assert store.put("x", [1, 2]).sum() == 3
+        for transport in ("tcp", "grpc"):
+            with server.connect(transport, tls=credentials("client")) as store:
+                assert store.put("x", [1, 2]).sum() == 3
         for name in ("stranger", None):
+            with pytest.raises(th.UnavailableError):
+                server.connect("tcp", tls=credentials(name))
             channel = grpc.secure_channel(server.address, credentials(name))
             with channel, pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
                 peers.health(channel)

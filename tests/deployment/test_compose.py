@@ -21,7 +21,10 @@ def test_a_profile_runs_one_server_on_loopback_and_two_unprivileged_clients(opti
     found = services(*options)
     assert set(found) == {name + suffix for name in ("server", "producer", "consumer")}
     server = found["server" + suffix]
-    assert [port["host_ip"] for port in server["ports"]] == ["127.0.0.1"]
+    assert [(port["host_ip"], port["published"]) for port in server["ports"]] == [
+        ("127.0.0.1", "7420"),
+        ("127.0.0.1", "7421"),
+    ]
     assert {volume["source"] for volume in server["volumes"]} == {"data", "kernels", "socket"}
     assert server["stop_grace_period"] == "2m0s"
     for service in found.values():

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 import tensorhold as th
 from tensorhold._common.system import parallel
+from tensorhold._transport.framed import FramedExchange
 from tests import needs, oracle
 from tests.oracle import assert_close, assert_same_bits, sample
 from tests.servers import eventually, nothing_is_pinned
@@ -32,6 +33,16 @@ def store(small_server, door):
         yield store
         store.delete_many(list(store))
         eventually(lambda: nothing_is_pinned(store))
+
+
+def before_each_copy(monkeypatch, action):
+    """Runs it in the midst of a download: the server has answered, and the client has yet to take the bytes."""
+
+    def preceded(copy):
+        return lambda *arguments: (action(), copy(*arguments))[1]
+
+    for owner, name in (parallel, "copy"), (parallel, "copy_bytes"), (FramedExchange, "receive_raw"):
+        monkeypatch.setattr(owner, name, preceded(getattr(owner, name)))
 
 
 def fill_up(store):
@@ -71,30 +82,28 @@ def test_a_batch_converts_in_pieces_that_straddle_its_tensors(store, tmp_path):
 
 
 def test_a_result_far_larger_than_quota_and_overdraft_takes_little_memory(store, monkeypatch):
-    values, copy, seen = sample((1000, 1000), "uint8"), parallel.copy_bytes, []
+    values, seen = sample((1000, 1000), "uint8"), []
     tensor, rows = store.put("t", values), np.arange(100_000) * 7 % 1000
 
-    def copy_and_look(dst, src):
+    def look():
         if not seen:
             seen.append(sum(device.pinned for device in store.info().devices.values()))
-        copy(dst, src)
 
-    monkeypatch.setattr(parallel, "copy_bytes", copy_and_look)
+    before_each_copy(monkeypatch, look)
     assert np.array_equal(tensor[rows], values[rows])
     assert 0 < seen[0] <= 16 * MIB
 
 
 @on_the_host
 def test_a_read_in_pieces_sees_one_version(store, monkeypatch):
-    values, copy = sample((1000, 1000), "uint8"), parallel.copy_bytes
+    values = sample((1000, 1000), "uint8")
     tensor, rows = store.put("t", values), np.arange(60_000) % 1000
 
-    def overwrite_and_copy(dst, src):
+    def overwrite():
         monkeypatch.undo()
         tensor.fill_(0)
-        copy(dst, src)
 
-    monkeypatch.setattr(parallel, "copy_bytes", overwrite_and_copy)
+    before_each_copy(monkeypatch, overwrite)
     assert np.array_equal(tensor[rows], values[rows])
     assert not tensor.max()
 
@@ -144,17 +153,16 @@ def test_a_blocked_table_keeps_its_leading_elements_in_any_smaller_shape(host_st
 
 @on_the_host
 def test_readers_that_exhaust_the_overdraft_wait_their_turn(store, monkeypatch):
-    values, copy = sample((2, 1_200_000), "uint8"), parallel.copy_bytes
+    values = sample((2, 1_200_000), "uint8")
     tensor, go, reading = store.put("t", values), threading.Event(), set()
     many = store.put("many", np.zeros((1, 8 * MIB), "uint8"))
     fill_up(store)
 
-    def copy_later(dst, src):
+    def stall():
         reading.add(threading.get_ident())
         assert go.wait(60)
-        copy(dst, src)
 
-    monkeypatch.setattr(parallel, "copy_bytes", copy_later)
+    before_each_copy(monkeypatch, stall)
     with ThreadPoolExecutor(10) as threads:  # each takes 8 MiB of the 64
         first = [threads.submit(lambda: not many.sum(0).any()) for _ in range(7)]
         eventually(lambda: len(reading) == 7)
@@ -169,17 +177,12 @@ def test_a_write_waits_for_a_read_of_the_value_that_it_replaced(store, monkeypat
     store.put("t", old)
     paused, go = threading.Event(), threading.Event()
 
-    def pausing(copy):
-        def copy_later(dst, src):
-            if not paused.is_set():
-                paused.set()
-                assert go.wait(60)
-            copy(dst, src)
+    def pause_once():
+        if not paused.is_set():
+            paused.set()
+            assert go.wait(60)
 
-        return copy_later
-
-    for name in "copy", "copy_bytes":
-        monkeypatch.setattr(parallel, name, pausing(getattr(parallel, name)))
+    before_each_copy(monkeypatch, pause_once)
     with ThreadPoolExecutor(2) as threads:
         read = threads.submit(store.get, "t")
         assert paused.wait(60)
