@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -22,7 +23,7 @@ from tensorhold._common.system import parallel
 from tensorhold._common.tensor.changes import Changes
 from tensorhold._common.tensor.dtypes import UINT8, Array, DType, as_dtype, is_number, to_stored_only
 from tensorhold._common.tensor.spec import Shape
-from tensorhold._drivers.effects import TENSOR_COST, Offload, offload
+from tensorhold._drivers.effects import TENSOR_COST, Offload, in_slices, offload
 from tensorhold._transport import COMMIT, UPLOAD, Exchange, Payload, Transport
 from tensorhold._transport.connection import Connection
 from tensorhold.v1 import store_pb2 as pb
@@ -188,7 +189,8 @@ async def declare_many(
         if isinstance(array, Handle):
             with attempt("put", requests.text(name)):
                 listed[position] = name, await _resolve(connection, array, dtype, own_layout), own_layout
-    await offload(math.inf if dtype is not None else len(listed) * TENSOR_COST, _declare_all, upload, listed, dtype)
+    declarations = starmap(partial(_declare_in_batch, upload, {}, dtype), enumerate(listed))
+    await (in_slices(declarations) if dtype is None else Offload(partial(list, declarations)))  # a cast may be slow
 
 
 @builder
@@ -201,16 +203,18 @@ def _listed(arrays: Mapping[str, Any], layout: Layouts) -> list[tuple[str, Any, 
 
 
 @builder
-def _declare_all(upload: Upload, listed: Sequence[tuple[str, Any, str | None]], dtype: Any) -> None:
-    first_of: dict[object, int] = {}
-    for position, (name, array, layout) in enumerate(listed):
-        with attempt("put", requests.text(name)):
-            if isinstance(array, TensorRef | Fetched):
-                _declare(upload, name, array, dtype, layout)
-                continue
-            source = _new_source(array, dtype)
-        first = first_of.setdefault((source.identity(), layout), position)
-        upload.declare(name, source if first == position else first, layout=layout)
+def _declare_in_batch(
+    upload: Upload, first_of: dict[object, int], dtype: Any, position: int, item: tuple[str, Any, str | None]
+) -> None:
+    """`first_of` has the position of each array so far, so that tied arrays are sent once."""
+    name, array, layout = item
+    with attempt("put", requests.text(name)):
+        if isinstance(array, TensorRef | Fetched):
+            _declare(upload, name, array, dtype, layout)
+            return
+        source = _new_source(array, dtype)
+    first = first_of.setdefault((source.identity(), layout), position)
+    upload.declare(name, source if first == position else first, layout=layout)
 
 
 @builder

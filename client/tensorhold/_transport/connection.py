@@ -101,9 +101,9 @@ class Connection:
             except UnavailableError as error:
                 if self._transport is transport:
                     self._transport = None
+                cause, now = "the store was closed during the call" if self.closed else str(error), monotonic()
                 if transport and not repeatable and not isinstance(error, NotSentError):
-                    raise in_doubt(error) from None
-                cause, now = str(error), monotonic()
+                    raise in_doubt(UnavailableError(cause)) from None
             except TensorholdError:
                 raise
             except BaseException as error:
