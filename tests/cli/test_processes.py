@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -86,10 +87,16 @@ def test_a_closed_pipe_ends_a_command_quietly(local_store):
 
 
 def test_ctrl_c_ends_a_watch_with_one_line(local_store):
-    with start(local_store, "watch", "--since", local_store.put("x", 0).version - 1) as command:
-        assert "changed  x" in command.stdout.readline()
-        command.send_signal(signal.SIGINT)
-        assert (command.stderr.read(), command.wait()) == ("tensorhold: interrupted\n", 130)
+    since = local_store.put("x", 0).version - 1
+    # A shell starts a background job with SIGINT ignored, and the child would inherit that.
+    heed_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with start(local_store, "watch", "--since", since, preexec_fn=heed_sigint, **PIPES) as command:
+        try:
+            assert "changed  x" in command.stdout.readline()
+            command.send_signal(signal.SIGINT)
+            assert (command.communicate(timeout=30)[1], command.returncode) == ("tensorhold: interrupted\n", 130)
+        finally:
+            command.kill()
 
 
 def test_a_narrow_terminal_loses_columns_and_no_part_of_a_name(local_store, monkeypatch):

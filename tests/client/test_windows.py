@@ -62,7 +62,7 @@ def test_a_transfer_takes_little_host_memory_and_a_killed_one_changes_nothing(st
 
 def test_a_client_that_stalls_is_dropped_and_sends_it_all_again(device, monkeypatch):
     values, copy = noise((7 * SLOT,), "uint8"), parallel.copy
-    with th.embedded(device=device, lease=0.2) as store:
+    with th.embedded(device=device, lease=2) as store:
         store.put("t", values)
 
         def stall_once(dst, src):
