@@ -15,6 +15,7 @@ from tensorhold._common import errors
 FAILED, BAD_INPUT, NOT_FOUND, UNAVAILABLE, DENIED, CONFLICT, NO_ROOM = range(1, 8)
 INTERRUPTED, PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _CODES: dict[int, tuple[type[BaseException], ...]] = {
     BAD_INPUT: (errors.InvalidArgumentError, errors.OutOfRangeError, IsADirectoryError, NotADirectoryError),
     NOT_FOUND: (errors.NotFoundError, FileNotFoundError),
@@ -54,6 +55,11 @@ def _cause(error: BaseException) -> str:
 
 
 def _code(error: BaseException) -> int:
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if getattr(error, "errno", None) in _DISK_FULL:
+        return NO_ROOM
+    # The server's full disk has no status code of its own, but the message gives the system's words for it.
+    if isinstance(error, errors.FailedPreconditionError) and any(
+        f": {os.strerror(code)}" in str(error) for code in _DISK_FULL
+    ):
         return NO_ROOM
     return next((code for code, kinds in _CODES.items() if isinstance(error, kinds)), FAILED)
