@@ -37,6 +37,8 @@ def intercept(folder, before, assign=setattr):
 
 
 def kind_of(file):
-    """One of "log", "data", "manifest", "reserve", "version" and "directory"."""
-    kinds = {".log": "log", ".safetensors": "data", "manifest": "manifest", "reserve": "reserve", "version": "version"}
+    """One of "log", "data", "manifest", "reserve", "version", "unsaved" and "directory"."""
+    kinds = {".log": "log", ".safetensors": "data"} | {
+        kind: kind for kind in ("manifest", "reserve", "version", "unsaved")
+    }
     return next((kind for part, kind in kinds.items() if part in file), "directory")

@@ -108,7 +108,11 @@ class Rehearsal:
                 self._device.sync(file)
 
     def _check(self, instant, contents):
-        contents = {name: content for name, content in contents.items() if kind_of(name) not in ("reserve", "version")}
+        contents = {
+            name: content
+            for name, content in contents.items()
+            if kind_of(name) not in ("reserve", "version", "unsaved")
+        }
         if (key := (frozenset(contents.items()), instant.oldest)) in self._tried:
             return
         self._tried.add(key)

@@ -73,18 +73,17 @@ def test_a_checkpoint_does_not_rely_on_the_file_of_a_commit_that_is_then_refused
     def checkpoint_and_fail(operation, file):
         if (operation, file) == ("sync", "") and armed:
             armed.clear()
+            tensor.reshape((2, -1), into="a")  # whose bytes the unfinished commit has just written too
             disk.checkpoints.make()
             raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     armed = []
     intercept(folder, checkpoint_and_fail, monkeypatch.setattr)
     with serving(folder) as (store, disk):
-        tensor = store.create("a", (MIB,), "uint8").fill_(7)
-        # While its name has a writer, the log cannot refer to it, and so a new name for its bytes needs a file.
-        with disk._registry.write_lock(["a"]):
-            armed.append(True)
-            with pytest.raises(th.FailedPreconditionError, match="Input/output error"):
-                tensor.reshape((2, -1), into="b")
+        tensor = store.create("unsaved", (MIB,), "uint8", persist=False).fill_(7)
+        armed.append(True)
+        with pytest.raises(th.FailedPreconditionError, match="Input/output error"):
+            store.copy("unsaved", "b")
         assert all(name in data_files(folder) for name in disk._index.files)
     with restored(folder) as store:
         assert list(store) == ["a"]

@@ -11,10 +11,13 @@ import pytest
 import tensorhold as th
 from tests import needs
 from tests.persistence.disk import MIB, noise
-from tests.persistence.in_process import restored, serving
+from tests.persistence.in_process import override, restored, serving
+from tests.persistence.launched import Launched
 from tests.persistence.workload import KINDS, Workload, differences, observe
+from tests.servers import COMMAND, Server
 
-pytestmark = [pytest.mark.usefixtures("manual"), pytest.mark.parametrize("sync", ["always", "background"])]
+pytestmark = pytest.mark.usefixtures("manual")
+either_sync = pytest.mark.parametrize("sync", ["always", "background"])
 
 
 @pytest.fixture
@@ -48,7 +51,7 @@ def use_up_the_log(store):
                 tensor[:count] = noise(count)
     with suppress(th.FailedPreconditionError):
         while True:
-            store["live"].add_(1)  # which asks for the least
+            store.put("z", False)  # which asks for the least
 
 
 def crashed(folder, tmp_path):
@@ -59,13 +62,13 @@ def crashed(folder, tmp_path):
     return state
 
 
+@either_sync
 def test_writes_of_every_kind_are_refused_and_change_nothing(folder, tmp_path, sync):
     workload, state = Workload(3, (9, 520), "work/"), {}
     with serving(folder, sync) as (store, _):
         for kind in ("put_batch", *["put"] * 4, "put_live", "put_live"):
             state = workload.next(state, [kind]).run(store, state)
         # It is too large to be saved again in the space that is kept in reserve, so no checkpoint can make room.
-        store.create("live", (1,), live=True)
         store.create("sink", (12 * MIB,), "uint8")
         store.flush()
         fill(folder)
@@ -82,6 +85,7 @@ def test_writes_of_every_kind_are_refused_and_change_nothing(folder, tmp_path, s
         store.put("again", [1])
 
 
+@either_sync
 def test_deletes_work_and_free_space_also_after_a_restart(folder, tmp_path, sync):
     row = noise(256)
     with serving(folder, sync) as (store, disk):
@@ -108,3 +112,63 @@ def test_deletes_work_and_free_space_also_after_a_restart(folder, tmp_path, sync
         store.put("again", np.ones(1000))
         store.flush()
         assert list(crashed(folder, tmp_path)) == ["again", "live", "small/0"]
+
+
+def test_every_name_can_be_deleted_in_turn_while_no_checkpoint_fits_and_other_writes_take_none_of_that_room(
+    folder, monkeypatch
+):
+    override({"RESERVE_BYTES": 32 << 10, "_DELETE_BYTES": 4096, "_GROWTH_BYTES": 16 << 10}, monkeypatch.setattr)
+    names = [f"small/{number:0200}" for number in range(600)]  # whose deletes take five times that reserve
+    with serving(folder) as (store, disk):
+        store.put_many({name: [1] for name in names})
+        table = store.put("table", noise(2 * MIB))
+        store.create("sink", (200_000,), "uint8")
+        disk.checkpoints.make()
+        table[0] = 1
+        fill(folder)
+        use_up_the_log(store)
+        logs = set(folder.glob("*.log"))
+        for number, name in enumerate(names):
+            store.delete(name)
+            if number % 20 == 0:
+                fill(folder)
+                use_up_the_log(store)
+        assert set(folder.glob("*.log")) == logs
+        store.delete("table")
+        assert free(folder) > MIB
+        store.put("again", [1])
+
+
+@pytest.mark.parametrize("most_files", [0, 16], ids=["in memory", "mapped"])
+def test_a_refused_launch_changes_no_live_tensor_and_leaves_room_for_deletes(folder, most_files):
+    needs.device("opencl:0")
+    source = "kernel void f(global float *a, global float *y) { a[0] += 1; y[0] += 1; }"
+    with Launched(folder, "--allow-kernels", _MOST_FILES=most_files) as server, server.connect() as store:
+        kernel = store.kernel(source, "f", [th.InOut("float32")] * 2)
+        live, small = store.create("live", (4,), live=True), store.create("small", (16 << 10,))
+        large = store.create("large", (3 * MIB,))
+        kernel(live, large, global_size=1).wait()
+        large[1] = 1  # so that no checkpoint fits
+        fill(folder)
+        with pytest.raises(th.FailedPreconditionError, match="No space left"):
+            kernel(live, large, global_size=1).wait()
+        accepted = 0
+        with suppress(th.FailedPreconditionError):
+            while True:
+                kernel(live, small, global_size=1).wait()
+                accepted += 1
+        assert accepted < 32  # what the log had in hand, and nothing from the reserve
+        assert (live[0], small[0], large[0]) == (1 + accepted, accepted, 1)
+        store.delete("small")
+        server.kill()
+    with restored(folder) as store:
+        assert (list(store), store["live"][0], store["large"][0]) == (["large", "live"], 1 + accepted, 1)
+
+
+def test_the_command_line_gives_the_servers_full_disk_its_exit_code(folder, tmp_path):
+    np.save(tmp_path / "x.npy", noise(2 * MIB))
+    with Server("--data-dir", folder) as server:
+        fill(folder)
+        environment = {**os.environ, "TENSORHOLD_ADDRESS": server.address}
+        done = subprocess.run([*COMMAND, "put", tmp_path / "x.npy"], env=environment, capture_output=True, text=True)
+    assert (done.returncode, "No space left" in done.stderr) == (7, True)

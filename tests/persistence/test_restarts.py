@@ -9,9 +9,11 @@ import pytest
 
 import tensorhold as th
 from scripts import kill_test
+from tensorhold_server.persistence import unsaved_names
 from tensorhold_server.persistence.log_format import Kind
 from tensorhold_server.service import replay
 from tests import needs
+from tests.deployment.peers import PatchedServer
 from tests.persistence.disk import MIB, bits, data_files, noise, saved
 from tests.persistence.in_process import restored, serving
 from tests.persistence.launched import Launched
@@ -173,7 +175,7 @@ def test_a_live_view_and_the_store_agree_after_a_kill_and_after_a_stop(folder):
         assert views[0].sum() == 30
 
 
-def test_group_versions_survive_a_stop_exactly_and_a_crash_as_far_as_saved_members_go(folder, manual, tmp_path):
+def test_group_versions_survive_a_stop_and_a_crash(folder, manual, tmp_path):
     groups = ("", "a/", "b/", "c/")
 
     def versions(store):
@@ -196,6 +198,68 @@ def test_group_versions_survive_a_stop_exactly_and_a_crash_as_far_as_saved_membe
     with serving(folder) as (store, _):
         assert store.get_many("c/").version > member.version
         assert versions(store)[1:3] == before[1:3]
+
+
+def test_a_crash_advances_the_groups_that_had_unsaved_members_and_no_others(folder):
+    groups = ("present/", "first/", "gone/", "replaced/", "saved/")
+    with Server("--data-dir", folder) as server, server.connect() as store:
+        store.put("first/u", [1], ttl=600)
+        store.put_many({f"{group}a": [1] for group in groups} | {"replaced/u": [1]})
+        for group in ("gone/", "replaced/", "present/"):
+            store.put(f"{group}u", [2], persist=False)
+        store.delete("gone/u")
+        before, last = {group: store.get_many(group).version for group in groups}, store.info().version
+        for _ in range(2):  # the second comes before any checkpoint
+            server.kill()
+            server.start()
+            after = {group: store.get_many(group).version for group in groups}
+            assert [after[group] > last for group in groups] == [True, True, True, True, False]
+            assert after["saved/"] == before["saved/"]
+        with pytest.raises(th.VersionConflictError):
+            store.put_many({"u": [3]}, prefix="first/", if_version=before["first/"])
+        with pytest.raises(th.VersionConflictError):
+            store.put_many({"first/a": [3], "first/u": [3]}, if_version=before["first/"])
+        for end in (server.stop, server.kill):
+            end()
+            server.start()
+            assert {group: store.get_many(group).version for group in groups} == after
+
+
+@pytest.mark.parametrize("has_unsaved", [False, True])
+def test_a_power_cut_advances_every_group_only_if_any_value_was_unsaved(folder, manual, monkeypatch, has_unsaved):
+    with serving(folder) as (store, _):
+        saved_at = store.put("saved/a", [1]).version
+        store.put("other", [1], persist=not has_unsaved)
+        crashed = shutil.copytree(folder, folder.with_name("crashed"))
+    monkeypatch.setattr(unsaved_names, "_boot_id", lambda: "a later boot")
+    with serving(crashed) as (store, _):
+        assert (store.get_many("saved/").version > saved_at) == has_unsaved
+    with serving(folder) as (store, _):  # which was stopped cleanly
+        assert store.get_many("saved/").version == saved_at
+
+
+def test_live_tensors_leave_most_descriptors_free_under_any_limit(folder):
+    def limited(count):
+        patch = f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, ({count}, {count}))"
+        return PatchedServer(patch, "--data-dir", folder)
+
+    def check(store, total):
+        assert sum(store.get_many("live/").values()) == total
+        assert store.put("large", noise(2 * MIB)).size == 2 * MIB
+
+    with limited(1024) as server, server.connect() as store:  # which can map them all
+        store.put_many({str(number): [1] for number in range(200)}, prefix="live/", live=True)
+        server.kill()
+    for total in (200, 402):
+        with limited(128) as server, server.connect() as store:
+            check(store, total)
+            store.put_many({f"{total}/{number}": [1] for number in range(200)}, prefix="live/", live=True)
+            for name in ("live/0", "live/199"):
+                store[name].add_(1)
+            check(store, total + 202)
+            server.kill()
+    with limited(1024) as server, server.connect() as store:
+        check(store, 604)
 
 
 def test_versions_rise_past_unsaved_commits_when_the_clock_is_set_back(folder):

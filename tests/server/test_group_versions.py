@@ -14,6 +14,7 @@ from tensorhold._common.tensor.spec import make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.devices import open_devices
 from tensorhold_server.memory import Allocator, References
+from tensorhold_server.store.name_cover import NameCover
 from tensorhold_server.store.registry import Registry
 from tensorhold_server.store.value import Value
 from tests.servers import eventually
@@ -45,6 +46,7 @@ def restarted(registry, value, without=()):
     values = {name: value(old.version) for name, old in registry.page("").values.items() if name not in without}
     successor = Registry(value.memory)
     successor.restore(values, registry.version, json.loads(json.dumps(registry.saved_deletions())))
+    successor.resume(registry.version + 1, NameCover().union(without))
     return successor
 
 
@@ -67,13 +69,32 @@ def test_it_is_that_of_the_last_commit_to_touch_a_member_even_after_a_restart(va
         assert registry.group(listed).version == expected(listed)
 
 
-def test_a_member_that_is_not_restored_counts_as_deleted_at_the_saved_version(value):
+def test_a_member_that_is_not_restored_counts_as_deleted_by_the_restart(value):
     registry = Registry(value.memory)
     first = commit(registry, {name: value() for name in ("m/a", "m/b", "m/c", "other/a")})
     deleted = commit(registry, {"m/c": None})
     registry = restarted(registry, value, without=["m/b"])
-    assert registry.group(prefix="m/").version == deleted
+    assert registry.group(prefix="m/").version > deleted
     assert registry.group(prefix="other/").version == first
+
+
+@pytest.mark.parametrize("spell", [str, "{:08}.jpg".format, lambda n: f"{n * 2654435761 % 2**32:08x}" * 20])
+def test_many_lost_names_take_little_room_and_advance_their_own_groups_through_later_restarts(value, spell):
+    names, lost, changes = [f"m/frames/{spell(number)}" for number in range(3000)], NameCover(), 0
+    for name in names:
+        if not lost.has(name):
+            lost, changes = lost.union([name]), changes + 1
+    assert changes < 1000
+    assert all(map(lost.has, names))
+    assert len(lost.names) + len(lost.prefixes) <= 256
+
+    registry = Registry(value.memory)
+    first = commit(registry, {name: value() for name in ("m/a", f"{names[7]}/kept", "m/other/a")})
+    registry.resume(first + 5, lost)
+    for each in (registry, restarted(registry, value)):
+        assert [each.group(prefix=prefix).version for prefix in ("", "m/", "m/frames/", names[7])] == [first + 5] * 4
+        assert each.group(["m/a", names[7]]).version == first + 5
+        assert each.group(prefix="m/other/").version == each.group(["m/a", "m/never"]).version == first
 
 
 def test_names_that_come_and_go_leave_little_behind_and_no_stale_list_passes(value):

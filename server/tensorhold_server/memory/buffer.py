@@ -37,7 +37,6 @@ class Buffer(Span):
     references: int = 1  # readers, for whom its contents must not change
     retains: int = 0  # holders that only need it not to move, and allow writes in place
     names: int = 0
-    saved_as: str = ""  # the last persistent name that it was committed under, which may still hold it
     temporary: bool = False  # it may overdraw the quota, so no name may hold it until it is admitted
     moving: bool = False  # compaction is copying it; whoever references or retains it calls the move off
     loans: list[LoanLock] | None = None  # some of these may have ended, which only the OS knows

@@ -2,22 +2,23 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from tensorhold_server.memory import References
 from tensorhold_server.persistence import live_files
-from tensorhold_server.persistence.commits import CommitLog
-from tensorhold_server.persistence.directory import Directory
+from tensorhold_server.persistence.commits import CommitLog, Overwrite
+from tensorhold_server.persistence.directory import RESERVE_BYTES, Directory
 from tensorhold_server.persistence.entries import EntryBuilder, LoggedOperation
 from tensorhold_server.persistence.high_water_mark import HighWaterMark, read_high_water_mark
 from tensorhold_server.persistence.live_files import is_mapped
 from tensorhold_server.persistence.log import Entry, LogWriter, Tail, create_log
 from tensorhold_server.persistence.replay import Redo
 from tensorhold_server.persistence.restore import Restored, refusing, restore
+from tensorhold_server.persistence.unsaved_names import UnsavedNames, read_lost_names
 from tensorhold_server.store.registry import Registry
 
-__all__ = ["CommitLog", "Entry", "LoggedOperation", "is_mapped", "persisted"]
+__all__ = ["CommitLog", "Entry", "LoggedOperation", "Overwrite", "is_mapped", "persisted"]
 
 
 @contextmanager
@@ -27,17 +28,21 @@ def persisted(
     """Lock the directory and fill an empty registry from it. On the way out, make the last checkpoint."""
     with refusing(path):
         directory = Directory(path)
-    with closing(directory):
+    with closing(directory), ExitStack() as stack:
         with refusing(path):
             from_the_clock = registry.version
             restored = restore(directory, registry, redo, fallback)
-            registry.version = max(from_the_clock, registry.version + 1, read_high_water_mark(directory) + 1)
+            dirty, lost = restored.dirty, read_lost_names(directory, restored.manifest.version)
+            registry.resume(max(from_the_clock, registry.version + 1, read_high_water_mark(directory) + 1), lost)
+            directory.delete_bytes = lambda: dirty.delete_bytes
             directory.take_over()  # the first change to the directory, now that nothing can refuse the start
             for name in restored.log.sealed:  # a killed server may have left its last seal in memory only
                 directory.sync_file(name)
             log = LogWriter(directory, restored.log.tail or _start_log(directory, restored))
+            unsaved = UnsavedNames(directory, lost, registry.version)
+            stack.callback(lambda: unsaved.close(forget=_checkpoint_knows_of_every_loss(directory, registry)))
             high_water_mark = HighWaterMark(directory, registry)
-            commits = CommitLog(directory, registry, restored.files, restored.dirty, log, background)
+            commits = CommitLog(directory, registry, restored.files, dirty, log, unsaved, background)
             for name in restored.log.freed:
                 directory.remove(name)
             commits.checkpoints.tidy()
@@ -58,28 +63,45 @@ def _start_log(directory: Directory, restored: Restored) -> Tail:
 
 
 def _map_live_tensors(directory: Directory, log: LogWriter, registry: Registry, restored: Restored) -> bool:
-    """Give a file of its own to each live host tensor that was saved without one. Returns whether any was."""
+    """Give a file of its own to each live host tensor that was saved without one. Returns whether any was.
+
+    A checkpoint must follow. So a tensor stays in ordinary memory unless the disk has room for its file and for that.
+    """
     dirty, found = restored.dirty, False
-    for name in list(dirty.live):
+    for name in sorted(dirty.live):
         value = registry.peek(name)
         assert value is not None
         with References(registry.memory) as references:
             references.retain(value.buffers)
             builder = EntryBuilder(directory, restored.files, log, references)
             for buffer in value.buffers:
-                if not is_mapped(buffer) and live_files.can_be_mapped(buffer, 0):
+                needed = buffer.nbytes + dirty.cost + 2 * RESERVE_BYTES
+                if (
+                    not is_mapped(buffer)
+                    and live_files.can_be_mapped(buffer)
+                    and needed < directory.room_for_checkpoint()
+                ):
                     builder.map_live(buffer, value.spec, False)
                     builder.files[-1].file.logged_at, found = registry.version, True
+            before = value.buffers
             builder.use_live_files(value)
             registry.memory.rename(builder.mapped.values(), builder.mapped)
             dirty.origins.blocks.update(builder.origins)
-            dirty.note_live(name, value)
+            dirty.track(name, value, before, value.buffers)
     return found
+
+
+def _unsaved_names(registry: Registry) -> list[str]:
+    return [name for name, value in registry.page("").values.items() if not value.attributes.persists]
+
+
+def _checkpoint_knows_of_every_loss(directory: Directory, registry: Registry) -> bool:
+    assert directory.manifest is not None
+    return registry.last_deletion <= directory.manifest.version and not _unsaved_names(registry)
 
 
 def _delete_unsaved(registry: Registry) -> None:
     """Delete the values that are not saved, at a clean stop. Doing so as a commit advances their groups' versions."""
-    unsaved = [name for name, value in registry.page("").values.items() if not value.attributes.persists]
-    lock, _ = registry.write_lock_if_free(unsaved)
+    lock, _ = registry.write_lock_if_free(_unsaved_names(registry))
     with lock:
         lock.commit({name: None for name, value in lock.group().items() if not value.attributes.persists})

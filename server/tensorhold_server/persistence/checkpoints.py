@@ -1,7 +1,9 @@
 """When to make a checkpoint, and its steps. One lets the log start afresh, and frees the files that are out of date."""
 
+import errno
 import itertools
 import logging
+import os
 import threading
 import time
 from collections.abc import Set
@@ -39,7 +41,8 @@ class Checkpoints:
         self._directory, self._registry, self._index, self._dirty, self._log = directory, registry, index, dirty, log
         self._running = threading.Lock()
         self._stopped = False
-        self._not_before = 0.0  # after a failure
+        self._not_before = 0.0  # for a checkpoint in the background, after one that failed or did not fit
+        self._paused_until = 0.0  # for one that is to make room, after any that was begun and failed
         self._alarm = Alarm("checkpoints", self._in_background)
         self._alarm.within(INTERVAL_SECONDS)
 
@@ -50,7 +53,7 @@ class Checkpoints:
 
     def make_room(self) -> None:
         """Free what can be freed on a disk that is full, or nearly."""
-        if self._dirty.gain:
+        if self._dirty.gain and time.monotonic() >= self._paused_until and self._fits():
             with suppress(FailedPreconditionError):
                 self.make(urgent=True)
 
@@ -117,17 +120,29 @@ class Checkpoints:
         files = list(self._index.files.values())
         return {file for file in files if not file.live and is_lost(self._directory, file)}
 
+    def _fits(self) -> bool:
+        """Ask before starting a log file, which a checkpoint that fails leaves behind."""
+        return self._dirty.cost + self._log.next_file_bytes <= self._directory.room_for_checkpoint()
+
     def _make(self, repack: Set[DataFile], urgent: bool) -> None:
         if self._stopped:
             raise self._failure("the server is stopping")
         directory, index, leaving = self._directory, self._index, self._lost_files() | repack
         index.unpublished |= directory.size(MANIFEST) is None or self._deletions_changed()
+        if not (self._dirty or self._dirty.live or leaving or index.unpublished):
+            return
+        if not self._fits():
+            self.failures += 1
+            raise self._failure(_explain(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))))
         try:
-            if self._dirty or self._dirty.live or leaving or index.unpublished:
-                with directory.taking_space(urgent=urgent or self._dirty.cost + RESERVE_BYTES > directory.free_bytes()):
-                    self._retry_while_busy(leaving)
+            cost = self._dirty.cost
+            tight = cost + 2 * RESERVE_BYTES > directory.room_for_checkpoint()
+            with directory.taking_space(cost, urgent=urgent or tight):
+                self._retry_while_busy(leaving)
+            self._paused_until = 0.0
         except Exception as error:
             self.failures += 1
+            self._paused_until = time.monotonic() + INTERVAL_SECONDS
             if isinstance(error, DeviceLostError):
                 stopping.fail(str(error))
             raise self._failure(_explain(error)) from error

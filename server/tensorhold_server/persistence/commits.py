@@ -4,16 +4,16 @@ The commit is visible, and its write locks are free, before it is synced. So rea
 writers of the same name share a sync too.
 """
 
-import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Concatenate, ParamSpec
+from typing import Concatenate, NamedTuple, ParamSpec
 
 from tensorhold._common.errors import FailedPreconditionError, TensorholdError, UnavailableError, quote
+from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold_server.memory import Buffer, References
 from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.checkpoints import Checkpoints
@@ -24,6 +24,7 @@ from tensorhold_server.persistence.file_index import FileIndex
 from tensorhold_server.persistence.log import Entry, LogWriter
 from tensorhold_server.persistence.log_format import Kind, make_record
 from tensorhold_server.persistence.records import PARTS, to_json
+from tensorhold_server.persistence.unsaved_names import UnsavedNames
 from tensorhold_server.process.alarm import Alarm
 from tensorhold_server.store.registry import Changes, Registry, WriteLock
 from tensorhold_server.store.value import Value
@@ -34,9 +35,21 @@ _MOST_BACKLOG = 32 << 20  # bytes of records; past that, writers wait after all
 _BYTES_A_SECOND = 128 << 20
 _REPLAY_BYTES = 8 << 10  # what replaying any record counts as
 _ZEROED_A_SECOND = 4 << 30  # bytes, by a restart
+_POLL_SECONDS = 0.005
 
 
 _Arguments = ParamSpec("_Arguments")
+
+
+class Overwrite(NamedTuple):
+    """A change to the bytes of live tensors, which cannot be undone. So it is made only once its commit is certain."""
+
+    buffers: Collection[Buffer]
+    run: Callable[[], object]  # It must confirm the write lock before it changes a byte.
+
+
+class _OutdatedError(Exception):
+    """Other commits have changed which saved names hold an entry's buffers, so it must be built again."""
 
 
 class CommitLog:
@@ -47,12 +60,13 @@ class CommitLog:
         index: FileIndex,
         dirty: DirtySet,
         log: LogWriter,
+        unsaved: UnsavedNames,
         background: bool,
     ) -> None:
         self.checkpoints = Checkpoints(directory, registry, index, dirty, log)
         self.log, self.before_write = log, dirty.snapshots.before_write
         self._directory, self._registry, self._index, self._dirty = directory, registry, index, dirty
-        self._background = background
+        self._unsaved, self._background = unsaved, background
         self._refusals = 0
         self._freed: deque[tuple[int, str]] = deque()  # files to delete, each once the log is synced up to its version
         self._removing = threading.Lock()
@@ -67,81 +81,119 @@ class CommitLog:
         references: References,
         lock: WriteLock,
         changes: Changes,
-        sources: Collection[str] = (),
         zeros: Collection[Buffer] = (),
+        overwrite: Overwrite | None = None,
     ) -> tuple[int, Entry | None]:
-        """Commit new values, which may share the buffers of the locked `sources`.
-
-        Returns the store's version, and what to wait for.
-        """
+        """Commit new values. Returns the store's version, and what to wait for."""
         saved: dict[str, Value | None] = {}  # the changes that a restart must know of
-        replaced: list[Value] = []
-        shared: list[Buffer] = []  # the buffers of those new values that share memory with an existing name
+        replaced: dict[str, Value] = {}
+        buffers: list[Buffer] = []
+        unsaved: list[str] = []  # the names that are to have an unsaved value for the first time
         for name, value in changes.items():
             if (old := self._registry.peek(name)) and old.attributes.persists:
-                replaced.append(old)
-                saved[name] = None
+                replaced[name], saved[name] = old, None
             if value and value.attributes.persists:
                 saved[name] = value
-                if value.data.names or (value.diff and value.diff.names):
-                    shared += value.buffers
+                buffers += value.buffers
+            elif (
+                value
+                and (not old or name in saved)
+                and not (name.startswith(NAMELESS) or self._unsaved.cover.has(name))
+            ):
+                unsaved.append(name)
+        if unsaved:
+            self._unsaved.add(unsaved)
         if not saved:
+            if overwrite:
+                overwrite.run()
             return lock.commit(changes), None if changes else self.latest()
-        others = builder = None
-        try:
-            saved_as: SavedAs = {}
-            if shared:
-                others = self._lock_other_holders(shared, changes, sources)
-                saved_as = self._saved_as(changes, sources, others.names)
-            # A confirmed write may have changed bytes in place, so a nearly full disk must not refuse it now.
-            urgent = lock.confirmed
-            builder = self._prepare(references, replaced, EntryBuilder.add_values, saved, saved_as, zeros, urgent)
-            for value in saved.values():
-                if value and value.live:
-                    self._use_live_files(builder, value)
-            seconds = builder.zeroed_bytes / _ZEROED_A_SECOND
-            return lock.commit(changes, partial(self._append, builder, seconds, ())), builder.entry
-        finally:
-            if builder and not builder.entry.version:
-                builder.discard()
-            if others:
-                others.release()
+        while True:
+            shared = self._dirty.names.first.keys() & buffers
+            saved_as = self._saved_as(lock, shared, replaced) if shared else {}
+            # The new bytes of a live buffer that is not a file go to the log, so they can be read only after the write.
+            changing = (
+                {each for each in overwrite.buffers if not live_files.is_mapped(each)} & shared if overwrite else ()
+            )
+            for buffer in changing:
+                del saved_as[buffer]
+            builder = self._prepare(
+                references, replaced.values(), not changing, EntryBuilder.add_values, saved, saved_as, zeros
+            )
+            try:
+                if overwrite:
+                    overwrite.run()
+                if changing:
+                    self._or_stop(builder.fill)
+                for value in saved.values():
+                    if value and value.live:
+                        self._use_live_files(builder, value)
+                # An overwrite's buffers are new or belong to its locked names, so no other commit can outdate it.
+                assumed = None if overwrite else saved_as
+                seconds = builder.zeroed_bytes / _ZEROED_A_SECOND
+                return lock.commit(changes, partial(self._append, builder, assumed, seconds, ())), builder.entry
+            except _OutdatedError:
+                continue
+            finally:
+                if not builder.entry.version:
+                    builder.discard()
+
+    def commit_result(
+        self, references: References, lock: WriteLock, operation: LoggedOperation, value: Value, seconds: float
+    ) -> Entry | None:
+        """Commit the saved value that an operation took `seconds` to compute, without changing any buffer in place.
+
+        The log holds the operation in place of the value's bytes, if a restart would have its operand.
+        """
+        name, operand = operation.name, operation.operand
+        replaced = self._saved_values((name,))
+        while True:
+            saved_as = self._saved_as(lock, {operand.buffer}, replaced) if operand else {}
+            if operand and not saved_as:
+                return self.commit(references, lock, {name: value})[1]
+            builder = self._prepare(
+                references, replaced.values(), True, EntryBuilder.add_operation, operation, saved_as
+            )
+            try:
+                read = _buffers_read(operation, replaced.get(name), value)
+                lock.commit({name: value}, partial(self._append, builder, saved_as, seconds, read))
+                return builder.entry
+            except _OutdatedError:
+                continue
+            finally:
+                if not builder.entry.version:
+                    builder.discard()
 
     @contextmanager
     def operation(
-        self,
-        references: References,
-        lock: WriteLock,
-        operation: LoggedOperation,
-        sources: Collection[str] = (),
-        seconds: float = 0,
+        self, references: References, lock: WriteLock, operation: LoggedOperation, old: Value
     ) -> Iterator[Callable[[Value], Entry]]:
-        """Log an operation in place of its result. The block may change bytes, and then calls what this yields.
+        """Log an operation that changes the `old` value in place. The block runs it, and then calls what this yields.
 
-        The operand may be a buffer of the locked `sources`. `seconds` is how long it has taken so far.
+        Such a write cannot start again. So the log may refer to its operand only by a name that is locked.
         """
-        _, _, name, diff, operand = operation
-        old = self._registry.peek(name)
-        saved_as = self._saved_as((name,), sources) if operand and operand.buffer.names else {}
-        builder = self._prepare(references, (old,) if old else (), EntryBuilder.add_operation, operation, saved_as)
-        started = time.perf_counter() - seconds
-
-        def commit(value: Value) -> Entry:
-            read = {*(old.buffers if old else ())} - {value.buffer(diff)} | {*([operand.buffer] if operand else ())}
-            lock.commit({name: value}, partial(self._append, builder, time.perf_counter() - started, read))
-            return builder.entry
-
+        name, operand, saved_as = operation.name, operation.operand, {}
+        other = builder = None
         try:
+            if operand and (holder := self._dirty.names.first.get(operand.buffer)):
+                saved_as = _parts(self._saved_values(lock.names))
+                if operand.buffer not in saved_as:  # it is an unsaved value that shares a saved one's memory
+                    other, _ = self._registry.write_lock_if_free((holder,))
+                    saved_as = _parts(self._saved_values(other.names))
+            builder = self._prepare(references, (old,), True, EntryBuilder.add_operation, operation, saved_as)
+            started = time.perf_counter()
+
+            def commit(value: Value) -> Entry:
+                seconds, read = time.perf_counter() - started, _buffers_read(operation, old, value)
+                lock.commit({name: value}, partial(self._append, builder, None, seconds, read))
+                return builder.entry
+
             with self._dirty.writing_in_place(name):
                 yield commit
         finally:
-            if not builder.entry.version:
+            if builder and not builder.entry.version:
                 builder.discard()
-
-    def check_room(self, references: References, buffers: Collection[Buffer]) -> None:
-        """Refuse now a write that is to change these live buffers in place, and only then be logged by `commit`."""
-        nbytes = sum(buffer.nbytes for buffer in buffers if not live_files.is_mapped(buffer))
-        self._prepare(references, (), lambda _: self._directory.check_free(nbytes)).discard()
+            if other:
+                other.release()
 
     def latest(self) -> Entry:
         """What to wait for when a write finds its work done already, perhaps by a commit that is not yet synced."""
@@ -164,35 +216,49 @@ class CommitLog:
         self.checkpoints.save_live_tensors()
         return version
 
-    def _lock_other_holders(self, shared: Iterable[Buffer], *locked: Collection[str]) -> WriteLock:
-        """Lock the saved names that may hold these buffers too, so that the log can refer to them.
+    def _saved_values(self, names: Iterable[str]) -> dict[str, Value]:
+        return {name: value for name in names if (value := self._registry.peek(name)) and value.attributes.persists}
 
-        A copy of an unsaved value may share its memory with a saved name. If the log wrote those bytes again, a restart
-        would hold them twice, and might not fit in the quota. A name that another write has locked is left out.
+    def _saved_as(
+        self, lock: WriteLock, buffers: Set[Buffer], replaced: Mapping[str, Value]
+    ) -> dict[Buffer, tuple[str, str]]:
+        """A saved name for each of these buffers that has one, so that a restart shares the memory as the store does.
+
+        The names that the commit replaces come first, since they are locked. Any other may change before the commit,
+        so `_append` checks it again.
         """
-        names = {buffer.saved_as for buffer in shared if buffer.names > 1}
-        return self._registry.write_lock_if_free(names.difference(("",), *locked))[0]
-
-    def _saved_as(self, *locked: Iterable[str]) -> SavedAs:
-        """The buffers that a restart could take from these names."""
-        found = {}
-        for name in itertools.chain(*locked):
-            if (value := self._registry.peek(name)) and value.attributes.persists:
-                for part, buffer in zip(PARTS, value.buffers, strict=False):
-                    # If a live buffer has been written in place since its last commit, the log lacks its bytes.
-                    if not value.live or live_files.is_mapped(buffer) or buffer.stamp in self._dirty.live[name]:
-                        found[buffer] = name, part
+        found, first = _parts(replaced), self._dirty.names.first
+        while rest := buffers - found.keys():
+            with self._registry.between_commits:
+                holders = self._saved_values({first[buffer] for buffer in rest if buffer in first})
+            if not any(map(self._dirty.is_late, holders)):
+                return _parts(holders) | found
+            lock.caller.check()
+            time.sleep(_POLL_SECONDS)  # until that write ends, or the checkpoint gives up waiting for it
         return found
+
+    def _is_outdated(self, buffers: Iterable[Buffer], saved_as: SavedAs) -> bool:
+        """Whether an entry refers to a name that no longer serves, or logs a buffer that has been saved meanwhile."""
+        for buffer in buffers:
+            if buffer in saved_as:
+                name, part = saved_as[buffer]
+                value = self._saved_values((name,)).get(name)
+                if not value or value.buffer(part == "diff") is not buffer or self._dirty.is_late(name):
+                    return True
+            elif buffer in self._dirty.names.first:
+                return True
+        return False
 
     def _prepare(
         self,
         references: References,
         replaced: Collection[Value],
+        fill: bool,
         build: Callable[Concatenate[EntryBuilder, _Arguments], None],
         *arguments: _Arguments.args,
         **options: _Arguments.kwargs,
     ) -> EntryBuilder:
-        """Build an entry, write its files and reserve its room. If the disk is full, free what can go and try again.
+        """Build an entry, reserve its room, and perhaps `fill` it. If the disk is full, free what can go and try again.
 
         The caller must discard the builder unless it commits.
         """
@@ -202,6 +268,8 @@ class CommitLog:
             try:
                 build(builder, *arguments, **options)
                 builder.reserve(replaced)
+                if fill:
+                    builder.fill()
                 return builder
             except BaseException as error:
                 builder.discard()
@@ -215,27 +283,37 @@ class CommitLog:
     def _use_live_files(self, builder: EntryBuilder, value: Value) -> None:
         """Sync the live files that the value has, which this write may have changed, and give it its new ones."""
         for buffer in () if self._background else filter(live_files.is_mapped, value.buffers):
-            try:
-                live_files.sync(buffer)
-            except OSError as error:
-                raise self.log.fail(error) from error
+            self._or_stop(partial(live_files.sync, buffer))
         builder.use_live_files(value)
+
+    def _or_stop(self, step: Callable[[], None]) -> None:
+        """Run a step that comes after live bytes have changed. It is too late to refuse, so a failure is fatal."""
+        try:
+            step()
+        except OSError as error:
+            raise self.log.fail(error) from error
 
     def _append(
         self,
         builder: EntryBuilder,
+        assumed: SavedAs | None,
         seconds: float,
         read: Collection[Buffer],
         version: int,
         changes: Changes,
         replaced: Mapping[str, Value],
     ) -> None:
-        """Queue the entry. It runs under the registry's lock, once nothing can refuse the commit.
+        """Queue the entry. It runs under the registry's lock, once nothing else can refuse the commit.
 
+        It first checks the saved names that the entry has `assumed`, unless all of them are locked.
         A replay of the entry would take about `seconds`, and would need the buffers that its operation has `read`.
         """
         entry, dirty = builder.entry, self._dirty
         with dirty.lock:
+            if assumed is not None and self._is_outdated(builder.places, assumed):
+                for value in filter(None, changes.values()):
+                    value.version = 0  # or the next entry would state a version that is not its own
+                raise _OutdatedError
             if read:
                 dirty.origins.note_reads(read, version)
             freed = dirty.note(changes, replaced)
@@ -278,3 +356,18 @@ class CommitLog:
         return FailedPreconditionError(
             f"the server cannot save it in {quote(str(self._directory.path))}: {error.strerror}{remedy}"
         )
+
+
+def _parts(values: Mapping[str, Value]) -> dict[Buffer, tuple[str, str]]:
+    """The values' buffers, each with a name that holds it and its part there."""
+    return {
+        buffer: (name, part)
+        for name, value in values.items()
+        for part, buffer in zip(PARTS, value.buffers, strict=False)
+    }
+
+
+def _buffers_read(operation: LoggedOperation, old: Value | None, value: Value) -> set[Buffer]:
+    """The buffers that a replay of the operation would need, apart from one that it writes in place."""
+    read = {*(old.buffers if old else ())} - {value.buffer(operation.diff)}
+    return read | {operation.operand.buffer} if operation.operand else read

@@ -15,10 +15,11 @@ from tensorhold_server.persistence.log_format import LOG_FILE
 from tensorhold_server.persistence.manifest import DATA_FILE, MANIFEST, DamageError, Manifest, decode, encode
 
 HIGH_WATER_MARK = "tensorhold-version"
+UNSAVED_NAMES = "tensorhold-unsaved"
 RESERVE_BYTES = 8 << 20
 _RESERVE = "tensorhold-reserve"
 _NEXT_MANIFEST = "tensorhold-manifest.tmp"
-_EXPECTED = {MANIFEST, _NEXT_MANIFEST, HIGH_WATER_MARK, _RESERVE, "token", "lost+found"}
+_EXPECTED = {MANIFEST, _NEXT_MANIFEST, HIGH_WATER_MARK, UNSAVED_NAMES, _RESERVE, "token", "lost+found"}
 _BUFFER_BYTES = 256 << 10
 
 
@@ -28,9 +29,10 @@ class Directory:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest: Manifest | None = None  # the last that is surely on disk
+        self.delete_bytes: Callable[[], int] = lambda: 0  # the log that deleting every saved name would take
         self._needed: set[str] = set()  # by any manifest that a crash might leave
         self._reserve_lock = threading.Lock()
-        self._has_reserve = False
+        self._reserved: int | None = None  # the size of the reserve, once it has been filled
         self._spenders = 0
         _make(path.absolute(), 0o700)
         self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -67,6 +69,10 @@ class Directory:
     def free_bytes(self) -> int:
         disk = os.statvfs(self._fd)
         return disk.f_bavail * disk.f_frsize
+
+    def room_for_checkpoint(self) -> int:
+        """The bytes that a checkpoint may write. It can spend the reserve, apart from the part that deletes need."""
+        return self.free_bytes() + (self.size(_RESERVE) or 0) - self._for_deletes()
 
     def check_free(self, nbytes: int) -> None:
         if nbytes and nbytes > self.free_bytes():
@@ -128,16 +134,16 @@ class Directory:
                 self.remove(name)
 
     @contextmanager
-    def taking_space(self, *, urgent: bool = False) -> Iterator[None]:
-        """Work that makes files larger. It may use the reserve only if it is urgent: freeing space takes space."""
+    def taking_space(self, nbytes: int, *, urgent: bool = False) -> Iterator[None]:
+        """Work that adds about `nbytes` to files. Only if it is urgent may it use the reserve: freeing takes space."""
         with self._reserve_lock:
             if urgent:
                 self.remove(_RESERVE)
-                self._has_reserve = False
+                self._reserved = None
             elif self._spenders:
-                self.check_free(RESERVE_BYTES)
-            elif not self._has_reserve:
-                self._fill_reserve()
+                self.check_free(nbytes + self._reserve_bytes())
+            elif self._reserved != (wanted := self._reserve_bytes()):
+                self._resize_reserve(wanted)
             self._spenders += urgent
         try:
             yield
@@ -145,17 +151,27 @@ class Directory:
             if urgent:
                 with self._reserve_lock, suppress(OSError):
                     self._spenders -= 1
-                    if not self._spenders:
-                        self._fill_reserve()
+                    if not self._spenders:  # Take back what is left of it, before another program does.
+                        self._resize_reserve(min(self._reserve_bytes(), self.free_bytes()))
 
-    def _fill_reserve(self) -> None:
+    def _for_deletes(self) -> int:
+        """It moves in steps, so that the reserve is seldom resized. The reserve's fixed part covers the remainder."""
+        step = RESERVE_BYTES // 8
+        return self.delete_bytes() // step * step
+
+    def _reserve_bytes(self) -> int:
         disk = os.statvfs(self._fd)
+        return (min(RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 4) or RESERVE_BYTES) + self._for_deletes()
+
+    def _resize_reserve(self, nbytes: int) -> None:
         fd = self.descriptor(_RESERVE, os.O_WRONLY | os.O_CREAT)
         try:
-            os.posix_fallocate(fd, 0, min(RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 4) or RESERVE_BYTES)
+            os.posix_fallocate(fd, 0, nbytes)
+            if os.fstat(fd).st_size > nbytes:
+                os.ftruncate(fd, nbytes)
         finally:
             os.close(fd)
-        self._has_reserve = True
+        self._reserved = nbytes
 
 
 def write_all(fd: int, data: Bytes, offset: int) -> None:

@@ -5,19 +5,22 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from tensorhold._common.errors import FailedPreconditionError
+from tensorhold._common.protocol.wire import total_bytes
 from tensorhold_server.memory import Buffer
 from tensorhold_server.persistence.buffer_snapshots import BufferSnapshots
 from tensorhold_server.persistence.file_index import ALONE_BYTES, DataFile, FileIndex
 from tensorhold_server.persistence.live_files import is_mapped
 from tensorhold_server.persistence.origins import Origins
 from tensorhold_server.persistence.pacing import batches
-from tensorhold_server.persistence.records import record_weight
+from tensorhold_server.persistence.records import json_string, record_weight
+from tensorhold_server.persistence.saved_names import SavedNames
 from tensorhold_server.persistence.store_snapshot import StoreSnapshot
 from tensorhold_server.store.registry import Changes, Registry
 from tensorhold_server.store.value import Value
 
 _BATCH = 256  # names for each turn at the lock
 _FIRST_TIMEOUT_SECONDS = 2.0
+_DELETE_ENTRY_BYTES = 96  # of a frame that deletes one tensor, apart from its name
 
 
 class DirtySet:
@@ -25,13 +28,16 @@ class DirtySet:
 
     def __init__(self, registry: Registry, index: FileIndex) -> None:
         self.lock = threading.Lock()
-        self.origins = Origins()
+        self.names = SavedNames()
+        self.origins = Origins(self.names)
         self.snapshots = BufferSnapshots(registry.memory)
-        self.live: dict[str, tuple[int, ...]] = {}  # saved live tensors, and their buffers' stamps at the last commit
+        self.live: set[str] = set()  # the saved live tensors
         self.cost = 0  # the bytes that a checkpoint would write
         self.gain = 0  # the bytes that it would free, with the time that it would save a restart counted as bytes
+        self.delete_bytes = 0  # the log that deleting every saved name, one by one, would take
         self._registry, self._index = registry, index
-        self._costs: dict[str, int] = {}
+        self._costs: dict[str, int] = {}  # of each name's record
+        self._unwritten: set[Buffer] = set()  # the buffers of those names that no data file holds
         self._in_place: set[str] = set()  # names that are being written
         self._late_one_ended = threading.Condition(self.lock)
         self._timeout = _FIRST_TIMEOUT_SECONDS
@@ -44,23 +50,37 @@ class DirtySet:
         """Call it under `lock`, just before a commit takes effect. Returns the files that the commit makes needless."""
         lost: list[Buffer] = []
         for name, value in changes.items():
-            if old := replaced.get(name):
-                lost += old.buffers
+            old = replaced.get(name)
             if self._store_snapshot:
                 self._store_snapshot.keep(name, old)
-            if value and value.attributes.persists:
-                self._mark(name, old, value)
-            elif old and old.attributes.persists:
-                self._mark(name, old, None)
-        freed, later = self.origins.release(lost, changes)
+            old = old if old and old.attributes.persists else None
+            value = value if value and value.attributes.persists else None
+            if old or value:
+                before, after = old.buffers if old else (), value.buffers if value else ()
+                self.track(name, value, before, after)
+                self._mark(name, value, before, after)
+                lost += before
+        unsaved = {*lost}.difference(self.names.first)
+        for buffer in unsaved & self._unwritten:
+            self._unwritten.remove(buffer)
+            self.cost -= buffer.nbytes
+        freed, later = self.origins.release(unsaved)
         self.gain += later
         return freed
 
-    def note_live(self, name: str, value: Value | None) -> None:
+    def track(self, name: str, value: Value | None, before: tuple[Buffer, ...], after: tuple[Buffer, ...]) -> None:
+        """Note a name's saved value, and its buffers `before` and `after`, without marking the name as changed."""
+        self.names.replace(name, before, after)
+        if not (before and after):
+            self.delete_bytes += (_DELETE_ENTRY_BYTES + len(json_string(name).encode())) * (1 if after else -1)
         if value and value.live:
-            self.live[name] = tuple(buffer.stamp for buffer in value.buffers)
+            self.live.add(name)
         elif self.live:
-            self.live.pop(name, None)
+            self.live.discard(name)
+
+    def is_late(self, name: str) -> bool:
+        """Whether the checkpoint under way is to save the name as a write that has not yet ended will leave it."""
+        return (state := self._store_snapshot) is not None and name in state.late
 
     @contextmanager
     def writing_in_place(self, name: str) -> Iterator[None]:
@@ -87,7 +107,8 @@ class DirtySet:
                 self._include(names)
         with self._registry.between_commits, self.lock:
             self._include((*self.live, *self._in_place))
-            costs, gain, self._costs, self.cost, self.gain = self._costs, self.gain, {}, 0, 0
+            costs, unwritten, gain = self._costs, self._unwritten, self.gain
+            self._costs, self._unwritten, self.cost, self.gain = {}, set(), 0, 0
             version, deletions = self._registry.version, self._registry.saved_deletions()
             state = self._store_snapshot = StoreSnapshot(
                 version, deletions, costs, set(self._in_place), self.origins, self.snapshots
@@ -95,15 +116,21 @@ class DirtySet:
         try:
             self._keep_all(state)
             yield state
+            with self.lock:  # A commit may have given another name to a buffer that has been written since.
+                self._recount({buffer for buffer in self._unwritten if buffer.stamp not in self._index.blocks})
         except BaseException:
             with self.lock:
                 self._costs = costs | self._costs
-                self.cost, self.gain = sum(self._costs.values()), self.gain + gain
+                self._recount({buffer for buffer in unwritten if buffer in self.names.first} | self._unwritten)
+                self.gain += gain
             raise
         finally:
             with self.lock:
                 self._store_snapshot = None
             state.close()
+
+    def _recount(self, unwritten: set[Buffer]) -> None:
+        self._unwritten, self.cost = unwritten, sum(self._costs.values()) + total_bytes(unwritten)
 
     def _include(self, names: Iterable[str]) -> None:
         for name in names:
@@ -121,18 +148,16 @@ class DirtySet:
                 for name in names:
                     state.keep(name, self._registry.peek(name))
 
-    def _mark(self, name: str, old: Value | None, value: Value | None) -> None:
-        cost = 0
-        if value:
-            cost = record_weight(name, value)
-            for buffer in value.buffers:
-                if buffer.stamp not in self._index.blocks and not (value.live and is_mapped(buffer)):
-                    cost += buffer.nbytes
-        if old and name not in self._costs:  # its record, and its arrays if they are small, lie in a shared file
-            self.gain += sum(buffer.nbytes for buffer in old.buffers if buffer.nbytes < ALONE_BYTES)
+    def _mark(self, name: str, value: Value | None, before: tuple[Buffer, ...], after: tuple[Buffer, ...]) -> None:
+        for buffer in after:
+            if not (buffer.stamp in self._index.blocks or buffer in self._unwritten or is_mapped(buffer)):
+                self._unwritten.add(buffer)
+                self.cost += buffer.nbytes
+        if before and name not in self._costs:  # its record, and its arrays if they are small, lie in a shared file
+            self.gain += sum(buffer.nbytes for buffer in before if buffer.nbytes < ALONE_BYTES)
+        cost = record_weight(name, value) if value else 0
         self.cost += cost - self._costs.get(name, 0)
         self._costs[name] = cost
-        self.note_live(name, value)
 
 
 class BusyError(FailedPreconditionError):

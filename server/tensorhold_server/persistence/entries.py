@@ -26,6 +26,7 @@ from tensorhold_server.store.value import Value
 
 _FILE_RECORD_BYTES = 256  # the most that the record of one new file takes
 _FREED_BYTES = 128  # the most that one replaced value adds to the record of freed files
+_NO_RECORD = LogRecord(0, b"")
 
 SavedAs: TypeAlias = Mapping[Buffer, tuple[str, str]]
 """Buffers that are saved already, each with a name that holds it and its part there, "data" or "diff"."""
@@ -54,6 +55,9 @@ class EntryBuilder:
         "zeros"
         "inline", offset      bytes in the record's own blob
         "file", file, key     an array in a data file
+
+    There are three steps. `add_values` or `add_operation`, and then `reserve`, take all the disk space that the entry
+    needs. Only `fill` reads the bytes that are to be logged.
     """
 
     def __init__(
@@ -69,40 +73,55 @@ class EntryBuilder:
         self.files: list[NewFile] = []
         self.origins: dict[Buffer, Block] = {}  # the buffers that now have a file to themselves
         self.mapped: dict[Buffer, Buffer] = {}  # live files, by the buffers that they are to replace
+        self.places: dict[Buffer, int] = {}  # each buffer's position in the head's list
         self.zeroed_bytes = 0  # that a restart would have to clear
         self._directory, self._index, self._log = directory, index, log
         self._references, self._background = references, background
-        self._places: dict[Buffer, int] = {}  # each buffer's position in the head's list
         self._sources: dict[Buffer, str] = {}  # as JSON
         self._new: list[tuple[Buffer, str, Value]] = []  # buffers to write, each with a name and value that hold it
         self._new_bytes = 0
+        self._unwritten: list[tuple[NewFile, bytes]] = []  # the files made for those buffers, each with its header
+        self._buffer_of: dict[Block, Buffer] = {}
+        self._last = _NO_RECORD  # the entry's last record, without the bytes that `fill` adds
         self._snapshots: list[BufferSnapshot] = []
 
-    def add_values(self, values: Changes, saved_as: SavedAs, zeros: Collection[Buffer], urgent: bool) -> None:
-        """Log new values and deletes. An `urgent` entry may take the room in the log that is kept for deletes."""
+    def add_values(self, values: Changes, saved_as: SavedAs, zeros: Collection[Buffer]) -> None:
+        """Log new values and deletes."""
         members, deletes = [], True
         for name, value in values.items():
             members.append(f"{json_string(name)}:{self._record(name, value, saved_as, zeros) if value else 'null'}")
             deletes = deletes and not value
-        self.entry.deletes, self.entry.urgent = deletes, deletes or urgent
-        self._finish(Kind.VALUES, f'"tensors":{{{",".join(members)}}}', b"")
+        self.entry.deletes = deletes
+        self._lay_out(Kind.VALUES, f'"tensors":{{{",".join(members)}}}', b"")
 
     def add_operation(self, operation: LoggedOperation, saved_as: SavedAs) -> None:
         method, request, name, diff, operand = operation
         record = self._record(name, Value(*operand), saved_as, ()) if operand else "null"
         head = f'"name":{json_string(name)},"diff":{"true" if diff else "false"},"method":"{method}"'
-        self._finish(Kind.REQUEST, f'{head},"request":{len(request)},"operand":{record}', request)
+        self._lay_out(Kind.REQUEST, f'{head},"request":{len(request)},"operand":{record}', request)
         self.origins.clear()  # No name will hold the operand, so no later commit can free its file.
 
     def reserve(self, replaced: Iterable[Value]) -> None:
         """Reserve room in the log for all of its records, with the one that may free the files of `replaced`."""
-        nbytes = _FILE_RECORD_BYTES * len(self.files)
-        for record in self.entry.records:
-            nbytes += record.nbytes
+        nbytes = _FILE_RECORD_BYTES * len(self.files) + self._last.nbytes + (0 if self._unwritten else self._new_bytes)
         for value in replaced:
             if value.live or value.spec.nbytes >= ALONE_BYTES:
                 nbytes += _FREED_BYTES
         self._log.reserve(self.entry, nbytes)
+
+    def fill(self) -> None:
+        """Write the new buffers to the entry's files, or else copy them into its record."""
+        kind, head, blob = self._last
+        if self._unwritten:
+            self._write_files()
+        else:
+            parts: list[Bytes] = [blob]
+            for buffer, _, _ in self._new:
+                parts += read_chunks(buffer)
+            blob = b"".join(parts)
+        if self.entry.records:  # They list new files, whose names must be on disk before the records are.
+            self._directory.sync()
+        self.entry.records.append(LogRecord(kind, head, blob))
 
     def use_live_files(self, value: Value) -> None:
         """Replace the value's buffers by the live files made from them. Nobody may be able to see the value yet."""
@@ -123,11 +142,11 @@ class EntryBuilder:
         """The value's record. Buffers that the entry does not list yet are added to it."""
         places = []
         for buffer in value.buffers:
-            if buffer not in self._places:
-                self._places[buffer] = len(self._places)
+            if buffer not in self.places:
+                self.places[buffer] = len(self.places)
                 if buffer in saved_as:
                     self._sources[buffer] = f'"same",{json_string(saved_as[buffer][0])},"{saved_as[buffer][1]}"'
-                elif value.live and not buffer.names and live_files.can_be_mapped(buffer, len(self.mapped)):
+                elif value.live and not buffer.names and live_files.can_be_mapped(buffer):
                     self._sources[buffer] = f'"file",{self.map_live(buffer, value.spec, buffer in zeros).json_items()}'
                 elif buffer in zeros:
                     self._sources[buffer] = '"zeros"'
@@ -137,44 +156,43 @@ class EntryBuilder:
                         self._references.retain((buffer,))
                     self._new.append((buffer, name, value))
                     self._new_bytes += buffer.nbytes
-            places.append(self._places[buffer])
+            places.append(self.places[buffer])
         return record_json(value, places)
 
-    def _finish(self, kind: Kind, members: str, blob: bytes) -> None:
-        """Write the new buffers, and add the record whose head has these JSON `members` and the list of buffers.
+    def _lay_out(self, kind: Kind, members: str, blob: bytes) -> None:
+        """Place the new buffers, and make the record whose head has these JSON `members` and the list of buffers.
 
         A few bytes go into the record itself, after `blob`. More go into data files.
         """
         if self._new_bytes < ALONE_BYTES:
-            parts: list[Bytes] = [blob]
             offset = len(blob)
             for buffer, _, _ in self._new:
                 self._sources[buffer] = f'"inline",{offset}'
-                parts += read_chunks(buffer)
                 offset += buffer.nbytes
-            blob = b"".join(parts)
         else:
-            self._write_files()
-        if self.entry.records:  # They list new files, whose names must be on disk before the records are.
-            self._directory.sync()
-        buffers = [f'["{each.pool.device.name}",{each.nbytes},{self._sources[each]}]' for each in self._places]
-        self.entry.records.append(make_record(kind, f'{{{members},"buffers":[{",".join(buffers)}]}}', blob))
+            self._create_files()
+        buffers = [f'["{each.pool.device.name}",{each.nbytes},{self._sources[each]}]' for each in self.places]
+        self._last = make_record(kind, f'{{{members},"buffers":[{",".join(buffers)}]}}', blob)
 
-    def _write_files(self) -> None:
-        packer, deferred = Packer(), []
+    def _create_files(self) -> None:
+        packer = Packer()
         for buffer, name, value in self._new:
-            part, pieces = PARTS[buffer is not value.data], self._pieces(buffer, value.live)
-            block = packer.add_array(f"{part}:{name}", value.spec, buffer.stamp, pieces, value.live)
-            self._sources[buffer] = f'"file",{block.place.json_items()}'
+            part = PARTS[buffer is not value.data]
+            block = packer.add_array(f"{part}:{name}", value.spec, buffer.stamp, (), value.live)
+            self._sources[buffer], self._buffer_of[block] = f'"file",{block.place.json_items()}', buffer
             if block.file.alone:
                 self.origins[buffer] = block
-        for new, header in [(new, self._create(new)) for new in packer.files]:
-            if self._background:
-                deferred.append((new, header))
-            else:
+        self._unwritten = [(new, self._create(new)) for new in packer.files]
+
+    def _write_files(self) -> None:
+        for new, header in self._unwritten:
+            new.arrays = [
+                each._replace(pieces=self._pieces(self._buffer_of[each.block], each.live)) for each in new.arrays
+            ]
+            if not self._background:
                 self._write(new, header)
-        if deferred:
-            self.entry.deferred.append(partial(_write_later, self._directory, deferred, self._snapshots))
+        if self._background:
+            self.entry.deferred.append(partial(_write_later, self._directory, self._unwritten, self._snapshots))
 
     def _pieces(self, buffer: Buffer, live: bool) -> Iterable[memoryview]:
         if self._background is None:
@@ -195,7 +213,7 @@ class EntryBuilder:
     def _create(self, new: NewFile) -> bytes:
         self.files.append(new)
         self._index.log([array.block for array in new.arrays])
-        with self._directory.taking_space():
+        with self._directory.taking_space(sum(array.block.nbytes for array in new.arrays)):
             create_file(self._directory, new, header := header_of(new))
         return header
 

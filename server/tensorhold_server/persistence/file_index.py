@@ -97,7 +97,9 @@ class FileIndex:
         file = blocks[0].file
         file.logged_at, file.worn, self.logged[file.name] = math.inf, True, blocks
         for block in blocks:
-            self.blocks.setdefault(block.stamp, block)
+            # An unsaved name may have kept these contents in memory after their earlier file was freed.
+            if self.blocks.setdefault(block.stamp, block).file.freed_at < math.inf:
+                self.blocks[block.stamp] = block
 
     def unlog(self, name: str) -> None:
         for block in self.logged.pop(name, ()):

@@ -6,6 +6,7 @@ outlast the server. A mapping that is still open after the file has been deleted
 
 import mmap
 import os
+import resource
 import threading
 from functools import partial
 
@@ -24,9 +25,15 @@ _lock = threading.Lock()
 _open: set[int] = set()  # their descriptors
 
 
-def can_be_mapped(buffer: Buffer, more: int) -> bool:
-    """Whether the buffer can become a live file, after `more` others have. If not, it is saved like any tensor."""
-    return buffer.slab.host is not None and buffer.nbytes > 0 and len(_open) + more < _MOST_FILES
+def spare_files() -> int:
+    """How many more live files may be open. They leave three quarters of the process's descriptors to other work."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(min(_MOST_FILES, descriptors // 4) - len(_open), 0)
+
+
+def can_be_mapped(buffer: Buffer) -> bool:
+    """Whether the buffer can become a live file. If not, it is saved like any tensor."""
+    return buffer.slab.host is not None and buffer.nbytes > 0 and spare_files() > 0
 
 
 def is_mapped(buffer: Buffer) -> bool:

@@ -35,7 +35,7 @@ class Wanted(NamedTuple):
 class Loader:
     def __init__(self, directory: Directory, memory: Allocator, freed: Mapping[str, int], fallback: str | None) -> None:
         """`fallback` is the device for tensors whose own is missing."""
-        self.moved = False  # whether any has gone there
+        self.moved = False  # whether any has gone there, or from a live file to ordinary memory
         self._directory, self._memory, self._freed = directory, memory, freed
         self._fallback = memory.pool(fallback) if fallback else None
 
@@ -90,9 +90,12 @@ class Loader:
             if opened is None or (opened.header and (array is None or array.nbytes != nbytes)):
                 raise DamageError(quote(place.file), f"lacks the array of {quote(name)}")
         blocks = {place: Block(files[place.file].file, place.key, each.nbytes, 0) for place, each in wanted.items()}
-        mapped = {place for place in wanted if files[place.file].file.live and files[place.file].header}
+        live = [place for place in wanted if files[place.file].file.live and files[place.file].header]
+        mapped = set(live[: live_files.spare_files()])
+        self.moved |= len(mapped) < len(live)
         buffers = self._allocate(references, wanted, blocks, mapped, temporary)
-        unread = [opened for opened in files.values() if opened.header and not opened.file.live]
+        in_place = {place.file for place in mapped}
+        unread = [opened for name, opened in files.items() if opened.header and name not in in_place]
         largest = [opened.file.size or 0 if opened.file.alone else 0 for opened in unread]
         parallel.run_by_size(lambda position: self._read(unread[position], buffers), largest)
         for place, block in blocks.items():
@@ -134,7 +137,7 @@ class Loader:
                 else:
                     for chunk in write_chunks(buffer):
                         checksum.update(chunk[: stream.readinto(chunk)])
-        if checksum.hexdigest() != opened.file.checksum:
+        if not opened.file.live and checksum.hexdigest() != opened.file.checksum:
             raise DamageError(name, _ALTERED)
 
 

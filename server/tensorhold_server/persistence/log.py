@@ -35,8 +35,7 @@ class Entry:
     # What must reach the disk before the records do. Each step is told the last version of their frame.
     deferred: list[Callable[[int], Sequence[LogRecord]]] = field(default_factory=list)
     reserved: int = 0  # bytes
-    deletes: bool = False  # whether the commit only deletes
-    urgent: bool = False  # it may take the room that is kept for deletes
+    deletes: bool = False  # whether the commit only deletes, and so may take the room that is kept for that
     version: int = 0
     time: float = 0.0
 
@@ -82,6 +81,11 @@ class LogWriter:
         return not (self._end or self._queue or self._writing)
 
     @property
+    def next_file_bytes(self) -> int:
+        """The size at which `rotate` would start a file. All that is reserved in this one must fit there."""
+        return max(self._size - self._end, _DELETE_BYTES)
+
+    @property
     def lag_seconds(self) -> float:
         with self._lock:
             oldest = self._writing_since or (self._queue[0].time if self._queue else None)
@@ -90,7 +94,7 @@ class LogWriter:
     def reserve(self, entry: Entry, nbytes: int) -> None:
         """Make sure of room for that many bytes of records, or raise OSError."""
         nbytes += FRAME.size
-        needed = nbytes if entry.urgent else nbytes + _DELETE_BYTES
+        needed = nbytes if entry.deletes else nbytes + _DELETE_BYTES
         while True:
             with self._lock:
                 if self._failure:
@@ -99,9 +103,11 @@ class LogWriter:
                     self._room -= nbytes
                     entry.reserved += nbytes
                     return
-            with self._growing, self._directory.taking_space(urgent=entry.urgent):
+            # Room that a delete adds may come from the reserve, so it must be too little for other entries to use.
+            spare = _DELETE_BYTES if entry.deletes else _GROWTH_BYTES
+            with self._growing, self._directory.taking_space(needed + spare, urgent=entry.deletes):
                 if self._room < needed:
-                    self._grow(needed - self._room, zeros=nbytes < _SMALL_BYTES)
+                    self._grow(needed - self._room, spare, zeros=nbytes < _SMALL_BYTES)
 
     def cancel(self, entry: Entry) -> None:
         """Give back the room of an entry that will not be appended."""
@@ -124,8 +130,7 @@ class LogWriter:
     def rotate(self) -> None:
         """Seal the current file and continue in a new one, so that a checkpoint can delete the old ones."""
         with self._growing:
-            # All that is reserved in the old file must fit in the new one.
-            create_log(self._directory, self.number + 1, nbytes := max(self._size - self._end, _DELETE_BYTES))
+            create_log(self._directory, self.number + 1, nbytes := self.next_file_bytes)
             fd = self._directory.descriptor(log_name(self.number + 1), os.O_RDWR)
             self._take_turn(None)
             try:
@@ -225,13 +230,13 @@ class LogWriter:
         self._end += nbytes
         return nbytes
 
-    def _grow(self, least: int, *, zeros: bool) -> None:
-        """Extend the file.
+    def _grow(self, least: int, spare: int, *, zeros: bool) -> None:
+        """Extend the file by `least` bytes, and by `spare` more if the disk has them.
 
         With `zeros` it is written now, so later syncs of small records need not record new blocks.
         """
         try:
-            self._extend(nbytes := least + _GROWTH_BYTES, zeros)
+            self._extend(nbytes := least + spare, zeros)
         except OSError:
             self._extend(nbytes := least, zeros)
         self._size += nbytes

@@ -26,7 +26,7 @@ class Restored(NamedTuple):
     files: FileIndex
     dirty: DirtySet
     log: LogContents
-    moved: bool  # whether any tensor is on another device than the directory says
+    moved: bool  # whether any tensor is on another device, or in other memory, than the directory says
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def _load_checkpoint(manifest: Manifest, loader: Loader, registry: Registry, ind
             buffers, blocks = zip(*(loaded[place] for place in record.places), strict=True)
             values[name] = record.value(buffers)
             index.add(name, values[name], file, blocks)
-            dirty.note_live(name, values[name])
+            dirty.track(name, values[name], (), buffers)
             for buffer, block in zip(buffers, blocks, strict=True):
                 if record.live and not block.file.live:
                     block.digest = checksums.of_buffer(buffer)

@@ -21,8 +21,8 @@ class StoreSnapshot:
     """Taking one costs nothing, however many names it has. Each name's value is kept when the checkpoint reaches it, or
     just before a write changes it, whichever comes first.
 
-    A name that was being written in place at that moment is *late*, and is kept as that write leaves it. The write
-    holds the name's lock, so no commit in between has read it, and a restart skips the write by its version.
+    A name that was being written in place at that moment is *late*, and is kept as that write leaves it. No commit
+    in between may refer to the name in the log, and a restart skips the write by its version.
     """
 
     def __init__(

@@ -9,7 +9,7 @@ from tensorhold._common.protocol.messages import if_version
 from tensorhold.v1.tensor_pb2 import Target
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.persistence import CommitLog, LoggedOperation
+from tensorhold_server.persistence import LoggedOperation
 from tensorhold_server.service import reads, writes
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.fields import Ref, parse_attributes, result_name
@@ -52,26 +52,9 @@ class DerivedWrite:
         if source.live and buffer is self.operand.buffer:
             buffer = moves.clone(call.references, buffer)
         value = Value(spec, buffer, None, parse_attributes(call, self._target))
-        if store.disk and value.attributes.persists and source.attributes.persists and not source.live:
-            self._log_against_source(store.disk, value, request)
-        else:
+        if request is None or source.live or buffer is self.operand.buffer:
             writes.commit(store, call, self._lock, {self.name: value})
+        else:
+            operation = LoggedOperation.of(request, self.name, False, self.operand)
+            writes.commit_result(store, call, self._lock, value, operation, time.perf_counter() - self._started)
         return value
-
-    def _log_against_source(self, disk: CommitLog, value: Value, request: Message | None) -> None:
-        """The log can refer to the source only if that has not changed since it was read, and cannot change now.
-
-        If another write holds the source, the result's bytes are logged, so that this one never waits for it.
-        """
-        call, registry, source_name, operand = self._call, self._store.registry, self._ref.name, self.operand
-        source_lock, busy = registry.write_lock_if_free({source_name} - {self.name})
-        with source_lock:
-            unchanged = not busy and registry.peek(source_name) is self._source
-            sources = (source_name,) if unchanged and operand.buffer in self._source.buffers else ()
-            if request is None or not sources or value.data is operand.buffer:
-                _, call.unsynced = disk.commit(call.references, self._lock, {self.name: value}, sources)
-                return
-            operation = LoggedOperation.of(request, self.name, False, operand)
-            seconds = time.perf_counter() - self._started
-            with disk.operation(call.references, self._lock, operation, sources, seconds) as commit:
-                call.unsynced = commit(value)

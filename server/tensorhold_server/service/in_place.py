@@ -1,5 +1,6 @@
 """Writes in place, for Update and CopyFromHost: a request and at most one operand give a patch, which is run."""
 
+from functools import partial
 from typing import TypeAlias
 
 from tensorhold._common.errors import InvalidArgumentError
@@ -12,7 +13,7 @@ from tensorhold_server.engine import moves, numbers, patches
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.engine.patches import Patch
 from tensorhold_server.memory import References
-from tensorhold_server.persistence import LoggedOperation, is_mapped
+from tensorhold_server.persistence import LoggedOperation, Overwrite, is_mapped
 from tensorhold_server.plan.map import plan_bytes
 from tensorhold_server.service import operands, writes
 from tensorhold_server.service.call import Call, ServerState
@@ -43,19 +44,22 @@ def write(
 ) -> Value:
     """Apply a request and commit it. `live` says that the operand may be a live tensor's storage."""
     references, disk = call.references, store.disk
-    if disk is None or not value.attributes.persists or (value.live and any(map(is_mapped, value.buffers))):
-        if value.live:
-            writes.confirm_live(store, call, lock, (value,))
-        # Even an unsaved tensor's buffer may have had a saved name a moment ago, so a checkpoint may still be reading
-        # it.
-        value = apply(references, lock, ref, value, request, operand, disk.before_write if disk else None)
-        writes.commit(store, call, lock, {ref.name: value})
+    saved = disk is not None and value.attributes.persists
+    mapped = saved and value.live and any(map(is_mapped, value.buffers))
+    # Even an unsaved tensor's buffer may have had a saved name a moment ago, so a checkpoint may still be reading it.
+    run = partial(apply, references, lock, ref, value, request, operand, disk.before_write if disk else None)
+    if mapped and (buffer := value.buffer(ref.diff)):
+        # Its file has the new bytes, so a restart must not run the request again.
+        overwrite = Overwrite(value.buffers if _is_step(request) else (buffer,), run)
+        value = writes.with_buffer(value, ref.diff, buffer)
+        writes.commit(store, call, lock, {ref.name: value}, overwrite=overwrite)
+        return value
+    if disk is None or not saved or mapped:
+        writes.commit(store, call, lock, {ref.name: (value := run())})
         return value
     if operand and live:  # views may write it at any moment, and the log must have the bytes that were used
         operand = operand._replace(buffer=moves.clone(references, operand.buffer, temporary=True))
-    with disk.operation(
-        references, lock, LoggedOperation.of(request, ref.name, ref.diff, operand), lock.names
-    ) as finish:
+    with disk.operation(references, lock, LoggedOperation.of(request, ref.name, ref.diff, operand), value) as finish:
         value = apply(references, lock, ref, value, request, operand, disk.before_write)
         call.unsynced = finish(value)
     return value
@@ -138,6 +142,10 @@ def _stepped(
     if step.zero_diff:
         value.diff = moves.clear(references, value.diff) if value.live and value.diff else None
     return value
+
+
+def _is_step(request: Request) -> bool:
+    return isinstance(request, pb.UpdateRequest) and request.HasField("step")
 
 
 def _is_indexed(request: Request) -> bool:

@@ -1,7 +1,6 @@
 """Edits of live tensors. Other processes write such a tensor all the while, so only what an edit changed is written."""
 
 import hashlib
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -16,10 +15,12 @@ from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold_server.engine import moves, transfers
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, Pool, References
+from tensorhold_server.persistence import Overwrite
 from tensorhold_server.plan.map import plan_scatter
 from tensorhold_server.service import fields, reads, writes
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.upload_stream import UploadStream
+from tensorhold_server.store.registry import WriteLock
 from tensorhold_server.store.value import Value
 
 
@@ -58,13 +59,12 @@ def _commit(store: ServerState, call: Call, ref: fields.Ref, since: int, edited:
             raise VersionConflictError("it was replaced meanwhile")
         buffer = value.buffer(ref.diff) or moves.zeros(call.references, value.data.pool, value.spec.nbytes)
         _check(Operand(value.spec, buffer), edited)
-        _write(
-            call.references,
-            Operand(value.spec, buffer),
-            edited,
-            partial(writes.confirm_live, store, call, lock, (value,)),
-        )
-        writes.commit(store, call, lock, {ref.name: (value := writes.with_buffer(value, ref.diff, buffer))})
+        write = partial(_write, call.references, lock, Operand(value.spec, buffer), edited)
+        overwrite = Overwrite((buffer,), write) if buffer in value.buffers else None
+        if overwrite is None:  # it is a new diff, which nobody can see yet
+            write()
+        value = writes.with_buffer(value, ref.diff, buffer)
+        writes.commit(store, call, lock, {ref.name: value}, overwrite=overwrite)
     return value
 
 
@@ -88,14 +88,14 @@ def _check(tensor: Operand, edited: Changes) -> None:
         raise VersionConflictError("an element that this edit changed was also written by someone else meanwhile")
 
 
-def _write(references: References, tensor: Operand, edited: Changes, confirm: Callable[[], None]) -> None:
+def _write(references: References, lock: WriteLock, tensor: Operand, edited: Changes) -> None:
     spec, buffer = tensor
     dtype, device = spec.dtype, buffer.device
     flat = make_spec(dtype, (spec.nbytes // dtype.itemsize,))
     left = edited.values.reshape(-1, dtype.itemsize)
     # All of the memory is found first, so that the write cannot stop half way.
     scratch = references.allocate(buffer.pool, left[: changes.piece_size(dtype.itemsize)].nbytes, temporary=True)
-    confirm()
+    lock.confirm()
     for positions in changes.marked(edited.mask, dtype.itemsize):
         values, left = left[: len(positions)], left[len(positions) :]
         if (real := _outside_padding(spec, positions)) is not None:

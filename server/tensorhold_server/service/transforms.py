@@ -13,6 +13,7 @@ from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pool, References
+from tensorhold_server.persistence import LoggedOperation
 from tensorhold_server.service import writes
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.derived import DerivedWrite
@@ -36,7 +37,8 @@ def transform(store: ServerState, call: Call, request: Transform, pool: Pool | N
     with writes.lock_to_rewrite(store, call, ref) as lock:
         started = time.perf_counter()
         value = transformed(references, request, pool, lock, writes.locked_value(references, lock, ref))
-        writes.commit_result(store, call, lock, value, request, time.perf_counter() - started)
+        operation = LoggedOperation.of(request, ref.name)
+        writes.commit_result(store, call, lock, value, operation, time.perf_counter() - started)
     return ref.name, value
 
 

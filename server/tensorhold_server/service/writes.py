@@ -1,17 +1,15 @@
 """The one write path: validate, allocate and stage; then, under a write lock, check the version and commit."""
 
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import TypeAlias
-
-from google.protobuf.message import Message
 
 from tensorhold._common.errors import OutOfMemoryError
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.patches import Patch
 from tensorhold_server.memory import Buffer, References
-from tensorhold_server.persistence import LoggedOperation
+from tensorhold_server.persistence import LoggedOperation, Overwrite
 from tensorhold_server.plan.map import MapPlan
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.fields import Ref
@@ -27,43 +25,40 @@ Preserve: TypeAlias = Callable[[Buffer, MapPlan], None]
 """Called before a plan writes a buffer in place, so that a checkpoint can keep what it has yet to save."""
 
 
-def commit(store: ServerState, call: Call, lock: WriteLock, changes: Changes, zeros: Collection[Buffer] = ()) -> int:
+def commit(
+    store: ServerState,
+    call: Call,
+    lock: WriteLock,
+    changes: Changes,
+    zeros: Collection[Buffer] = (),
+    overwrite: Overwrite | None = None,
+) -> int:
     """Commit the changes. `serve` waits for the disk before it answers the call.
 
-    The log does not store the bytes of the buffers in `zeros`, which must hold only zeros.
+    The log does not store the bytes of the buffers in `zeros`, which must hold only zeros. A write that changes live
+    tensors' bytes gives that step as `overwrite`, so that a full disk refuses it while it has changed nothing.
     """
     if store.disk is None:
+        if overwrite:
+            overwrite.run()
         return lock.commit(changes)
-    version, call.unsynced = store.disk.commit(call.references, lock, changes, lock.names, zeros)
+    version, call.unsynced = store.disk.commit(call.references, lock, changes, zeros, overwrite)
     return version
 
 
 def commit_result(
-    store: ServerState, call: Call, lock: WriteLock, value: Value, request: Message, seconds: float
+    store: ServerState, call: Call, lock: WriteLock, value: Value, operation: LoggedOperation, seconds: float
 ) -> None:
-    """Commit the value that a request made of the one locked name. The log holds the request in place of new bytes."""
-    (name,) = lock.names
+    """Commit the value that an operation took `seconds` to compute. The log holds the operation, and no new bytes."""
     if store.disk is None or not value.attributes.persists or all(buffer.names for buffer in value.buffers):
-        commit(store, call, lock, {name: value})
-        return
-    with store.disk.operation(call.references, lock, LoggedOperation.of(request, name), (), seconds) as finish:
-        call.unsynced = finish(value)
+        commit(store, call, lock, {operation.name: value})
+    else:
+        call.unsynced = store.disk.commit_result(call.references, lock, operation, value, seconds)
 
 
 def lock_to_rewrite(store: ServerState, call: Call, ref: Ref, source: Ref | None = None) -> WriteLock:
     """Lock the name and any `source`, so that no other write comes between reading them and committing."""
     return store.registry.write_lock((ref.name, source.name) if source else (ref.name,), None, call)
-
-
-def confirm_live(store: ServerState, call: Call, lock: WriteLock, values: Iterable[Value]) -> None:
-    """Make sure that the commit will succeed, before changing live tensors' bytes, which cannot be undone.
-
-    A logged operation needs no such call, since it reserves its room in the log first.
-    """
-    saved = [buffer for value in values if value.live and value.attributes.persists for buffer in value.buffers]
-    if store.disk and saved:
-        store.disk.check_room(call.references, saved)
-    lock.confirm()
 
 
 def locked_value(references: References, lock: WriteLock, ref: Ref) -> Value:

@@ -6,17 +6,23 @@ commit's version. A group's version is the highest among its members and their m
 A name needs no marks once it is written or deleted itself, since that gives all of its groups a later version.
 
 A group that is a list of names has no such order, so the latest deletions are also remembered by name.
+
+After a crash, some of the names that were lost may be known only by a prefix. Every group that could have had such a
+name counts as changed.
 """
 
 import bisect
 import os
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Mapping
-from typing import TypeAlias, TypedDict
+from typing import NotRequired, TypeAlias, TypedDict
 
 from sortedcontainers import SortedList
 
+from tensorhold_server.store.name_cover import NameCover
+
 _REMEMBERED = 1024  # names
+_MOST_LOST_PREFIXES = 256
 
 _Marks: TypeAlias = tuple[tuple[int, int], ...]  # (length, version); the longer, the older
 
@@ -27,6 +33,7 @@ class SavedDeletions(TypedDict):
     marks: Mapping[str, Iterable[Iterable[int]]]
     latest: Mapping[str, int]
     forgotten: int
+    lost: NotRequired[Mapping[str, int]]
 
 
 class Deletions:
@@ -35,15 +42,21 @@ class Deletions:
         self._marks: dict[str, _Marks] = {}
         self._latest: OrderedDict[str, int] = OrderedDict()
         self._forgotten = 0  # the version of the last deletion that is not among those
+        self._lost: dict[str, int] = {}  # prefixes, each with the version at which any name under it may have gone
 
     def last_under(self, prefix: str, members: Iterable[str]) -> int:
         """The version of the last deletion under the prefix, unless a member has been written since."""
         marks = filter(None, map(self._marks.get, members)) if self._marks else ()
-        return max((version for each in marks for length, version in each if length >= len(prefix)), default=0)
+        last = max((version for each in marks for length, version in each if length >= len(prefix)), default=0)
+        for lost, version in self._lost.items():
+            if version > last and (lost.startswith(prefix) or prefix.startswith(lost)):
+                last = version
+        return last
 
     def last_of(self, name: str) -> int:
         """The latest version at which a name that does not exist may have gone."""
-        return self._latest.get(name, self._forgotten)
+        lost = (version for prefix, version in self._lost.items() if name.startswith(prefix))
+        return max([self._latest.get(name, self._forgotten), *lost])
 
     def record(self, version: int, written: Collection[str], deleted: list[str]) -> None:
         """Note a commit, once the sorted names show it. `written` may include the deleted names."""
@@ -55,21 +68,31 @@ class Deletions:
             self._mark_neighbours(version, written, deleted)
             self._remember(version, deleted)
 
+    def record_lost(self, version: int, lost: NameCover) -> None:
+        """Note names that may have existed before a crash. One that exists now was saved by a later write."""
+        self.record(version, (), [name for name in lost.names if name not in self._names])
+        self._lost = {prefix: at for prefix, at in self._lost.items() if not prefix.startswith(lost.prefixes)}
+        self._lost |= dict.fromkeys(lost.prefixes, version)
+        if len(self._lost) > _MOST_LOST_PREFIXES:
+            self._lost = {"": version}
+
     @property
     def last(self) -> int:
         """The version of the last deletion of any name."""
-        return next(reversed(self._latest.values()), self._forgotten)
+        return max([next(reversed(self._latest.values()), self._forgotten), *self._lost.values()])
 
     def save(self) -> SavedDeletions:
-        return SavedDeletions(marks=self._marks.copy(), latest=dict(self._latest), forgotten=self._forgotten)
+        return SavedDeletions(
+            marks=self._marks.copy(), latest=dict(self._latest), forgotten=self._forgotten, lost=self._lost.copy()
+        )
 
     def restore(self, saved: SavedDeletions, version: int) -> None:
         """A name that was saved with marks and is not there now counts as deleted at this version."""
         self._marks = {name: tuple((n, v) for n, v in marks) for name, marks in saved["marks"].items()}
         self._latest = OrderedDict(sorted(saved["latest"].items(), key=lambda item: (item[1], item[0])))
-        self._forgotten = saved["forgotten"]
-        lost = [name for name in self._marks if name not in self._names]
-        self.record(version, set(lost), lost)
+        self._forgotten, self._lost = saved["forgotten"], dict(saved.get("lost", {}))
+        missing = [name for name in self._marks if name not in self._names]
+        self.record(version, set(missing), missing)
 
     def _mark_neighbours(self, version: int, written: Collection[str], deleted: list[str]) -> None:
         """Of a run of names that went from between the same neighbours, the two at its ends share most with them."""

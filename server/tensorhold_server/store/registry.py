@@ -17,6 +17,7 @@ from tensorhold._common.errors import NotFoundError, OutOfMemoryError, VersionCo
 from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold_server.memory import Allocator, Buffer, References
 from tensorhold_server.store import deletions
+from tensorhold_server.store.name_cover import NameCover
 from tensorhold_server.store.value import Value, heap_bytes
 from tensorhold_server.store.write_locks import Caller, InternalCaller, Scope, WriteLockTable
 
@@ -170,6 +171,12 @@ class Registry:
             if saved is not None:
                 self._deletions.restore(saved, version)
 
+    def resume(self, version: int, lost: NameCover) -> None:
+        """Go on from a version that no commit has had. The `lost` names count as deleted at that version."""
+        with self._lock:
+            self.version = version
+            self._deletions.record_lost(version, lost)
+
     def _reference(self, references: References, names: Collection[str], prefix: str | None) -> dict[str, Value]:
         if self._being_written:
             self._await_writers(Scope(names, prefix))
@@ -242,8 +249,6 @@ class Registry:
                 del values[name]
             else:
                 values[name] = value
-                if value.attributes.persists:
-                    value.data.saved_as = (value.diff or value.data).saved_as = name
         for name in added:
             self._sorted.add(name)
         for name in deleted:
@@ -323,7 +328,7 @@ class WriteLock(Scope):
     def commit(self, changes: Changes, record: Observer | None = None) -> int:
         """Make the changes at one new version. Each value must be new, and each name that is deleted must exist.
 
-        `record` is called once nothing can refuse the commit, and before anything has changed.
+        `record` is called once nothing else can refuse the commit, and before anything has changed.
         """
         registry = self._registry
         if not changes:

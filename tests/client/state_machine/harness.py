@@ -138,10 +138,11 @@ class Harness:
             view.lent &= view.live  # the rest is the old server's memory
         for prefix, group in model.groups.items():
             lost_some = any(name.startswith(prefix) for name in unsaved)
-            if model.members(prefix) and (lost_some or (crash and group.last_change != group.last_saved_change)):
+            if model.members(prefix) and (lost_some or (crash and group.had_unsaved)):
                 version = self.store.get_many(prefix).version
-                # The log has no record of unsaved members, so after a crash the group may be as its saved ones left it.
-                least = group.last_saved_change if crash else before + 1
-                assert least <= version <= self._version, f"{prefix!r} is at version {version}, and was {group}"
+                # After a crash, a group may advance for an unsaved member that had gone already.
+                assert before < version <= self._version or (version == group.last_change and not lost_some), (
+                    f"{prefix!r} is at version {version}, and was {group}"
+                )
                 group.last_change = version
-            group.last_saved_change = group.last_change
+            group.had_unsaved &= crash

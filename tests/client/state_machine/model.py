@@ -67,7 +67,7 @@ class View:
 @dataclass
 class Group:
     last_change: int = 0
-    last_saved_change: int = 0
+    had_unsaved: bool = False  # since the last clean stop
     earlier: list[int] = field(default_factory=lambda: [0])
 
 
@@ -94,8 +94,7 @@ class Model:
             if names := [name for name in changes if name.startswith(prefix)]:
                 group.earlier.append(group.last_change)
                 group.last_change = version
-                if any(value and value.saved for name in names for value in (changes[name], self.values.get(name))):
-                    group.last_saved_change = version
+                group.had_unsaved |= any(changes[name] and not changes[name].saved for name in names)
         self.replace({name: value and replace(value, version=version) for name, value in changes.items()})
 
     def replace(self, changes):

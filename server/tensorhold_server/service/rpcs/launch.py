@@ -12,12 +12,13 @@ from tensorhold._common.tensor.dtypes import BOOL, UINT8
 from tensorhold.v1 import kernel_pb2 as pb
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Allocator, Buffer, Pool, References
+from tensorhold_server.memory import Allocator, Buffer, Pool
+from tensorhold_server.persistence import Overwrite
 from tensorhold_server.plan.map import plan_reorder
 from tensorhold_server.service import reads, writes
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.fields import Ref, first_page, parse_ref
-from tensorhold_server.store.registry import require
+from tensorhold_server.store.registry import WriteLock, require
 from tensorhold_server.store.value import Value
 from tensorhold_server.user_kernels.job import Argument, Definition, Job, Outcome
 from tensorhold_server.user_kernels.staging import Slot, staged
@@ -88,10 +89,7 @@ def launch(store: ServerState, call: Call, request: pb.LaunchRequest) -> bytes:
                 outcome = _compile(store, call, kernel, pool)
             else:
                 outcome, results = _run(store, call, request, arguments, values, pool)
-                writes.confirm_live(store, call, lock, [values[part.name] for part in results])
-                changes = _successors(call.references, values, results)
-                writes.commit(store, call, lock, changes)
-                values |= changes
+                values |= _commit(store, call, lock, values, results)
     tensors = b"".join(first_page(pb.LaunchResponse.TENSORS_FIELD_NUMBER, values))
     return tensors + pb.LaunchResponse(elapsed_seconds=outcome.elapsed, lists=outcome.lists).SerializeToString()
 
@@ -149,24 +147,33 @@ def _run(
     return outcome, {part: slot.result for part, slot in slots.items() if slot.result}
 
 
-def _successors(
-    references: References, values: Mapping[str, Value], results: Mapping[_TensorPart, Buffer]
+def _commit(
+    store: ServerState, call: Call, lock: WriteLock, values: Mapping[str, Value], results: Mapping[_TensorPart, Buffer]
 ) -> dict[str, Value]:
-    """The written tensors' next values. Live tensors change here, so the caller must commit at once."""
+    """Commit the written tensors' next values, and return them."""
+    references = call.references
     for part, result in results.items():
         spec = values[part.name].spec
         if spec.dtype == BOOL:  # a kernel may store any byte for true
             result.device.map(plan_reorder(spec.with_dtype(UINT8), spec, None, None, None), result, result)
         moves.clear_padding(references, Operand(spec, result))
     changes: dict[str, Value] = {}
+    live: dict[Buffer, Buffer] = {}  # the buffers that keep their place, each with the result to copy into it
     for part, result in results.items():
         value = changes.get(part.name, values[part.name])
         if value.live and (buffer := value.buffer(part.diff)):
-            moves.copy_bytes(result, buffer)
-            references.memory.written(buffer)
+            live[buffer] = result
         else:
             buffer = result
         changes[part.name] = writes.with_buffer(value, part.diff, buffer)
+
+    def copy_into_live() -> None:
+        lock.confirm()
+        for buffer, result in live.items():
+            moves.copy_bytes(result, buffer)
+            references.memory.written(buffer)
+
+    writes.commit(store, call, lock, changes, overwrite=Overwrite(live, copy_into_live) if live else None)
     return changes
 
 
