@@ -1,7 +1,7 @@
 """Prometheus metrics. Labels are methods, transports, status codes and devices, and never a client's text."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 import prometheus_client as prometheus
@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from tensorhold._common.errors import FailedPreconditionError, TensorholdError, status_of
 from tensorhold._common.protocol import wire
+from tensorhold.v1.store_pb2 import Stripes
 from tensorhold_server.service import Call, ServerState, serve
 from tensorhold_server.transports.access import Port
 
@@ -62,6 +63,12 @@ class _Counted(Call):
     def receive_raw(self, targets: Iterable[memoryview]) -> None:
         self._call.receive_raw(targets := list(targets))
         self._received.inc(sum(map(len, targets)))
+
+    def move_in_stripes(
+        self, pieces: Sequence[memoryview], count: int, offer: Callable[[Stripes], bytes], *, sending: bool
+    ) -> None:
+        self._call.move_in_stripes(pieces, count, offer, sending=sending)
+        (self._sent if sending else self._received).inc(sum(map(len, pieces)))
 
     def await_signal(self) -> None:
         self._call.await_signal()

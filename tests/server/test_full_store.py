@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import tensorhold as th
 from tensorhold._common.system import parallel
-from tensorhold._transport.framed import FramedExchange
+from tensorhold._transport.tcp_exchange import TcpExchange
 from tests import needs, oracle
 from tests.oracle import assert_close, assert_same_bits, sample
 from tests.servers import eventually, nothing_is_pinned
@@ -41,7 +41,7 @@ def before_each_copy(monkeypatch, action):
     def preceded(copy):
         return lambda *arguments: (action(), copy(*arguments))[1]
 
-    for owner, name in (parallel, "copy"), (parallel, "copy_bytes"), (FramedExchange, "receive_raw"):
+    for owner, name in (parallel, "copy"), (parallel, "copy_bytes"), (TcpExchange, "receive_raw"):
         monkeypatch.setattr(owner, name, preceded(getattr(owner, name)))
 
 

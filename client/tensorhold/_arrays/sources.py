@@ -36,6 +36,11 @@ class Source(ABC):
 
     spec: Spec  # its dtype and shape, with no layout
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether it lies in host memory just as it is sent, so that its pieces cost nothing."""
+        return False
+
     @abstractmethod
     def pieces(self) -> Iterable[memoryview]:
         """Its bytes, little-endian and row-major. Each piece must stay valid after the next is made."""
@@ -55,9 +60,13 @@ class HostSource(Source):
     def __init__(self, array: Array) -> None:
         self.array, self.spec = array, make_spec(as_dtype(array.dtype), array.shape)
 
+    @property
+    def is_dense(self) -> bool:
+        return self.array.flags.c_contiguous and self.array.dtype == self.spec.dtype
+
     def pieces(self) -> Iterable[memoryview]:
         array, dtype = self.array, self.spec.dtype
-        if array.flags.c_contiguous and array.dtype == dtype:
+        if self.is_dense:
             return (raw_bytes(array).data,)
         cuts = tiles(array.shape, max(CHUNK_BYTES // dtype.itemsize, 1))
         return (raw_bytes(np.ascontiguousarray(array[cut or ...], dtype)).data for cut in cuts)

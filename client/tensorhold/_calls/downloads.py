@@ -37,7 +37,7 @@ class Download(NamedTuple):
 class Head:
     """The responses up to the first data or the loan."""
 
-    __slots__ = ("data", "loan", "raw", "ring", "specs", "tensors", "version")
+    __slots__ = ("data", "loan", "raw", "ring", "specs", "stripes", "tensors", "version")
 
     def __init__(self) -> None:
         self.tensors: list[TensorInfo] = []
@@ -47,12 +47,14 @@ class Head:
         self.ring: Loan | None = None  # of a staging ring, through which they come
         self.data: wire.Bytes = b""
         self.raw = False  # the bytes follow, in no message
+        self.stripes: pb.Stripes | None = None  # of those
 
     def add(self, response: Any) -> None:
         self.tensors += response.tensors
         self.specs += map(parse_spec, response.arrays)
         self.version = self.version or getattr(response, "version", 0)
-        self.raw = response.raw
+        if response.raw:
+            self.raw, self.stripes = True, getattr(response, "stripes", None)
         if response.HasField("loan"):
             self.loan, self.ring = (None, response.loan) if response.loan.HasField("window") else (response.loan, None)
 
@@ -85,7 +87,11 @@ async def _run_wait(connection: Connection, wait: pb.Wait, timeout: float, actio
         raise DeadlineError(f"nothing came within {timeout} s, and {error}") from None
 
 
-def ask(transport: Transport, request: pb.CopyToHostRequest, deadline: float) -> Operation[Exchange]:
+def ask(
+    transport: Transport, request: pb.CopyToHostRequest, deadline: float, *, in_order: bool = False
+) -> Operation[Exchange]:
+    """Send the request. With `in_order`, the bytes can be read by `chunks`."""
+    request.stripes = 0 if in_order else transport.stripes
     return transport.open(COPY_TO_HOST, request.SerializeToString(), deadline, waits=waiting(request))
 
 
@@ -189,7 +195,7 @@ def _from_chunks(head: Head, arriving: Iterable[wire.Bytes], target: Array | Non
 
 async def _from_socket(head: Head, exchange: Exchange, target: Array | None) -> list[Array]:
     arrays = _dense_arrays(head, target)
-    await exchange.receive_raw([raw_bytes(array).data for array in arrays])
+    await exchange.receive_raw([raw_bytes(array).data for array in arrays], head.stripes)
     await exchange.receive()  # the end of the call
     return _settled(arrays, target)
 

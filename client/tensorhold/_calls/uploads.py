@@ -87,7 +87,11 @@ class Upload:
                 with await transport.open(UPLOAD, request, deadline, owned=owned) as exchange:
                     return await exchange.receive()
             if nbytes <= wire.LEND_ABOVE or not transport.lends:
-                return await transport.upload(Payload(heads, pieces, nbytes, self._cost), deadline, owned=owned)
+                return await transport.upload(
+                    Payload(heads, pieces, nbytes, self._cost, all(each.is_dense for each in sources)),
+                    deadline,
+                    owned=owned,
+                )
             asking = pb.CopyFromHostRequest(lend_on=self._lender(connection.server)).SerializeToString()
             with await transport.ask_for_loan([*heads[:-1], heads[-1] + asking], deadline, owned=owned) as exchange:
                 loan = wire.decode(pb.CopyFromHostResponse, await exchange.receive() or b"").loan

@@ -42,7 +42,7 @@ async def save(
     progress: Progress | None = None,
 ) -> Transfer:
     async def transfer(transport: Transport, deadline: float) -> Transfer:
-        with await downloads.ask(transport, request, deadline) as exchange:
+        with await downloads.ask(transport, request, deadline, in_order=True) as exchange:
             head = await downloads.read_head(exchange, COPY_TO_HOST)
             if not head.tensors:
                 raise _nothing_under(prefix)

@@ -30,9 +30,10 @@ class Payload(NamedTuple):
     """An upload that is too large for one request. Getting a piece may be slow, as when it is read from a file."""
 
     heads: Sequence[bytes]
-    pieces: Iterable[Bytes]
+    pieces: Iterable[memoryview]
     nbytes: int
     cost: float  # of getting all of the pieces, in bytes of a copy
+    in_memory: bool  # the pieces are the caller's own memory, so they can all be had at once
 
     def messages(self) -> wire.Stream:
         return wire.stream(self.heads, self.pieces, self.nbytes, COMMIT)
@@ -59,8 +60,8 @@ class Exchange(ABC):
     def interrupt(self) -> None:
         """Make the call fail, from any thread."""
 
-    async def receive_raw(self, targets: Iterable[memoryview]) -> None:
-        """After a response that says `raw`: fill these with the bytes that follow it."""
+    async def receive_raw(self, targets: Sequence[memoryview], stripes: pb.Stripes | None = None) -> None:
+        """After a response that says `raw`: fill these with the next bytes. With `stripes`, that is all of them."""
         raise NotImplementedError
 
     async def send(self, request: bytes, *, last: bool = False) -> None:
@@ -76,6 +77,7 @@ class Transport(ABC):
     name: str
     reason = "it was asked for"
     inline_bytes = wire.LEND_ABOVE  # the most that an upload should carry in its one request
+    stripes = 0  # the most connections that a download may be offered on
     lends = False  # whether the server can lend memory through it
     binds_owner = False  # whether the server can watch this process through it, and so needs no renewals
 

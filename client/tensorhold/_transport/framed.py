@@ -4,7 +4,7 @@ import math
 import socket
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -19,7 +19,6 @@ from tensorhold._common.protocol import framing, limits
 from tensorhold._common.protocol.framing import ERROR, LAST, MORE, FramedConnection
 from tensorhold._common.protocol.wire import Bytes, Method
 from tensorhold._common.system.finalizers import WeakSet
-from tensorhold._drivers import sockets
 from tensorhold._drivers.blocking import offload_operation
 from tensorhold._drivers.effects import Operation, Readable, Writable
 from tensorhold._transport import UPLOAD, Exchange, NotSentError, Payload, Transport, timed_out
@@ -38,8 +37,9 @@ class _Socket(socket.socket):
 
 
 class FramedTransport(Transport):
-    def __init__(self, address: str, timeout: float | None) -> None:
+    def __init__(self, address: str, timeout: float | None, exchange_type: type["FramedExchange"]) -> None:
         super().__init__(address, timeout)
+        self._exchange_type = exchange_type
         self._idle: list[FramedConnection] = []
         # Each belongs to `_idle` or to an exchange, and closes if that drops it.
         self._connections: WeakSet[FramedConnection] = WeakSet()
@@ -48,8 +48,8 @@ class FramedTransport(Transport):
     async def open(
         self, method: Method, request: bytes, deadline: float, *, waits: float = 0, owned: bool = False
     ) -> Exchange:
-        connection = self._take_idle() or await self._connect(deadline)
-        exchange = FramedExchange(self, connection, method, deadline, owned)
+        connection = await self.take_connection(deadline)
+        exchange = self._exchange_type(self, connection, method, deadline, owned)
         try:
             await exchange.send(request, last=True)
         except BaseException:
@@ -59,9 +59,9 @@ class FramedTransport(Transport):
         return exchange
 
     async def upload(self, payload: Payload, deadline: float, *, owned: bool = False) -> Bytes | None:
-        connection = self._take_idle() or await self._connect(deadline)
-        with FramedExchange(self, connection, UPLOAD, deadline, owned) as exchange:
-            await offload_operation(payload.cost, self._send_payload(exchange, payload), exchange.interrupt)
+        connection = await self.take_connection(deadline)
+        with self._exchange_type(self, connection, UPLOAD, deadline, owned) as exchange:
+            await offload_operation(payload.cost, exchange.send_payload(payload), exchange.interrupt)
             return await exchange.receive()
 
     async def close(self) -> None:
@@ -77,6 +77,9 @@ class FramedTransport(Transport):
         self._idle.clear()
         for connection in self._connections:
             connection.close()
+
+    async def take_connection(self, deadline: float) -> FramedConnection:
+        return self._take_idle() or await self._connect(deadline)
 
     def give_back(self, connection: FramedConnection) -> None:
         if len(self._idle) < _IDLE_CONNECTIONS and not self._closed:
@@ -96,15 +99,6 @@ class FramedTransport(Transport):
             return self._idle.pop()
         except IndexError:
             return None
-
-    async def _send_payload(self, exchange: "FramedExchange", payload: Payload) -> None:
-        messages = payload.messages()
-        try:
-            while True:
-                await exchange.send(next(messages))
-        except StopIteration as end:
-            last = end.value
-        await exchange.send(last, last=True)
 
     def _new_connection(
         self, family: socket.AddressFamily, kind: Callable[..., ConnectionType], max_descriptors: int
@@ -143,6 +137,15 @@ class FramedExchange(Exchange):
         self.queue(request, last=last)
         return self.flush()
 
+    async def send_payload(self, payload: Payload) -> None:
+        messages = payload.messages()
+        try:
+            while True:
+                await self.send(next(messages))
+        except StopIteration as end:
+            last = end.value
+        await self.send(last, last=True)
+
     def queue(self, request: bytes, *, last: bool = False) -> None:
         """To go with whatever is sent next."""
         if len(request) > limits.MESSAGE_BYTES:
@@ -151,9 +154,6 @@ class FramedExchange(Exchange):
         self._whole = last and not self._sent  # the request is this one frame
         self._sent = True
         self._connection.queue(LAST if last else MORE, self._method.number, request, fds)
-
-    def queue_raw(self, pieces: Iterable[Bytes]) -> None:
-        self._connection.queue_raw(pieces)
 
     async def flush(self) -> None:
         connection = self._connection
@@ -187,12 +187,6 @@ class FramedExchange(Exchange):
         self._done = self._reusable = kind == LAST
         self._whole = False  # nor does it keep one on which an error comes after other responses
         return response
-
-    async def receive_raw(self, targets: Iterable[memoryview]) -> None:
-        try:
-            await sockets.receive_raw(self._connection, targets)
-        except OSError as error:
-            raise self._translate(error) from None
 
     def interrupt(self) -> None:
         self._whole = self._reusable = False

@@ -1,4 +1,4 @@
-"""The data port: the local socket's frames over TCP, with arrays' bytes raw between them."""
+"""The data port: the local socket's frames over TCP, to a listener that has proved that it is the server."""
 
 import errno
 import hashlib
@@ -16,21 +16,21 @@ from tensorhold._common.protocol import data_port, wire
 from tensorhold._common.protocol.framing import FramedConnection
 from tensorhold._drivers import sockets
 from tensorhold._drivers.effects import Writable
-from tensorhold._transport import COMMIT, NotSentError, Payload
-from tensorhold._transport.framed import FramedExchange, FramedTransport
+from tensorhold._transport import NotSentError
+from tensorhold._transport.framed import FramedTransport
+from tensorhold._transport.tcp_exchange import STRIPES, TcpExchange
 from tensorhold.v1 import store_pb2 as pb
 
 CONNECT_SECONDS = 5.0
-_RAW = pb.CopyFromHostRequest(raw=True).SerializeToString()
 
 
 class TcpTransport(FramedTransport):
     name = "tcp"
-    inline_bytes = wire.RAW_ABOVE
+    inline_bytes, stripes = wire.RAW_ABOVE, STRIPES
 
     def __init__(self, address: str, timeout: float | None, family: socket.AddressFamily, ip: Any, port: pb.DataPort):
         """`ip` is the data port's address, as `getaddrinfo` gives it."""
-        super().__init__(address, timeout)
+        super().__init__(address, timeout, TcpExchange)
         self._family, self._ip, self._port = family, ip, port
         self._connection_type: Any = FramedConnection
         if port.certificate_sha256:
@@ -55,17 +55,6 @@ class TcpTransport(FramedTransport):
         while (connection := super()._take_idle()) and connection.has_data():
             connection.close()
         return connection
-
-    async def _send_payload(self, exchange: FramedExchange, payload: Payload) -> None:
-        for head in payload.heads[:-1]:
-            exchange.queue(head)
-        exchange.queue(payload.heads[-1] + _RAW)
-        left = payload.nbytes
-        for batch in wire.batches(payload.pieces):
-            exchange.queue_raw(batch)
-            if left := left - sum(map(len, batch)):  # the last share a system call with the commit
-                await exchange.flush()
-        await exchange.send(COMMIT, last=True)
 
     async def _open_connection(
         self, deadline: float, connect_seconds: float, handshake_seconds: float

@@ -32,12 +32,12 @@ class UnixTransport(FramedTransport):
     lends = True
 
     def __init__(self, path: str, timeout: float | None) -> None:
-        super().__init__(path, timeout)
+        super().__init__(path, timeout, FramedExchange)
         self.binds_owner = bool(_pidfds())
         self._socket_file: tuple[int, int] | None = None  # its inode and time, which a restarted server changes
 
     async def ask_for_loan(self, heads: Sequence[bytes], deadline: float, *, owned: bool = False) -> Exchange:
-        exchange = FramedExchange(self, self._take_idle() or await self._connect(deadline), UPLOAD, deadline, owned)
+        exchange = FramedExchange(self, await self.take_connection(deadline), UPLOAD, deadline, owned)
         try:
             for head in heads:
                 await exchange.send(head)

@@ -74,7 +74,7 @@ class CreateResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ...) -> None: ...
 
 class CopyFromHostRequest(_message.Message):
-    __slots__ = ("put", "assign", "edit", "merge", "arrays", "commit", "lend_on", "raw", "data")
+    __slots__ = ("put", "assign", "edit", "merge", "arrays", "commit", "lend_on", "raw", "stripes", "data")
     class HostArray(_message.Message):
         __slots__ = ("name", "spec", "layout", "shape", "diff", "if_version", "same_as", "metadata", "source")
         class MetadataEntry(_message.Message):
@@ -151,6 +151,7 @@ class CopyFromHostRequest(_message.Message):
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     LEND_ON_FIELD_NUMBER: _ClassVar[int]
     RAW_FIELD_NUMBER: _ClassVar[int]
+    STRIPES_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     put: CopyFromHostRequest.Put
     assign: CopyFromHostRequest.Assign
@@ -160,18 +161,31 @@ class CopyFromHostRequest(_message.Message):
     commit: bool
     lend_on: str
     raw: bool
+    stripes: int
     data: bytes
-    def __init__(self, put: _Optional[_Union[CopyFromHostRequest.Put, _Mapping]] = ..., assign: _Optional[_Union[CopyFromHostRequest.Assign, _Mapping]] = ..., edit: _Optional[_Union[CopyFromHostRequest.Edit, _Mapping]] = ..., merge: _Optional[_Union[CopyFromHostRequest.Merge, _Mapping]] = ..., arrays: _Optional[_Iterable[_Union[CopyFromHostRequest.HostArray, _Mapping]]] = ..., commit: bool = ..., lend_on: _Optional[str] = ..., raw: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, put: _Optional[_Union[CopyFromHostRequest.Put, _Mapping]] = ..., assign: _Optional[_Union[CopyFromHostRequest.Assign, _Mapping]] = ..., edit: _Optional[_Union[CopyFromHostRequest.Edit, _Mapping]] = ..., merge: _Optional[_Union[CopyFromHostRequest.Merge, _Mapping]] = ..., arrays: _Optional[_Iterable[_Union[CopyFromHostRequest.HostArray, _Mapping]]] = ..., commit: bool = ..., lend_on: _Optional[str] = ..., raw: bool = ..., stripes: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Stripes(_message.Message):
+    __slots__ = ("transfer", "count", "index")
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    transfer: bytes
+    count: int
+    index: int
+    def __init__(self, transfer: _Optional[bytes] = ..., count: _Optional[int] = ..., index: _Optional[int] = ...) -> None: ...
 
 class CopyFromHostResponse(_message.Message):
-    __slots__ = ("version", "tensor", "loan")
+    __slots__ = ("version", "tensor", "loan", "stripes")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     LOAN_FIELD_NUMBER: _ClassVar[int]
+    STRIPES_FIELD_NUMBER: _ClassVar[int]
     version: int
     tensor: _tensor_pb2.TensorInfo
     loan: _tensor_pb2.Loan
-    def __init__(self, version: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ...) -> None: ...
+    stripes: Stripes
+    def __init__(self, version: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., stripes: _Optional[_Union[Stripes, _Mapping]] = ...) -> None: ...
 
 class Wait(_message.Message):
     __slots__ = ("newer_than", "timeout_seconds")
@@ -182,7 +196,7 @@ class Wait(_message.Message):
     def __init__(self, newer_than: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class CopyToHostRequest(_message.Message):
-    __slots__ = ("tensors", "prefix", "if_version", "wait", "index", "layout", "view", "dtype", "own_versions")
+    __slots__ = ("tensors", "prefix", "if_version", "wait", "index", "layout", "view", "dtype", "own_versions", "stripes")
     class View(_message.Message):
         __slots__ = ("device", "on_gpu", "copy")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -201,6 +215,7 @@ class CopyToHostRequest(_message.Message):
     VIEW_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     OWN_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    STRIPES_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorRef]
     prefix: str
     if_version: int
@@ -210,23 +225,26 @@ class CopyToHostRequest(_message.Message):
     view: CopyToHostRequest.View
     dtype: _tensor_pb2.DType
     own_versions: bool
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorRef, _Mapping]]] = ..., prefix: _Optional[str] = ..., if_version: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., layout: _Optional[str] = ..., view: _Optional[_Union[CopyToHostRequest.View, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., own_versions: bool = ...) -> None: ...
+    stripes: int
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorRef, _Mapping]]] = ..., prefix: _Optional[str] = ..., if_version: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., layout: _Optional[str] = ..., view: _Optional[_Union[CopyToHostRequest.View, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., own_versions: bool = ..., stripes: _Optional[int] = ...) -> None: ...
 
 class CopyToHostResponse(_message.Message):
-    __slots__ = ("tensors", "arrays", "loan", "version", "raw", "data")
+    __slots__ = ("tensors", "arrays", "loan", "version", "raw", "stripes", "data")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     LOAN_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     RAW_FIELD_NUMBER: _ClassVar[int]
+    STRIPES_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorInfo]
     arrays: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorSpec]
     loan: _tensor_pb2.Loan
     version: int
     raw: bool
+    stripes: Stripes
     data: bytes
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., arrays: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., version: _Optional[int] = ..., raw: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., arrays: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., version: _Optional[int] = ..., raw: bool = ..., stripes: _Optional[_Union[Stripes, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ReshapeRequest(_message.Message):
     __slots__ = ("tensor", "shape", "layout", "resize", "into", "in_place")

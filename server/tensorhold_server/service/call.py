@@ -3,11 +3,11 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tensorhold._common.protocol.wire import Bytes
-from tensorhold.v1.store_pb2 import DataPort
+from tensorhold.v1.store_pb2 import DataPort, Stripes
 from tensorhold_server.memory import Allocator, References
 from tensorhold_server.persistence import CommitLog, Entry
 from tensorhold_server.settings import Settings
@@ -34,7 +34,7 @@ class ServerState:
 class Call(ABC):
     """A transport's side of one call. Errors in its methods are UnavailableError: the client has gone."""
 
-    __slots__ = ("data", "fds", "owner", "references", "unsynced")
+    __slots__ = ("data", "fds", "owner", "references", "stripes", "unsynced")
 
     transport: str  # its name, for logs and metrics
     lends = False  # whether file descriptors can travel, so that memory can be lent
@@ -46,6 +46,7 @@ class Call(ABC):
         self.data: Bytes = b""  # the `data` field of the latest request
         self.fds: list[int] = []  # to go with the next response; the transport closes them
         self.owner = ""  # the owner of a tensor that this call made, if it has one
+        self.stripes = 0  # the most connections that the client would take a download on
         self.unsynced: Entry | None = None  # what must be on disk before the call is answered
 
     @abstractmethod
@@ -89,6 +90,12 @@ class Call(ABC):
 
     def receive_raw(self, targets: Iterable[memoryview]) -> None:
         """After a request that says `raw`: fill these with the next of the bytes that follow it."""
+        raise NotImplementedError
+
+    def move_in_stripes(
+        self, pieces: Sequence[memoryview], count: int, offer: Callable[[Stripes], bytes], *, sending: bool
+    ) -> None:
+        """Send the response that `offer` makes, and then send or fill the pieces over that many connections."""
         raise NotImplementedError
 
     def await_signal(self) -> None:

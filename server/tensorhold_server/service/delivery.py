@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import partial
 from typing import TypeAlias
 
-from tensorhold._common.protocol import wire
+from tensorhold._common.protocol import stripes, wire
 from tensorhold._common.tensor.dtypes import Array
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Loan
@@ -52,6 +52,8 @@ def deliver(call: Call, heads: list[bytes], items: Sequence[Item]) -> wire.Strea
         return _in_pieces(call, heads, buffers, {})
     if call.lends:
         return _lending(heads, partial(loans.lend, buffers, call.fds, temporary=True))
+    if (count := stripes.worth_using(nbytes, call.stripes)) > 1:
+        return _striped(call, heads, list(_chunks(buffers, {})), count)
     return _raw(call, heads, [_chunks(buffers, {})])
 
 
@@ -147,6 +149,15 @@ def _chunks(items: Iterable[Item], scratch: Mapping[Pool, Buffer]) -> Iterator[m
 def _raw(call: Call, heads: list[bytes], batches: Iterable[Iterable[wire.Bytes]]) -> wire.Stream:
     yield from heads[:-1]
     call.send_raw(heads[-1] + _RAW, batches)
+    return b""
+
+
+def _striped(call: Call, heads: list[bytes], pieces: Sequence[memoryview], count: int) -> wire.Stream:
+    def offer(offered: pb.Stripes) -> bytes:
+        return heads[-1] + pb.CopyToHostResponse(raw=True, stripes=offered).SerializeToString()
+
+    yield from heads[:-1]
+    call.move_in_stripes(pieces, count, offer, sending=True)
     return b""
 
 

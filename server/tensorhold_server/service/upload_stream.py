@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, OutOfMemoryError
-from tensorhold._common.protocol import wire
+from tensorhold._common.protocol import stripes, wire
 from tensorhold._common.protocol.messages import if_version, parse_spec
 from tensorhold._common.tensor.layout import parse_layout
 from tensorhold._common.tensor.spec import Shape, Spec, make_spec
@@ -83,6 +83,10 @@ def _parse_array(serialized: bytes) -> HostArray:
 _parse_common_array = lru_cache(maxsize=4096)(_parse_array)
 
 
+def _offer_of_stripes(offered: pb.Stripes) -> bytes:
+    return pb.CopyFromHostResponse(stripes=offered).SerializeToString()
+
+
 class UploadStream:
     __slots__ = ("_call", "_latest", "arrays", "lender", "names")
 
@@ -149,8 +153,14 @@ class UploadStream:
             raise FailedPreconditionError("only the data port takes `raw` bytes: send them in `data`")
         if call.data or self._latest.commit:
             raise InvalidArgumentError("a message with `raw` has neither `data` nor `commit`")
-        if all(buffer.slab.view is not None for buffer in buffers):
-            call.receive_raw([chunk for buffer in buffers for chunk in read_chunks(buffer)])
+        on_host = all(buffer.slab.view is not None for buffer in buffers)
+        pieces = [chunk for buffer in buffers for chunk in read_chunks(buffer)] if on_host else []
+        if allowed := self._latest.stripes:  # and so the client waits to be told how many
+            count = stripes.worth_using(sum(map(len, pieces)), allowed)
+            call.move_in_stripes(pieces, count, _offer_of_stripes, sending=False)
+        else:
+            call.receive_raw(pieces)
+        if on_host:
             return
         writer = wire.ScatterWriter(buffers, write_bytes)
         for slot in staging_rings.private_slots(call, buffers):

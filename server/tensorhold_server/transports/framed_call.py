@@ -3,15 +3,17 @@
 import logging
 import os
 import select
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
-from tensorhold._common.errors import InvalidArgumentError, TensorholdError, UnavailableError
+from tensorhold._common.errors import InvalidArgumentError, UnavailableError
 from tensorhold._common.protocol import framing, wire
 from tensorhold._common.protocol.framing import LAST, MORE, Frame, FramedConnection
-from tensorhold_server.service import Call
+from tensorhold_server.service import Call, Serve, ServerState
 
 log = logging.getLogger(__name__)
+
+_METHODS = {method.number: method for method in wire.METHODS.values()}
 
 
 class FramedCall(Call):
@@ -60,28 +62,6 @@ class FramedCall(Call):
         finally:
             framing.close_all(self.fds)
 
-    def send_raw(self, head: bytes, batches: Iterable[Iterable[wire.Bytes]]) -> None:
-        connection = self._connection
-        try:
-            connection.queue(MORE, 0, head)
-            for batch in batches:
-                connection.queue_raw(batch)
-                connection.flush()
-        except BaseException as error:
-            connection.shut_down()  # no frame can follow, not even an ERROR, since the client expects more raw bytes
-            connection.discard()
-            if isinstance(error, OSError) and not isinstance(error, TensorholdError):
-                raise self._lost(error) from None
-            raise
-
-    def receive_raw(self, targets: Iterable[memoryview]) -> None:
-        if self.finished:
-            raise InvalidArgumentError("a request that says `raw` goes in a MORE frame")
-        try:
-            self._connection.receive_raw(targets)
-        except OSError as error:
-            raise self._lost(error) from None
-
     def reply_early(self, response: bytes, *, untimed: bool = False) -> None:
         self.send(MORE, response)
         self._untimed, self.replied_early = untimed, True
@@ -114,6 +94,12 @@ class FramedCall(Call):
             return UnavailableError(f"the client went away: {error}")
         log.warning("dropped a stalled transfer", extra={"door": self.transport})
         return UnavailableError("the transfer made no progress for the server's --lease, and was dropped")
+
+    def respond(self, store: ServerState, serve: Serve, number: int) -> wire.Stream:
+        """The responses of the method with that number."""
+        if number not in _METHODS:
+            raise InvalidArgumentError(f"this server has no method number {number}")
+        return serve(store, _METHODS[number], self)
 
     def will_block(self) -> None:
         self.blocked = True

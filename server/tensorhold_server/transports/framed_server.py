@@ -14,7 +14,6 @@ from tensorhold_server.service import Serve, ServerState
 from tensorhold_server.transports.framed_call import FramedCall, next_frame
 from tensorhold_server.transports.shared_loop import SharedEventLoop
 
-_METHODS = {method.number: method for method in wire.METHODS.values()}
 _WATCH = wire.METHODS["Watch"].number
 _LINGER_SECONDS = 1.0
 
@@ -91,13 +90,13 @@ class FramedServer:
             kind, number, first, fds = next_frame(connection)
             call = self._calls[connection] = self._call_type(connection, kind, first, fds)
             started = time.monotonic()
-            if number not in _METHODS or kind == ERROR:
-                raise InvalidArgumentError(f"this server has no method number {number}")
+            if kind == ERROR:
+                raise InvalidArgumentError("a call begins with a MORE or a LAST frame")
             # A watcher may stop reading for any time: it holds no buffers, and is told later that it has missed
             # commits.
             if number == _WATCH:
                 connection.silence = math.inf
-            responses = self._serve(self._store, _METHODS[number], call)
+            responses = call.respond(self._store, self._serve, number)
             try:
                 while True:
                     call.send(MORE, next(responses))

@@ -6,7 +6,6 @@ One thread runs all of the handshakes, so a peer that has proved nothing costs o
 import asyncio
 import hashlib
 import logging
-import select
 import socket
 import ssl
 import threading
@@ -21,20 +20,14 @@ from tensorhold.v1.store_pb2 import DataPort
 from tensorhold_server.service import Serve, ServerState
 from tensorhold_server.settings import Settings
 from tensorhold_server.transports.access import Port
-from tensorhold_server.transports.framed_call import FramedCall
 from tensorhold_server.transports.framed_server import FramedServer
 from tensorhold_server.transports.shared_loop import SharedEventLoop
+from tensorhold_server.transports.tcp_call import TcpCall
 from tensorhold_server.transports.tickets import Tickets
 
 log = logging.getLogger(__name__)
 
 HANDSHAKE_SECONDS = 5.0
-
-
-class _TcpCall(FramedCall):
-    __slots__ = ()
-    transport, carries_raw = "tcp", True
-    hang_up_event = select.POLLRDHUP  # TCP does not tell a client that has closed from one that has finished sending
 
 
 class TcpListener:
@@ -66,7 +59,7 @@ class TcpListener:
         return described
 
     def start(self, store: ServerState, serve: Serve, loop: SharedEventLoop) -> None:
-        self._server = FramedServer(store, serve, loop, _TcpCall)
+        self._server = FramedServer(store, serve, loop, TcpCall)
         threading.Thread(target=asyncio.run, args=(self._accept(self._server),), name="data port", daemon=True).start()
 
     def refuse_new_calls(self) -> None:

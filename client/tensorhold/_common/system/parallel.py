@@ -51,8 +51,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def run(work: Callable[[Item], object], items: Iterable[Item]) -> None:
-    """Call `work` on every item. The caller works too, so a busy pool delays nobody."""
+def run(work: Callable[[Item], object], items: Iterable[Item], stop: Callable[[], None] = lambda: None) -> None:
+    """Call `work` on every item. The caller works too, so a busy pool delays nobody.
+
+    If one fails or the caller is interrupted, `stop` should make the others end soon.
+    """
     items = list(items)
     if len(items) < 2:
         for item in items:
@@ -74,6 +77,7 @@ def run(work: Callable[[Item], object], items: Iterable[Item]) -> None:
                 take_items()
             except BaseException as error:
                 errors.append(error)
+                stop()
 
     def await_helpers() -> None:
         for turn in turns:
@@ -87,6 +91,7 @@ def run(work: Callable[[Item], object], items: Iterable[Item]) -> None:
         await_helpers()
     except BaseException:
         items.clear()  # so that each helper stops after the item that it has
+        stop()
         await_helpers()  # since they write to memory that the caller will free
         raise
     if errors:

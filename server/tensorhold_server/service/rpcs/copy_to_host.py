@@ -40,6 +40,7 @@ def copy_to_host(store: ServerState, call: Call, request: pb.CopyToHostRequest) 
             spec, item = _in_form(call.references, value, value.buffer(diff), request, form)
             items.append(item)
             parts.append(describe(_TENSORS, name, value) + reads.array_head(spec))
+        call.stripes = request.stripes
         return delivery.deliver(call, _paged(parts), items)
     except TensorholdError:
         with attempt("read", name):
