@@ -14,24 +14,28 @@ from typing import Any
 from tensorhold._common.errors import DeadlineError
 from tensorhold._common.protocol import data_port, wire
 from tensorhold._common.protocol.framing import FramedConnection
+from tensorhold._common.system import parallel
 from tensorhold._drivers import sockets
 from tensorhold._drivers.effects import Writable
 from tensorhold._transport import NotSentError
 from tensorhold._transport.framed import FramedTransport
-from tensorhold._transport.tcp_exchange import STRIPES, TcpExchange
+from tensorhold._transport.tcp_exchange import TcpExchange
 from tensorhold.v1 import store_pb2 as pb
 
 CONNECT_SECONDS = 5.0
+_MOST_STRIPES = 4
 
 
 class TcpTransport(FramedTransport):
     name = "tcp"
-    inline_bytes, stripes = wire.RAW_ABOVE, STRIPES
+    inline_bytes = wire.RAW_ABOVE
 
     def __init__(self, address: str, timeout: float | None, family: socket.AddressFamily, ip: Any, port: pb.DataPort):
         """`ip` is the data port's address, as `getaddrinfo` gives it."""
         super().__init__(address, timeout, TcpExchange)
         self._family, self._ip, self._port = family, ip, port
+        # TLS is read a record at a time, so more threads would only contend for the GIL.
+        self.stripes = 1 if port.certificate_sha256 else min(parallel.CORES, _MOST_STRIPES)
         self._connection_type: Any = FramedConnection
         if port.certificate_sha256:
             import ssl

@@ -14,20 +14,17 @@ from tensorhold._transport import COMMIT, Exchange, NotSentError, Payload
 from tensorhold._transport.framed import FramedExchange
 from tensorhold.v1 import store_pb2 as pb
 
-STRIPES = min(parallel.CORES, 4)
-
-_RAW = pb.CopyFromHostRequest(raw=True).SerializeToString()
-_STRIPED = pb.CopyFromHostRequest(raw=True, stripes=STRIPES).SerializeToString()
 
 
 class TcpExchange(FramedExchange):
     _others: Sequence[Exchange] = ()  # that carry its further stripes
 
     async def send_payload(self, payload: Payload) -> None:
-        striped = payload.in_memory and stripes.worth_using(payload.nbytes, STRIPES) > 1
+        striped = payload.in_memory and stripes.worth_using(payload.nbytes, self._transport.stripes) > 1
         for head in payload.heads[:-1]:
             self.queue(head)
-        self.queue(payload.heads[-1] + (_STRIPED if striped else _RAW))
+        asking = pb.CopyFromHostRequest(raw=True, stripes=self._transport.stripes if striped else 0)
+        self.queue(payload.heads[-1] + asking.SerializeToString())
         await (self._send_in_stripes(payload) if striped else self._send_in_order(payload))
         await self.send(COMMIT, last=True)
 

@@ -31,6 +31,7 @@ Frame: TypeAlias = tuple[int, int, Bytes, list[int]]  # its kind, method, messag
 _HEADER = struct.Struct("<BBHI")  # kind, method, descriptors, length
 _MOST_DESCRIPTORS = 253
 _READ_BYTES = 1 << 16
+_BULK_READ_BYTES = 1 << 20
 _MOST_BUFFERS = 1024  # for one system call
 _LONGEST_POLL_MS = 2**31 - 1
 
@@ -64,6 +65,7 @@ class FramedConnection:
         self._claimed = 0  # of the descriptors, by the DESCRIPTORS frames before the next
         self._long: memoryview | None = None  # a message that takes several reads, whose header stays in `_unread`
         self._unfilled: list[memoryview] = []  # where the next bytes go, if not to `_unread`
+        self._unfilled_bytes, self._in_bulk = 0, False
         self._unsent: list[Bytes] = []
         self._control: Sequence[Any] = ()  # the descriptors that go with the next write
 
@@ -169,6 +171,7 @@ class FramedConnection:
             target[:count], start = early[start : start + count], start + count
         self._unread = self._unread[start:]
         consume(unfilled, start)
+        self._unfilled_bytes = sum(map(len, unfilled))
 
     @property
     def expects_raw(self) -> bool:
@@ -180,6 +183,8 @@ class FramedConnection:
         try:
             if self._unfilled:
                 consume(self._unfilled, count := self._read_into(self._unfilled[:_MOST_BUFFERS]))
+                self._unfilled_bytes -= count
+                self._read_in_bulk(self._unfilled_bytes > 2 * _BULK_READ_BYTES)
             else:
                 self._unread += (data := self._read_some())
                 count = len(data)
@@ -193,7 +198,7 @@ class FramedConnection:
         self._wait_began = now = monotonic()
         if now > self.deadline:
             raise BlockingIOError("the deadline has passed")
-        return now + self._spin_seconds if self._prompt else now
+        return now + self._spin_seconds if self._prompt and not self._in_bulk else now
 
     def has_data(self) -> bool:
         return bool(self._poll(0))
@@ -207,7 +212,9 @@ class FramedConnection:
             os.sched_yield()
         deadline = min(self.deadline, until + self.silence)
         while not self._poll(_milliseconds_until(deadline)):
-            pass
+            self._read_in_bulk(False)  # a slow link is not silent, though it has brought less than a bulk read takes
+            if self._poll(0):
+                return
 
     def shut_down(self, how: int = socket.SHUT_RDWR) -> None:
         """From any thread. It makes a wait on the connection end."""
@@ -230,6 +237,12 @@ class FramedConnection:
         self._long = memoryview(bytearray(length))
         self.expect_raw([self._long])
         self._unread = header
+
+    def _read_in_bulk(self, wanted: bool) -> None:
+        """While much is still to come, sleep until much has. Waking for each packet takes time from the sender too."""
+        if wanted != self._in_bulk:
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, _BULK_READ_BYTES if wanted else 1)
+            self._in_bulk = wanted
 
     def _read_into(self, targets: list[memoryview]) -> int:
         return self.socket.recvmsg_into(targets)[0]

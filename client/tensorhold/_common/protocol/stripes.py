@@ -7,7 +7,7 @@ from tensorhold._common.sizes import ceil_div
 
 METHOD = 255  # in the frame with which a connection joins a transfer
 MOST = 8
-LEAST_BYTES = 2 << 20  # for each: less is sent before another thread has woken
+LEAST_BYTES = 8 << 20  # for each: with less, the extra round trip and threads cost more than they gain
 
 
 def worth_using(nbytes: int, allowed: int) -> int:
