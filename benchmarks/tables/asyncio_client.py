@@ -19,7 +19,7 @@ from tensorhold._api.store import TransportName
 
 _TRANSPORTS = [name for name in get_args(TransportName) if name != "auto"]
 _TASKS = 64
-_CALLS = 256  # in one timed run, over all of its tasks
+_CALLS = 2048  # in one timed run, over all of its tasks
 _TICK_SECONDS = 0.001
 _STALL_LIMIT_SECONDS = 0.01
 

@@ -1,7 +1,7 @@
 """CopyToHost and Reduce: arrays of the caller's own."""
 
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from functools import partial
 from time import monotonic
@@ -31,32 +31,33 @@ COPY_TO_HOST, _REDUCE = wire.METHODS["CopyToHost"], wire.METHODS["Reduce"]
 class Download(NamedTuple):
     tensors: Sequence[TensorInfo]
     arrays: list[Any]
-    version: int  # of the group
+    version: int  # of the group, if it is a prefix: see `group_version`
 
 
 class Head:
     """The responses up to the first data or the loan."""
 
-    __slots__ = ("data", "loan", "raw", "ring", "specs", "stripes", "tensors", "version")
+    version = 0  # of the group, if it is a prefix
+    loan: Loan | None = None  # of the arrays themselves
+    ring: Loan | None = None  # of a staging ring, through which they come
+    data: wire.Bytes = b""
+    raw = False  # the bytes follow, in no message
+    stripes: pb.Stripes | None = None  # of those
 
     def __init__(self) -> None:
         self.tensors: list[TensorInfo] = []
         self.specs: list[Spec] = []
-        self.version = 0  # of the group
-        self.loan: Loan | None = None  # of the arrays themselves
-        self.ring: Loan | None = None  # of a staging ring, through which they come
-        self.data: wire.Bytes = b""
-        self.raw = False  # the bytes follow, in no message
-        self.stripes: pb.Stripes | None = None  # of those
 
     def add(self, response: Any) -> None:
         self.tensors += response.tensors
         self.specs += map(parse_spec, response.arrays)
         self.version = self.version or getattr(response, "version", 0)
+        if self.data:
+            return
         if response.raw:
             self.raw, self.stripes = True, getattr(response, "stripes", None)
         if response.HasField("loan"):
-            self.loan, self.ring = (None, response.loan) if response.loan.HasField("window") else (response.loan, None)
+            self.loan, self.ring = (None, loan) if (loan := response.loan).HasField("window") else (loan, None)
 
 
 def waiting(request: Any) -> float:
@@ -91,7 +92,8 @@ def ask(
     transport: Transport, request: pb.CopyToHostRequest, deadline: float, *, in_order: bool = False
 ) -> Operation[Exchange]:
     """Send the request. With `in_order`, the bytes can be read by `chunks`."""
-    request.stripes = 0 if in_order else transport.stripes
+    if transport.stripes and not in_order:
+        request.stripes = transport.stripes
     return transport.open(COPY_TO_HOST, request.SerializeToString(), deadline, waits=waiting(request))
 
 
@@ -116,8 +118,7 @@ async def read_head(exchange: Exchange, method: wire.Method) -> Head:
     head = Head()
     while not (head.data or head.loan or head.ring or head.raw) and (raw := await exchange.receive()) is not None:
         response, head.data = wire.decode_with_data(method.response, raw)
-        await offload(len(response.arrays) * TENSOR_COST, head.add, response)
-    head.version = head.version or max([tensor.version for tensor in head.tensors], default=0)  # sent for a prefix
+        head.add(response)  # the server bounds a response, and so the time that this takes
     return head
 
 
@@ -151,7 +152,7 @@ async def copied(exchange: Exchange, method: wire.Method, head: Head, out: Any =
     elif head.raw:
         arrays = await offload_operation(cost, _from_socket(head, exchange, target), exchange.interrupt)
     elif len(head.data) == nbytes:
-        arrays = await offload(cost, _from_chunks, head, (head.data,), target)
+        arrays = await offload(cost, _from_message, head, target)
         await exchange.receive()  # the end of the call
     else:
         arrays = await Offload(partial(_from_stream, head, chunks(exchange, method, head), target), exchange.interrupt)
@@ -180,15 +181,18 @@ def _from_loan(head: Head, fds: list[int], target: Array | None) -> list[Array]:
     return arrays
 
 
+def _from_message(head: Head, target: Array | None) -> list[Array]:
+    arrays, start = _dense_arrays(head, target), 0
+    for array in arrays:
+        raw_bytes(array).data[:] = head.data[start : (start := start + array.nbytes)]
+    return arrays if target is None else _settled(arrays, target)
+
+
 def _from_stream(head: Head, arriving: Generator[wire.Bytes, None, None], target: Array | None) -> list[Array]:
-    with closing(arriving):
-        return _from_chunks(head, arriving, target)
-
-
-def _from_chunks(head: Head, arriving: Iterable[wire.Bytes], target: Array | None) -> list[Array]:
     writer = wire.ScatterWriter(arrays := _dense_arrays(head, target), _write)
-    for chunk in arriving:
-        writer.feed(chunk)
+    with closing(arriving):
+        for chunk in arriving:
+            writer.feed(chunk)
     writer.finish()
     return _settled(arrays, target)
 

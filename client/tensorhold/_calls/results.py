@@ -56,6 +56,11 @@ def parse_info(message: tensor_pb2.TensorInfo) -> TensorInfo:
     )
 
 
+def group_version(tensors: Sequence[tensor_pb2.TensorInfo], stated: int) -> int:
+    """The server states that of a prefix. That of a list of names is the highest of theirs."""
+    return stated or max([tensor.version for tensor in tensors], default=0)
+
+
 class Snapshot(dict[str, Any]):
     """Arrays as they all were at one moment, by their names without the prefix.
 
@@ -66,7 +71,7 @@ class Snapshot(dict[str, Any]):
         self, tensors: Sequence[tensor_pb2.TensorInfo], arrays: Iterable[Any], version: int, prefix: str
     ) -> None:
         self._keys = [tensor.name[len(prefix) :] for tensor in tensors]
-        self._tensors, self.version = tensors, version
+        self._tensors, self.version = tensors, group_version(tensors, version)
         super().__init__(zip(self._keys, arrays, strict=True))
 
     @cached_property

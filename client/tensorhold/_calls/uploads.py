@@ -3,7 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import starmap
+from itertools import chain, starmap
+from operator import methodcaller
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -33,6 +34,7 @@ Request: TypeAlias = pb.CopyFromHostRequest
 Layouts: TypeAlias = str | Mapping[str, str] | None  # one for all of a batch, or by key
 
 _ARRAYS_A_MESSAGE = 2000
+_SERIALIZE, _PIECES = methodcaller("SerializeToString"), methodcaller("pieces")
 _NO_OPTIONS = ValueOptions()
 _METADATA_A_MESSAGE = 256 << 10  # bytes
 
@@ -40,13 +42,14 @@ _METADATA_A_MESSAGE = 256 << 10  # bytes
 class Upload:
     """The arrays of one CopyFromHost. Declare them, then `send`."""
 
-    __slots__ = ("_cost", "_device", "_metadata_bytes", "_on_gpu", "_owned", "_requests", "_sources")
+    __slots__ = ("_cost", "_device", "_metadata_bytes", "_nbytes", "_on_gpu", "_owned", "_requests", "_sources")
 
     def __init__(self, first: Request, device: str, owned: bool = False) -> None:
         self._requests, self._device, self._owned = [first], device, owned
         self._sources: list[Source] = []
         self._on_gpu: list[_gpu.GpuArray] = []
         self._metadata_bytes = 0  # of the arrays in the last request
+        self._nbytes = 0
         self._cost = 0.0  # of reading the sources, in bytes of a copy
 
     @property
@@ -67,21 +70,21 @@ class Upload:
         else:
             arrays.add(name=name, spec=spec_message(source.spec), **fields)
             self._sources.append(source)
+            self._nbytes += source.spec.nbytes
             self._cost += source.spec.nbytes + TENSOR_COST if type(source) is HostSource else math.inf
-            if isinstance(source, GpuSource):
+            if type(source) is GpuSource:
                 self._on_gpu.append(source.array)
         if fields.get("metadata"):
             self._metadata_bytes += arrays[-1].ByteSize()
 
     async def send(self, connection: Connection) -> pb.CopyFromHostResponse:
-        heads = [request.SerializeToString() for request in self._requests]
-        sources, owned = self._sources, self._owned
-        nbytes = sum([source.spec.nbytes for source in sources])
+        heads = list(map(_SERIALIZE, self._requests))
+        sources, nbytes, owned = self._sources, self._nbytes, self._owned
         if self._on_gpu:
             await Offload(partial(_gpu.synchronize, self._on_gpu))
 
         async def transfer(transport: Transport, deadline: float) -> wire.Bytes | None:
-            pieces = (piece for source in sources for piece in source.pieces())
+            pieces = chain.from_iterable(map(_PIECES, sources))
             if nbytes <= transport.inline_bytes and len(heads) == 1:
                 request = await offload(self._cost, wire.with_data, pieces, nbytes, heads[0] + COMMIT)
                 with await transport.open(UPLOAD, request, deadline, owned=owned) as exchange:
@@ -144,7 +147,7 @@ def _pour(sources: Sequence[Source], nbytes: int, ring: Loan, exchange: Exchange
     with mappings.borrowed(ring, exchange.fds) as places:
         slots = staging.slots(ring, places, exchange, nbytes, filling=True)
         room: Array = np.empty(0, UINT8)
-        for piece in (piece for source in sources for piece in source.pieces()):
+        for piece in chain.from_iterable(map(_PIECES, sources)):
             while piece:
                 room = room if len(room) else next(slots)
                 count = min(len(piece), len(room))

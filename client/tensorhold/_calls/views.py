@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from typing import Any, TypeAlias
 
 from tensorhold._arrays import gpu as _gpu
@@ -11,7 +10,7 @@ from tensorhold._arrays.kinds import check_kind, copied_as_kind, on_gpu
 from tensorhold._calls import downloads, live_views, requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Download, Head
 from tensorhold._common.errors import FailedPreconditionError, quote
-from tensorhold._drivers.effects import TENSOR_COST, Operation, in_slices, offload
+from tensorhold._drivers.effects import Operation, in_slices, offload
 from tensorhold._transport import Transport
 from tensorhold._transport.connection import Connection
 from tensorhold.v1 import store_pb2 as pb
@@ -35,7 +34,8 @@ def views(
 
     async def transfer(transport: Transport, deadline: float) -> Download:
         lends = transport.lends and not copy
-        for view in chain(_lenders(connection.server, kind, on_host, ordinal, bool(place)) if lends else (), [_COPY]):
+        lenders = [] if not lends else [_ON_HOST] if on_host else _lenders(connection.server, ordinal, bool(place))
+        for view in (*lenders, _COPY):
             if view is _COPY and copy is False:
                 cause = _NO_GPU if lends else "only the local socket lends memory"
                 raise FailedPreconditionError(f"cannot view without a copy: {cause}. Leave copy=False out")
@@ -46,10 +46,9 @@ def views(
                     tensors, arrays, version = await downloads.copied(exchange, COPY_TO_HOST, head)
                     break
                 # A GPU's driver is slow to map even a little, and torch may have yet to start CUDA.
-                is_slow = not on_host and _gpus_of(head.loan)
-                cost = math.inf if is_slow else len(head.loan.mappings) * TENSOR_COST
+                cost = math.inf if not on_host and _gpus_of(head.loan) else 0
                 if lent := await offload(cost, _mapped, connection, request, head, exchange.fds, kind):
-                    arrays = await (offload(math.inf, list, lent) if is_slow else in_slices(lent))
+                    arrays = await (offload(cost, list, lent) if cost or len(head.specs) == 1 else in_slices(lent))
                     return Download(head.tensors, arrays, head.version)
         if lends:
             _refuse_live(tensors)
@@ -61,11 +60,9 @@ def views(
     return downloads.run_read(connection, request, transfer)
 
 
-def _lenders(server: pb.InfoResponse, kind: str, on_host: bool, ordinal: int | None, named: bool) -> Iterator[View]:
+def _lenders(server: pb.InfoResponse, ordinal: int | None, named: bool) -> Iterator[View]:
     """Where to ask for the loan, best first. CUDA is left alone until a GPU is asked for, so that a fork stays safe."""
-    if on_host:
-        yield _ON_HOST
-    elif ordinal is None:
+    if ordinal is None:
         yield from (_WHERE_IT_LIES, _ON_HOST)
     else:
         visible = {gpu.ordinal: device.name for device in server.devices if (gpu := _gpu.find(device.gpu_uuid))}

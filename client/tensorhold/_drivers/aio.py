@@ -58,14 +58,14 @@ async def _await_data(effect: effects.Readable) -> None:
     """Poll briefly, once per iteration of the loop. For a quick answer that is cheaper than registering the socket."""
     connection = effect.connection
     until = connection.begin_wait()
-    await asyncio.sleep(0)  # always yield once, or a series of quick calls would starve other tasks
-    while not connection.has_data():
+    while True:
+        await asyncio.sleep(0)  # always once, or a series of quick calls would starve other tasks
+        if connection.has_data():
+            return None
         if monotonic() >= until:
             loop = asyncio.get_running_loop()
             return await _await_socket(connection, loop.add_reader, loop.remove_reader)
         os.sched_yield()
-        await asyncio.sleep(0)
-    return None
 
 
 async def _await_room(effect: effects.Writable) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 from tensorhold._arrays import mappings
 from tensorhold._calls import downloads, requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Head
+from tensorhold._calls.results import group_version
 from tensorhold._common.errors import InvalidArgumentError, NotFoundError, UnavailableError, attempt, quote
 from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.messages import parse_spec
@@ -48,7 +49,7 @@ async def save(
                 raise _nothing_under(prefix)
             await Offload(partial(write_out, exchange, head), exchange.interrupt)
         names = list(dict.fromkeys(info.name for info in head.tensors))
-        return Transfer(names, wire.total_bytes(head.specs), head.version)
+        return Transfer(names, wire.total_bytes(head.specs), group_version(head.tensors, head.version))
 
     def write_out(exchange: Exchange, head: Head) -> None:
         sizes, tensors = [spec.nbytes for spec in head.specs], []

@@ -15,7 +15,6 @@ from tensorhold._transport.framed import FramedExchange
 from tensorhold.v1 import store_pb2 as pb
 
 
-
 class TcpExchange(FramedExchange):
     _others: Sequence[Exchange] = ()  # that carry its further stripes
 

@@ -71,7 +71,7 @@ class Call(ABC):
         time.sleep(seconds)
 
     def will_block(self) -> None:  # noqa: B027
-        """It is about to wait for the disk, so it should have a thread to itself."""
+        """It is about to wait for the disk or for a commit, so it should have a thread to itself."""
 
     def pidfd(self) -> int | None:
         """A pidfd of the client's process, if the client sent one."""

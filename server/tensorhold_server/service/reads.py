@@ -62,6 +62,7 @@ def wait_for(
 def sleep(store: ServerState, call: Call, timeout: float | None = None) -> None:
     if store.watches.closed:
         raise UnavailableError("the server is stopping")
+    call.will_block()
     call.sleep(None if timeout is None else min(timeout, 86400))
 
 

@@ -24,7 +24,7 @@ class FramedCall(Call):
     def __init__(self, connection: FramedConnection, kind: int, first: wire.Bytes, fds: list[int]) -> None:
         super().__init__()
         self.finished = kind == LAST  # the client has sent all that it will
-        # Whether it waited for the disk. On the shared event loop, such calls could not share a sync.
+        # Whether it waited for the disk or for a commit, which would hold up the shared event loop.
         self.blocked = False
         self.replied_early = False  # if so, the client may still be sending a staging ring's signals
         self._connection, self._received = connection, fds

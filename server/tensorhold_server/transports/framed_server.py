@@ -78,18 +78,22 @@ class FramedServer:
         elif self._call_type.carries_raw:
             # Closing TCP with bytes unread resets it, which could overtake the error that says why. So they are read.
             connection.shut_down(socket.SHUT_WR)
-            while True:
-                FramedConnection.await_data(connection)
-                if not connection.socket.recv(1 << 16):
-                    return
+            unwanted = memoryview(bytearray(1 << 16))
+            while True:  # until the client hangs up, or the deadline
+                connection.expect_raw([unwanted])
+                connection.await_data()
+                connection.read()
 
     def _answer(self, connection: FramedConnection) -> float | None:
-        """Serve one call. Returns how long its work took, or None if the connection can take no other."""
+        """Serve one call. Returns the CPU time that it took, or None if the connection can take no other.
+
+        By the clock, no call is quick while many threads contend for the GIL, which is when sharing a thread pays most.
+        """
         call, started = None, 0.0
         try:
             kind, number, first, fds = next_frame(connection)
             call = self._calls[connection] = self._call_type(connection, kind, first, fds)
-            started = time.monotonic()
+            started = time.thread_time()
             if kind == ERROR:
                 raise InvalidArgumentError("a call begins with a MORE or a LAST frame")
             # A watcher may stop reading for any time: it holds no buffers, and is told later that it has missed
@@ -101,15 +105,15 @@ class FramedServer:
                 while True:
                     call.send(MORE, next(responses))
             except StopIteration as end:
-                seconds = math.inf if call.blocked else time.monotonic() - started
                 call.send(LAST, end.value)
+                seconds = math.inf if call.blocked else time.thread_time() - started
             finally:
                 responses.close()
             ready = call.finished
         except TensorholdError as error:
             connection.silence = self._store.settings.lease  # in case a Watch had lifted the limit
             send_error(connection, error)
-            seconds, ready = time.monotonic() - started, bool(call and call.finished and not call.replied_early)
+            seconds, ready = math.inf, bool(call and call.finished and not call.replied_early)
         finally:
             if call is not None:
                 self._calls.pop(connection).close()

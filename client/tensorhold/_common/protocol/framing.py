@@ -99,8 +99,10 @@ class FramedConnection:
             except BlockingIOError:
                 return False
             self._control = ()
-            if consume(self._unsent, count) < len(unsent):
+            if count < sum(map(len, unsent)):
+                consume(self._unsent, count)
                 return False
+            del self._unsent[:_MOST_BUFFERS]
         return True
 
     def await_room(self) -> None:
@@ -194,7 +196,7 @@ class FramedConnection:
             raise ConnectionResetError("the other side closed the connection")
 
     def begin_wait(self) -> float:
-        """Returns the time until which to poll with `has_data`, before going to sleep."""
+        """Returns the time until which to poll, before going to sleep."""
         self._wait_began = now = monotonic()
         if now > self.deadline:
             raise BlockingIOError("the deadline has passed")
@@ -204,13 +206,15 @@ class FramedConnection:
         return bool(self._poll(0))
 
     def await_data(self) -> None:
-        """A socket's own timeout would start again at every signal. `poll` carries on with the time that is left."""
         until = self.begin_wait()
-        while monotonic() < until:
-            if self._poll(0):
-                return
+        while not self.has_data():
+            if monotonic() >= until:
+                return self._sleep_until_data(min(self.deadline, until + self.silence))
             os.sched_yield()
-        deadline = min(self.deadline, until + self.silence)
+        return None
+
+    def _sleep_until_data(self, deadline: float) -> None:
+        """A socket's own timeout would start again at every signal. `poll` carries on with the time that is left."""
         while not self._poll(_milliseconds_until(deadline)):
             self._read_in_bulk(False)  # a slow link is not silent, though it has brought less than a bulk read takes
             if self._poll(0):
@@ -257,8 +261,8 @@ class FramedConnection:
         return data
 
 
-def consume(buffers: list[Any], count: int) -> int:
-    """Take that many bytes off the front of a list of buffers. Returns how many buffers that removed."""
+def consume(buffers: list[Any], count: int) -> None:
+    """Take that many bytes off the front of a list of buffers."""
     whole = 0
     for buffer in buffers:
         if count < len(buffer):
@@ -267,7 +271,6 @@ def consume(buffers: list[Any], count: int) -> int:
         count -= len(buffer)
         whole += 1
     del buffers[:whole]
-    return whole
 
 
 def close_all(fds: MutableSequence[int]) -> None:

@@ -52,12 +52,6 @@ class TlsConnection(FramedConnection):
     def has_data(self) -> bool:
         return self._is_buffered() or super().has_data()
 
-    def await_data(self) -> None:
-        if self._is_buffered():
-            self.begin_wait()
-        else:
-            super().await_data()
-
     def _is_buffered(self) -> bool:
         """Whether bytes have left the socket, and so cannot be polled for, but have not been returned yet."""
         return bool(self._incoming.pending or self._tls.pending())

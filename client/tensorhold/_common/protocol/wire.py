@@ -20,6 +20,7 @@ Stream: TypeAlias = Generator[bytes, None, bytes]
 CHUNK_BYTES = 1 << 20
 LEND_ABOVE = 256 << 10  # bytes: on the local socket, less is sooner sent than mapped
 RAW_ABOVE = 32 << 10  # bytes: on the data port, less is sooner copied into a message than sent after one
+_PAGE_BYTES = 256 << 10  # of descriptions or names, which an event loop can parse without a noticeable stall
 _WORTH_NOT_COPYING = 8 << 10
 _DATA_FIELD = 15  # in each message that has one
 _DATA_TAG = _DATA_FIELD << 3 | 2
@@ -125,11 +126,11 @@ def each(messages: Stream) -> Iterator[bytes]:
 def pages(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
     """Cut a list that would overflow one message. There is always a page, perhaps an empty one."""
     page: list[Item] = []
-    room = CHUNK_BYTES
+    room = _PAGE_BYTES
     for item in items:
         if room < 0:
             yield page
-            page, room = [], CHUNK_BYTES
+            page, room = [], _PAGE_BYTES
         page.append(item)
         room -= size_of(item)
     yield page
