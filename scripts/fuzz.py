@@ -21,7 +21,8 @@ from google.protobuf.message import DecodeError
 
 with atheris.instrument_imports(include=["tensorhold", "tensorhold_server"], enable_loader_override=False):
     import tensorhold as th
-    from tensorhold._common.protocol import framing, limits, wire
+    from tensorhold._common import limits
+    from tensorhold._common.protocol import framing, wire
     from tensorhold._common.protocol.messages import parse_index_message
     from tensorhold._common.tensor.index import select
     from tensorhold._common.tensor.layout import parse_layout

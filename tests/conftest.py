@@ -54,7 +54,7 @@ def server_on(_private_environment):
 
 
 @pytest.fixture(params=["local", "tcp", "grpc"])
-def door(request):
+def transport(request):
     return request.param
 
 
@@ -64,8 +64,8 @@ def device(request):
 
 
 @contextlib.contextmanager
-def _emptied(address, door):
-    with th.connect(address, transport=door) as store:
+def _emptied(address, transport):
+    with th.connect(address, transport=transport) as store:
         store.delete_many(list(store))
         yield store
     with th.connect(address) as store:
@@ -73,16 +73,16 @@ def _emptied(address, door):
 
 
 @pytest.fixture
-def store(server_on, device, door):
-    """An empty store, on every device and through both doors."""
-    with _emptied(server_on(device), door) as store:
+def store(server_on, device, transport):
+    """An empty store, on every device and through every transport."""
+    with _emptied(server_on(device), transport) as store:
         yield store
 
 
 @pytest.fixture
-def host_store(server_on, door):
-    """An empty store on the CPU, through both doors."""
-    with _emptied(server_on("cpu"), door) as store:
+def host_store(server_on, transport):
+    """An empty store on the CPU, through every transport."""
+    with _emptied(server_on("cpu"), transport) as store:
         yield store
 
 

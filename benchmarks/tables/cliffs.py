@@ -10,8 +10,8 @@ import numpy as np
 
 import tensorhold as th
 from benchmarks.bench import Bench
-from benchmarks.crowd import crowd
 from benchmarks.data import GIB, KIB, MIB, noise, numbers, same, size
+from benchmarks.many_clients import many_clients
 from benchmarks.peers import Transport
 from benchmarks.peers.ours import Ours
 from benchmarks.processes import private_bytes, server_cpu_over, wait_for_servers, worker
@@ -90,7 +90,7 @@ def _mebibytes(bench: Bench, store: th.Store, count: int) -> Side:
 
 
 def _clients(bench: Bench, store: th.Store, count: int) -> Side:
-    return crowd(bench, Ours(store), count)
+    return many_clients(bench, Ours(store), count)
 
 
 def _tenfold_time(bench: Bench, work: Callable[..., Side], tenth: int) -> Figures:

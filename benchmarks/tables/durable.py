@@ -12,8 +12,8 @@ import numpy as np
 
 import tensorhold as th
 from benchmarks.bench import Bench
-from benchmarks.crowd import crowd
 from benchmarks.data import GIB, KIB, MIB, Array, noise, prime, resnet50, same, size, stamp
+from benchmarks.many_clients import many_clients
 from benchmarks.peers import Client
 from benchmarks.peers.ours import Ours
 from benchmarks.rows import ABOUT, LIMIT, OURS, WITHIN_LIMIT, Figures, Row, Target
@@ -64,7 +64,7 @@ def _put_small(bench: Bench) -> Figures:
 
 
 def _many_clients(bench: Bench) -> Figures:
-    return bench.race({label: crowd(bench, client, 16) for label, client in _with_redis(bench).items()})
+    return bench.race({label: many_clients(bench, client, 16) for label, client in _with_redis(bench).items()})
 
 
 def _writing_file(bench: Bench, array: Array) -> Side:

@@ -9,8 +9,8 @@ from functools import partial
 
 import tensorhold as th
 from benchmarks.bench import Bench
-from benchmarks.crowd import crowd
 from benchmarks.data import GIB, KIB, MIB, noise, size
+from benchmarks.many_clients import many_clients
 from benchmarks.peers import Client
 from benchmarks.peers.ours import Ours
 from benchmarks.rows import OURS, Figures, Row, Skip, Target
@@ -68,4 +68,4 @@ def _batch(bench: Bench, sides: BatchSides) -> Figures:
 
 def _many_clients(bench: Bench) -> Figures:
     clients = list(bench.clients("tcp", "flight").items())[:2]  # at this size, Flight's settings do not differ
-    return bench.race({label: crowd(bench, client, 16) for label, client in clients})
+    return bench.race({label: many_clients(bench, client, 16) for label, client in clients})

@@ -18,8 +18,8 @@ import numpy as np
 from benchmarks.bench import Bench
 from benchmarks.compute.reduce import Reduce
 from benchmarks.compute.reorder import Reorder
-from benchmarks.crowd import CALLS, crowd
 from benchmarks.data import GIB, KIB, MIB, Shape, noise, same, size
+from benchmarks.many_clients import CALLS, many_clients
 from benchmarks.peers import Transport
 from benchmarks.rows import OURS, Figures, Row, Target
 from benchmarks.selections import Selection
@@ -112,7 +112,7 @@ def _rarer(bench: Bench, draw: _Draw) -> Row:
 
     def race() -> Figures:
         clients = itertools.islice(bench.clients(transport, peer).items(), 2)  # at this size its settings are all alike
-        return bench.race({label: crowd(bench, client, count) for label, client in clients})
+        return bench.race({label: many_clients(bench, client, count) for label, client in clients})
 
     return Row(f"{count} clients × {CALLS} puts and gets of 1 KiB, {transport}", race, [target])
 

@@ -156,12 +156,12 @@ def test_a_store_survives_fork(host_store):
 
 
 @on_a_loop
-async def test_a_thousand_waits_take_no_threads_and_cancelling_them_reaches_the_server(door):
+async def test_a_thousand_waits_take_no_threads_and_cancelling_them_reaches_the_server(transport):
     def open_calls():
         return sum(count for key, count in scrape(port).items() if key[0] == "tensorhold_open_calls")
 
     with Server("--metrics", port := free_port()) as server:
-        async with await th.aio.connect(server.address, transport=door) as store:
+        async with await th.aio.connect(server.address, transport=transport) as store:
             threads = psutil.Process().num_threads()
             kinds = [
                 store.wait,
@@ -297,10 +297,10 @@ async def test_cancelling_at_any_await_breaks_and_leaks_nothing(host_store, call
 
 
 @on_a_loop
-async def test_a_store_is_closed_though_its_task_is_cancelled_at_every_await(door):
+async def test_a_store_is_closed_though_its_task_is_cancelled_at_every_await(transport):
     anyio, others = needs.module("anyio"), psutil.Process().children()
     with anyio.CancelScope() as scope:
-        async with await th.aio.embedded(device="cpu", transport=door) as store:
+        async with await th.aio.embedded(device="cpu", transport=transport) as store:
             nameless = await (await store.put("t", [1, 2])).reshape((2, 1))
             (server,) = set(psutil.Process().children()) - set(others)
             scope.cancel()
@@ -348,9 +348,9 @@ async def test_a_cancelled_read_has_stopped_writing_to_out(host_store):
 
 
 @on_a_loop
-async def test_a_cancelled_upload_to_a_frozen_server_ends_at_once(door):
+async def test_a_cancelled_upload_to_a_frozen_server_ends_at_once(transport):
     with Server() as server:
-        async with await th.aio.connect(server.address, transport=door) as store:
+        async with await th.aio.connect(server.address, transport=transport) as store:
             await store.put("t", ARRAY)
             server.freeze()
             with pytest.raises(TimeoutError):
@@ -360,10 +360,10 @@ async def test_a_cancelled_upload_to_a_frozen_server_ends_at_once(door):
 
 
 @on_a_loop
-async def test_kernels_are_compiled_launched_and_waited_for(door):
+async def test_kernels_are_compiled_launched_and_waited_for(transport):
     needs.device("opencl:0")
     source = "__kernel void twice(__global float* x) { x[get_global_id(0)] *= 2; }"
-    async with await th.aio.embedded(device="cpu", allow_kernels=True, transport=door) as store:
+    async with await th.aio.embedded(device="cpu", allow_kernels=True, transport=transport) as store:
         twice = await store.kernel(source, "twice", [th.InOut("float32")])
         tensor = await store.put("t", np.ones(4, np.float32))
         first = await twice(tensor, global_size=4)

@@ -160,15 +160,17 @@ def test_a_history_of_writers_readers_and_kills_has_no_torn_snapshot_and_no_lost
     store, rng, said, versions = local_store, random.Random(5), [], []
     store.put_many({"large": np.zeros(200_000, int), "small": [0], "parity0": 0}, prefix="h/")
 
-    def start(role, door):
-        return python(HISTORY, store.address, door, role), role, door
+    def start(role, transport):
+        return python(HISTORY, store.address, transport, role), role, transport
 
     def kill(client):
         client.kill()
         said.extend(client.communicate()[0].splitlines())
 
     with store.watch("h/") as commits:
-        clients = [start(role, door) for role in ("writer", "writer", "reader") for door in ("local", "tcp", "grpc")]
+        clients = [
+            start(role, transport) for role in ("writer", "writer", "reader") for transport in ("local", "tcp", "grpc")
+        ]
         try:
             for _ in range(8):
                 versions += [next(commits).version for _ in range(rng.randrange(20, 80))]

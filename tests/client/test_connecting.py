@@ -102,8 +102,8 @@ def test_bad_options_are_refused(options):
         th.connect(**options)
 
 
-def test_a_frozen_server_is_a_timeout(door):
-    with Server() as server, server.connect(door, timeout=1) as store:
+def test_a_frozen_server_is_a_timeout(transport):
+    with Server() as server, server.connect(transport, timeout=1) as store:
         server.freeze()
         with pytest.raises(TimeoutError, match="within 1 s"):
             store.put("t", [1])
@@ -111,8 +111,8 @@ def test_a_frozen_server_is_a_timeout(door):
             store.wait("t", timeout=0.01)
 
 
-def test_a_closed_store_says_so(server_on, door):
-    store = th.connect(server_on("cpu"), transport=door)
+def test_a_closed_store_says_so(server_on, transport):
+    store = th.connect(server_on("cpu"), transport=transport)
     store.close()
     store.close()
     with pytest.raises(th.FailedPreconditionError, match="closed"):

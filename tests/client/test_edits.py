@@ -140,8 +140,8 @@ def test_a_live_tensor_of_one_element_or_none_can_be_edited(host_store, shape):
     assert_same_bits(tensor.copy_to_host(), np.full(shape, 3, np.float32))
 
 
-def test_a_live_tensor_that_fills_the_store_can_be_edited(door):
-    with th.embedded(device="cpu", memory="24MiB", transport=door) as store:
+def test_a_live_tensor_that_fills_the_store_can_be_edited(transport):
+    with th.embedded(device="cpu", memory="24MiB", transport=transport) as store:
         tensor = store.create("t", 20 << 20, "uint8", live=True)
         with tensor.edit() as array:
             array[-1] = 1

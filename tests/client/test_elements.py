@@ -57,8 +57,8 @@ def test_a_bad_assignment_is_refused_before_anything_is_written(host_store, key,
     assert (host_store.get("t", if_version=version) == 7).all()
 
 
-def test_a_few_rows_of_a_table_need_no_room_for_a_copy_of_it(device, door):
-    with th.embedded(device=device, memory="96MiB", transport=door) as store:
+def test_a_few_rows_of_a_table_need_no_room_for_a_copy_of_it(device, transport):
+    with th.embedded(device=device, memory="96MiB", transport=transport) as store:
         table = store.create("table", (20_000, 1024))
         table[[5, 19_999]] = np.ones((2, 1024))
         table.add_(2, index=[5, 7]).scale_(2).update_()

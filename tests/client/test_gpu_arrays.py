@@ -35,8 +35,8 @@ def library(kind):
 
 
 @pytest.fixture
-def gpu_store(server_on, door):
-    with th.connect(server_on("cuda:0"), transport=door) as store:
+def gpu_store(server_on, transport):
+    with th.connect(server_on("cuda:0"), transport=transport) as store:
         yield store
         store.delete_many(list(store))
 

@@ -76,7 +76,7 @@ WAITS = [
 ]
 
 
-def test_ctrl_c_ends_a_wait_on_the_server_too(server, door):
+def test_ctrl_c_ends_a_wait_on_the_server_too(server, transport):
     def open_calls():
         return sum(count for key, count in scrape(server.metrics_port).items() if key[0] == "tensorhold_open_calls")
 
@@ -84,7 +84,7 @@ def test_ctrl_c_ends_a_wait_on_the_server_too(server, door):
         eventually(open_calls)
         raise KeyboardInterrupt
 
-    with server.connect(door) as store:
+    with server.connect(transport) as store:
         for wait in WAITS:
             with pytest.raises(KeyboardInterrupt), signals(once(ctrl_c)):
                 wait(store)
@@ -117,11 +117,11 @@ def test_an_interrupt_stops_the_pool_before_it_is_raised():
     assert len(running) == len(done) < 999
 
 
-def test_a_frozen_server_is_a_timeout_whatever_signals_come_and_sockets_default_to(server, door, request):
+def test_a_frozen_server_is_a_timeout_whatever_signals_come_and_sockets_default_to(server, transport, request):
     request.addfinalizer(lambda: socket.setdefaulttimeout(None))
     socket.setdefaulttimeout(1e-6)
     request.addfinalizer(server.thaw)
-    with server.connect(door, timeout=30) as store:
+    with server.connect(transport, timeout=30) as store:
         store.put("u", [1]).reshape((1, 1))  # which leaves a delete for the next call to do first
         store._connection.endpoint = dataclasses.replace(store._connection.endpoint, timeout=0.1)
         server.freeze()

@@ -45,17 +45,17 @@ OWNER = """
 """
 
 
-def test_owned_values_last_while_their_maker_does_and_go_when_it_is_killed(short_leases, door):
+def test_owned_values_last_while_their_maker_does_and_go_when_it_is_killed(short_leases, transport):
     store = short_leases
-    with python(OWNER, store.address, door) as owner:
+    with python(OWNER, store.address, transport) as owner:
         owner.stdout.readline()
-        store.put(f"{door}/replaced", 2)
+        store.put(f"{transport}/replaced", 2)
         time.sleep(1.6)  # past the lease
-        assert len(store.list(door)) == 6
+        assert len(store.list(transport)) == 6
         owner.kill()
-        eventually(lambda: len(store.list(door)) == 2)
-        assert list(store.get_many(f"{door}/")) == ["kept", "replaced"]
-        store.delete_many(f"{door}/")
+        eventually(lambda: len(store.list(transport)) == 2)
+        assert list(store.get_many(f"{transport}/")) == ["kept", "replaced"]
+        store.delete_many(f"{transport}/")
         eventually(lambda: store.info().devices["cpu"].used == 0)
         owner.stdin.write("\n")
 
@@ -101,14 +101,14 @@ def test_a_nameless_result_is_unlisted_and_goes_with_its_handle(host_store):
     assert (used(), kept.nbytes) == (start, 2000)
 
 
-def test_a_loop_of_nameless_results_needs_room_for_only_one(door):
-    with th.embedded(device="cpu", memory="9MiB", transport=door) as store:
+def test_a_loop_of_nameless_results_needs_room_for_only_one(transport):
+    with th.embedded(device="cpu", memory="9MiB", transport=transport) as store:
         tensor = store.put("t", np.ones(1 << 20, np.float32))
         assert [tensor.reorder(scale=i).mean() for i in range(20)] == list(range(20))
 
 
-def test_a_nameless_result_whose_call_timed_out_is_freed(door):
-    with Server() as server, server.connect(door, timeout=1) as store:
+def test_a_nameless_result_whose_call_timed_out_is_freed(transport):
+    with Server() as server, server.connect(transport, timeout=1) as store:
         tensor = store.put("t", np.ones(1000))
         server.freeze()
         with pytest.raises(TimeoutError, match="may or may not have happened"):

@@ -30,16 +30,16 @@ def newer():
         yield server
 
 
-def test_fields_that_it_does_not_know_are_passed_over(newer, door):
-    with newer.connect(door) as store:
+def test_fields_that_it_does_not_know_are_passed_over(newer, transport):
+    with newer.connect(transport) as store:
         tensor = store.put("t", np.arange(6).reshape(2, 3), layout="HW")
         assert b"\xf8\x06\x01" in tensor._cached.info.spec.SerializeToString()
         assert (tensor.shape, tensor.layout, tensor.sum()) == ((2, 3), "HW", 15)
         assert store.get("t").tolist() == store.view("t").tolist() == [[0, 1, 2], [3, 4, 5]]
 
 
-def test_a_dtype_that_it_does_not_know_is_listed_but_not_read(newer, door):
-    with newer.connect(door) as store:
+def test_a_dtype_that_it_does_not_know_is_listed_but_not_read(newer, transport):
+    with newer.connect(transport) as store:
         store.put_many({"new": np.zeros(3, "int8"), "old": np.zeros(2)}, prefix="m/")
         assert [(info.name, info.shape) for info in store.list("m/")] == [("m/new", (3,)), ("m/old", (2,))]
         with pytest.raises(th.InvalidArgumentError, match=r"dtype 999 .* upgrade"):

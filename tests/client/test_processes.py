@@ -84,17 +84,17 @@ def test_a_child_forked_inside_an_edit_cannot_write_to_what_is_committed(local_s
     assert (tensor.min(), tensor.max()) == (2, 2)
 
 
-def test_views_outlive_the_server_and_handles_find_its_successor(door):
-    with Server() as server, server.connect() as local, server.connect(door, timeout=30) as store:
+def test_views_outlive_the_server_and_handles_find_its_successor(transport):
+    with Server() as server, server.connect() as local, server.connect(transport, timeout=30) as store:
         tensor = store.put("t", np.ones(1 << 20))
         view = local.view("t")
         server.kill()
         assert view.sum() == 1 << 20
         server.launch()
-        if door == "grpc":  # it may not have seen the connection close yet, which would leave a write in doubt
+        if transport == "grpc":  # it may not have seen the connection close yet, which would leave a write in doubt
             assert "t" not in store
         assert store.put("t", [4]).version > tensor.version
-        assert (tensor.sum(), store.transport, view.sum()) == (4, door, 1 << 20)
+        assert (tensor.sum(), store.transport, view.sum()) == (4, transport, 1 << 20)
 
 
 def test_a_restart_is_noticed_with_no_idle_line_to_fail_first():
@@ -106,7 +106,7 @@ def test_a_restart_is_noticed_with_no_idle_line_to_fail_first():
         assert store._connection.server.instance != instance
 
 
-def test_a_write_that_may_have_happened_is_reported_and_not_repeated(door):
+def test_a_write_that_may_have_happened_is_reported_and_not_repeated(transport):
     program = """
         tensor = th.connect(sys.argv[1], transport=sys.argv[2])["t"]
         print(), input()
@@ -117,7 +117,7 @@ def test_a_write_that_may_have_happened_is_reported_and_not_repeated(door):
     """
     with Server() as server, server.connect() as store:
         store.put("t", [0])
-        with python(program, server.address, door) as writer:
+        with python(program, server.address, transport) as writer:
             writer.stdout.readline()
             server.freeze()
             print(file=writer.stdin, flush=True)

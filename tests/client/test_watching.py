@@ -54,8 +54,8 @@ def test_a_watch_gives_each_commit_under_its_prefix_in_order(host_store):
         assert [next(replay), next(replay)] == expected
 
 
-def test_closing_a_watch_or_its_store_ends_the_iteration_on_another_thread(server_on, door, pool):
-    store = th.connect(server_on("cpu"), transport=door)
+def test_closing_a_watch_or_its_store_ends_the_iteration_on_another_thread(server_on, transport, pool):
+    store = th.connect(server_on("cpu"), transport=transport)
     first, second = store.watch("quiet/"), store.watch("quiet/")
     ends = [pool.submit(list, first), pool.submit(list, second)]
     first.close()
@@ -71,7 +71,7 @@ def test_a_commit_too_large_for_one_message_is_one_event(host_store):
         assert next(commits).changed == names
 
 
-def test_a_watcher_that_falls_behind_is_told_and_caught_up(server_on, door, local_store):
+def test_a_watcher_that_falls_behind_is_told_and_caught_up(server_on, transport, local_store):
     program = """
         commits = th.connect(sys.argv[1], transport=sys.argv[2]).watch()
         print()
@@ -79,7 +79,7 @@ def test_a_watcher_that_falls_behind_is_told_and_caught_up(server_on, door, loca
         print(sorted(name[:5] for name in lost.changed))
     """
     long = "x" * 1000
-    with python(program, server_on("cpu"), door) as watcher:
+    with python(program, server_on("cpu"), transport) as watcher:
         watcher.stdout.readline()
         frozen = needs.module("psutil").Process(watcher.pid)
         frozen.suspend()
@@ -94,8 +94,8 @@ def test_a_watcher_that_falls_behind_is_told_and_caught_up(server_on, door, loca
         assert watcher.stdout.read() == "['first', 'often']\n"
 
 
-def test_waits_and_watches_carry_on_across_a_restart(door, pool):
-    with Server() as server, server.connect(door) as store, store.watch() as commits:
+def test_waits_and_watches_carry_on_across_a_restart(transport, pool):
+    with Server() as server, server.connect(transport) as store, store.watch() as commits:
         before = store.put("t", [1]).version
         assert next(commits).version == before
         waiter = pool.submit(store.view_many, "t", newer_than=before)
@@ -110,7 +110,7 @@ def test_waits_and_watches_carry_on_across_a_restart(door, pool):
 @pytest.mark.parametrize(
     "call", ["store.wait('never')", "next(store.watch('never'))", "store.get_many('never', newer_than=0)"]
 )
-def test_ctrl_c_ends_a_wait_and_the_store_still_works(server_on, door, call):
+def test_ctrl_c_ends_a_wait_and_the_store_still_works(server_on, transport, call):
     program = f"""
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -120,7 +120,7 @@ def test_ctrl_c_ends_a_wait_and_the_store_still_works(server_on, door, call):
         except KeyboardInterrupt:
             print("never" in store)
     """
-    with python(program, server_on("cpu"), door) as waiter:
+    with python(program, server_on("cpu"), transport) as waiter:
         waiter.stdout.readline()
         with pytest.raises(subprocess.TimeoutExpired):
             waiter.wait(0.2)

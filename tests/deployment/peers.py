@@ -43,7 +43,7 @@ def health(channel, service=""):
     return health_pb2.HealthCheckResponse.ServingStatus.Name(response.status)
 
 
-def line(server):
+def local_connection(server):
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(20)
     connection.connect(discovery.find_server(server.address).socket)

@@ -123,8 +123,8 @@ def test_a_second_server_is_refused_and_the_first_goes_on(server, shared, messag
     if shared == "port":
         second.address = server.address
     assert message in refusal(second).splitlines()[-1]
-    for door in ("local", "tcp", "grpc"):
-        server.connect(door).close()
+    for transport in ("local", "tcp", "grpc"):
+        server.connect(transport).close()
 
 
 def test_a_file_or_another_programs_socket_is_never_replaced(tmp_path):

@@ -27,7 +27,7 @@ from tests.servers import Server, eventually, free_port, scrape
 # It gives no socket, as if it were on another host, and describes its data port as a file says.
 DISGUISED = """
     import json, os
-    from tensorhold._common.protocol import limits
+    from tensorhold._common import limits
     from tensorhold_server.transports import tcp
 
     def describe(self, with_ticket, truly=tcp.TcpListener.describe):
@@ -311,6 +311,37 @@ def test_a_bad_upload_writes_nothing(server, sent, cause):
         connection.sendall(sent)
         kind, message = answer(connection)
         assert (kind, cause in message, "y" in store, peers.pinned(store)) == (ERROR, True, False, 0)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_stripes_carry_a_batch_whole_wherever_they_cut_it(server, count):
+    sizes = [0, 1, 9_000_001, 7, 0, 12_000_003, 4_200_000, 0]
+    batch = {str(n): sample((size,), "uint8", seed=n) for n, size in enumerate(sizes)}
+    with server.connect() as store:
+        transport = store._run(store._connection.transport())
+        transport.stripes = count
+        store.put_many(batch, prefix="striped/")
+        assert len(transport._idle) == count
+        for name, array in store.get_many("striped/").items():
+            assert_same_bits(array, batch[name])
+        store.delete_many("striped/")
+
+
+@pytest.mark.parametrize("fault", ["never joins", "stalls", "hangs up", "commits early"])
+def test_an_upload_whose_second_stripe_fails_writes_nothing(server, fault):
+    half, port = 8 << 20, offer(server)
+    with admitted(port) as first, admitted(port) as second, server.connect() as store:
+        first.sendall(peers.frame(MORE, "CopyFromHost", peers.declaration("y", 2 * half, raw=True, stripes=2)))
+        stripes = pb.CopyFromHostResponse.FromString(answer(first)[1]).stripes
+        first.sendall(bytes(half))
+        if fault != "never joins":
+            joining = pb.Stripes(transfer=stripes.transfer, index=1).SerializeToString()
+            second.sendall(struct.pack("<BBHI", LAST, 255, 0, len(joining)) + joining + bytes(half - 1))
+        if fault == "commits early":
+            first.sendall(peers.frame(LAST, "CopyFromHost", pb.CopyFromHostRequest(commit=True)))
+        if fault in ("hangs up", "commits early"):
+            second.close()
+        assert (stripes.count, answer(first)[0], "y" in store, peers.pinned(store)) == (2, ERROR, False, 0)
 
 
 def test_a_stalled_reader_loses_its_reference_and_is_sent_no_error_as_data(server):

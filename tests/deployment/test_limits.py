@@ -34,7 +34,7 @@ def store(server):
 
 @pytest.fixture(scope="module")
 def cramped():
-    patch = "from tensorhold._common.protocol import limits; limits.GRPC_CALLS = limits.LOCAL_CONNECTIONS = 4"
+    patch = "from tensorhold._common import limits; limits.GRPC_CALLS = limits.LOCAL_CONNECTIONS = 4"
     with peers.PatchedServer(patch) as server:
         yield server
 
@@ -46,7 +46,7 @@ def test_info_states_the_limits(store):
 
 @pytest.mark.parametrize("cut", [0, 3, 100], ids=["between frames", "in a header", "in a message"])
 def test_a_stalled_local_upload_is_dropped(server, store, cut):
-    with peers.line(server) as line:
+    with peers.local_connection(server) as line:
         line.sendall(peers.frame(MORE, "CopyFromHost", peers.declaration("x", 4096, data=b"1")))
         line.sendall(peers.frame(MORE, "CopyFromHost", pb.CopyFromHostRequest(data=bytes(1000)))[:cut])
         assert b"UNAVAILABLE the transfer made no progress" in peers.rest_of(line).replace(b"cannot put 'x': ", b"")
@@ -80,7 +80,7 @@ def test_a_slow_upload_that_makes_progress_outlasts_the_lease(server, store):
 
 def test_a_stalled_local_reader_loses_its_references_and_its_line(server, store):
     store.put_many({str(n): [n] for n in range(400)}, prefix="x/", metadata={"long": "." * 16000})
-    with peers.line(server) as line:
+    with peers.local_connection(server) as line:
         line.sendall(peers.frame(LAST, "CopyToHost", pb.CopyToHostRequest(prefix="x/")))
         line.recv(4096)
         store.delete_many("x/")
@@ -106,7 +106,7 @@ def test_editors_idle_lines_waiters_and_watchers_are_not_stalled(server, store):
     remote, found = server.connect("grpc"), []
     waiters = [threading.Thread(target=lambda s=s: found.append(s.wait("late", timeout=20))) for s in (store, remote)]
     tensor = store.create("x", (4,))
-    with remote, store.watch("late") as near, remote.watch("late") as far, peers.line(server) as idle:
+    with remote, store.watch("late") as near, remote.watch("late") as far, peers.local_connection(server) as idle:
         drops = server.log.count("stalled")
         for waiter in waiters:
             waiter.start()
@@ -141,7 +141,7 @@ def test_past_the_limit_of_open_calls_health_and_renewals_are_still_answered(cra
 def test_past_the_limit_of_local_connections_a_client_is_told_so(cramped):
     with contextlib.ExitStack() as lines:
         for _ in range(8):
-            lines.enter_context(peers.line(cramped))
+            lines.enter_context(peers.local_connection(cramped))
         with pytest.raises(th.OutOfMemoryError, match="4 local connections"):
             cramped.connect("local")
 

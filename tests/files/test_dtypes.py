@@ -88,8 +88,8 @@ def test_torch_gets_back_what_it_put_as_a_view_by_dlpack_and_in_a_file(host_stor
 
 
 @pytest.mark.gpu
-def test_cupy_views_every_type_and_puts_it_back(server_on, door, every_type):
-    with th.connect(server_on("cuda:0"), transport=door) as store:
+def test_cupy_views_every_type_and_puts_it_back(server_on, transport, every_type):
+    with th.connect(server_on("cuda:0"), transport=transport) as store:
         store.load(every_type, prefix="file/", owned=True)
         for code, view in store.view_many("file/", "cupy").items():
             expected = store.get(f"file/{code}")

@@ -17,25 +17,31 @@ def server(tmp_path_factory):
         yield server
 
 
-def test_readers_and_unsaved_writes_do_not_wait_for_a_sync(server, door):
-    with server.connect(door, timeout=60) as store, ThreadPoolExecutor() as pool:
-        tensor = store.put(door, [1])
+def test_readers_and_unsaved_writes_do_not_wait_for_a_sync(server, transport):
+    with server.connect(transport, timeout=60) as store, ThreadPoolExecutor() as pool:
+        tensor = store.put(transport, [1])
         with server.fault("hold sync log"):
             write = pool.submit(tensor.add_, 1)
             eventually(lambda: "sync log" in server.steps)
-            assert store.get(door) == store.view(door) == store[door].sum() == tensor.reshape((1, 1))[0] == 2
-            assert door in list(store)
+            assert (
+                store.get(transport)
+                == store.view(transport)
+                == store[transport].sum()
+                == tensor.reshape((1, 1))[0]
+                == 2
+            )
+            assert transport in list(store)
             for life in ({"persist": False}, {"ttl": 600}, {"owned": True}):
                 store.put("unsaved", noise(2 * MIB), **life).add_(1)
-                store.copy(door, "unsaved", **life).add_(tensor)
+                store.copy(transport, "unsaved", **life).add_(tensor)
             store.delete("unsaved")
             assert not write.done()
         write.result()
 
 
 @pytest.mark.parametrize("names", [16, 1])
-def test_sixteen_writers_share_a_sync(server, door, names):
-    with server.connect(door, timeout=60) as store, ThreadPoolExecutor(16) as pool:
+def test_sixteen_writers_share_a_sync(server, transport, names):
+    with server.connect(transport, timeout=60) as store, ThreadPoolExecutor(16) as pool:
         store.put_many({str(number): [0] for number in range(names)}, prefix="count/", replace=True)
         tensors = [store[f"count/{number % names}"] for number in range(16)]
         with server.fault("watch all"):

@@ -28,8 +28,8 @@ def small_server(request):
 
 
 @pytest.fixture
-def store(small_server, door):
-    with th.connect(small_server, transport=door) as store:
+def store(small_server, transport):
+    with th.connect(small_server, transport=transport) as store:
         yield store
         store.delete_many(list(store))
         eventually(lambda: nothing_is_pinned(store))
@@ -108,7 +108,7 @@ def test_a_read_in_pieces_sees_one_version(store, monkeypatch):
     assert not tensor.max()
 
 
-@pytest.mark.parametrize("door", ["local"])
+@pytest.mark.parametrize("transport", ["local"])
 def test_large_reductions_come_in_pieces(store):
     values = sample((5, 2, 60_001), "int8")
     tensor = store.put("t", values, layout="NCW", store_as="NCW4n")

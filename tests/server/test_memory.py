@@ -6,8 +6,8 @@ from tests import needs
 from tests.servers import eventually, python
 
 
-def test_a_full_device_refuses_says_why_and_can_still_be_read_and_updated(device, door):
-    with th.embedded(device=device, memory="8MiB", transport=door) as store:
+def test_a_full_device_refuses_says_why_and_can_still_be_read_and_updated(device, transport):
+    with th.embedded(device=device, memory="8MiB", transport=transport) as store:
         tensor = store.put("full", np.ones(1 << 20))
         for call in (
             lambda: store.create("t", 1),

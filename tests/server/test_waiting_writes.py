@@ -25,8 +25,8 @@ def server():
 
 
 @pytest.fixture
-def store(server, door, settled):
-    with server.connect(door) as store:
+def store(server, transport, settled):
+    with server.connect(transport) as store:
         yield store
         store.delete_many(list(store))
         settled(store)
@@ -41,7 +41,7 @@ def pool():
 @contextlib.contextmanager
 def unfinished_read(server, name):
     """A download on the local socket whose client takes its time."""
-    with peers.line(server) as line:
+    with peers.local_connection(server) as line:
         line.sendall(peers.frame(peers.LAST, "CopyToHost", pb.CopyToHostRequest(tensors=[{"name": name}])))
         line.recv(1, socket.MSG_PEEK)
         yield
@@ -111,16 +111,16 @@ def test_when_a_view_or_a_name_forces_the_copy_the_error_says_so(server):
         store.delete("table")
 
 
-def test_a_write_that_times_out_waiting_for_a_read_never_lands(server, store, door):
+def test_a_write_that_times_out_waiting_for_a_read_never_lands(server, store, transport):
     table = store.create("table", (ROWS, 1024))
-    with server.connect(door, timeout=0.3) as hasty, unfinished_read(server, "table"):
+    with server.connect(transport, timeout=0.3) as hasty, unfinished_read(server, "table"):
         with pytest.raises(th.DeadlineError):
             hasty["table"].fill_(1)
         eventually(lambda: not is_locked(server, "table"))
     assert store["table"].version == table.version
 
 
-def test_writes_that_time_out_waiting_for_a_lock_never_land(server, store, door, pool):
+def test_writes_that_time_out_waiting_for_a_lock_never_land(server, store, transport, pool):
     store.create("p/table", (ROWS, 1024)), store.put("small", [1.0])
     writes = [
         lambda s: s.delete_many("p/"),
@@ -130,7 +130,7 @@ def test_writes_that_time_out_waiting_for_a_lock_never_land(server, store, door,
         lambda s: s["small"].sum(into="p/table"),
         lambda s: s["p/table"].scale_(0),
     ]
-    with long_write(server, store, pool, "p/table"), server.connect(door, timeout=0.5) as hasty:
+    with long_write(server, store, pool, "p/table"), server.connect(transport, timeout=0.5) as hasty:
         for outcome in [pool.submit(write, hasty) for write in writes]:
             assert isinstance(outcome.exception(20), th.DeadlineError)
         eventually(lambda: is_locked(server, "p/table"))  # a round trip, by which the server has seen them go

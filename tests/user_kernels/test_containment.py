@@ -30,7 +30,7 @@ def assert_fails_alone(store, launch, message):
 
 
 @pytest.mark.parametrize(
-    ("device", "door", "count", "at"),
+    ("device", "transport", "count", "at"),
     [
         pytest.param("cpu", "local", 8, 1024, id="the next page"),
         pytest.param("cpu", "grpc", LENT, -1, id="just before a large tensor"),
@@ -44,7 +44,9 @@ def test_a_write_out_of_bounds_fails_its_launch_and_changes_no_tensor(store, cou
     settled(store)
 
 
-@pytest.mark.parametrize(("device", "door"), [("cpu", "local"), pytest.param("cuda:0", "local", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("device", "transport"), [("cpu", "local"), pytest.param("cuda:0", "local", marks=pytest.mark.gpu)]
+)
 def test_an_input_is_read_only(store):
     target, also = store.create("target", LENT), store.create("also", 8)
     poke = twin(store, "poke", [IN, IN_OUT, "int64"])
@@ -62,7 +64,7 @@ def test_a_short_overrun_neither_writes_nor_reads_a_neighbour(store):
 
 
 @pytest.mark.parametrize(
-    ("device", "door", "size"),
+    ("device", "transport", "size"),
     [("cpu", "local", LENT), pytest.param("cuda:0", "local", (17 << 20) + 8, marks=GPU.marks)],
 )
 def test_a_short_overrun_of_a_lent_tensor_reads_no_deleted_tensors_bytes(store, settled, size):
@@ -82,19 +84,19 @@ def test_an_endless_loop_fails_at_the_time_limit_which_spares_the_compiler(devic
         assert_fails_alone(store, lambda: twin(store, "spin")(y, global_size=1), r"time limit of 0\.5 s")
 
 
-def spinning_client(address, door):
+def spinning_client(address, transport):
     code = """
         from tests.user_kernels.twins import twin
         store = th.connect(sys.argv[1], transport=sys.argv[2])
         twin(store, "spin")(store["y"], global_size=1).wait()
     """
-    return python(code, address, door)
+    return python(code, address, transport)
 
 
-def test_a_dead_clients_kernel_is_stopped(host_store, door, settled):
+def test_a_dead_clients_kernel_is_stopped(host_store, transport, settled):
     y = host_store.create("y", 8)
     settled(host_store)
-    with spinning_client(host_store.address, door) as client:
+    with spinning_client(host_store.address, transport) as client:
         eventually(lambda: host_store.info().devices["cpu"].pinned)
         client.kill()
     settled(host_store)

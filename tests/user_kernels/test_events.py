@@ -98,8 +98,8 @@ def test_the_next_call_raises_an_error_that_nobody_waited_for_once(add, x, y, go
     assert y.sum() == 0
 
 
-def test_close_finishes_launches_and_warns_of_an_unseen_error(host_store, door, x, y, gone):
-    store = th.connect(host_store.address, transport=door)
+def test_close_finishes_launches_and_warns_of_an_unseen_error(host_store, transport, x, y, gone):
+    store = th.connect(host_store.address, transport=transport)
     saxpy = twin(store, "saxpy")
     nameless = store["x"].reorder(scale=5)
     saxpy(gone, y, 1, 8, global_size=8)
@@ -150,7 +150,7 @@ def test_a_forked_child_sees_earlier_launches_and_makes_its_own(add, x, y):
     assert (process.exitcode, y[0]) == (0, 2)
 
 
-def test_the_interpreter_finishes_its_launches_before_it_exits(host_store, door, x, y):
+def test_the_interpreter_finishes_its_launches_before_it_exits(host_store, transport, x, y):
     code = """
         import atexit
         from tests.user_kernels.twins import twin
@@ -160,6 +160,6 @@ def test_the_interpreter_finishes_its_launches_before_it_exits(host_store, door,
             saxpy(x, y, 1, 8, global_size=8)
         atexit.register(saxpy, y, y, 1, 8, global_size=8)
     """
-    with python(code, host_store.address, door) as program:
+    with python(code, host_store.address, transport) as program:
         assert program.wait() == 0
     assert y[0] == 200

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorhold as th
-from tensorhold._common.protocol import limits
+from tensorhold._common import limits
 from tensorhold.v1 import kernel_pb2 as pb
 from tests.user_kernels.twins import CUDA, IN, IN_OUT, OPENCL, OUT, SIGNATURES, twin
 
@@ -14,9 +14,9 @@ kernel void f(global real *a, global const float4 *b, constant half *c, global v
 """
 
 
-def test_kernels_are_off_by_default(door):
+def test_kernels_are_off_by_default(transport):
     with (
-        th.embedded(device="cpu", transport=door) as store,
+        th.embedded(device="cpu", transport=transport) as store,
         pytest.raises(th.FailedPreconditionError, match="--allow-kernels"),
     ):
         twin(store, "saxpy")

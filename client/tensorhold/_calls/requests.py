@@ -12,8 +12,8 @@ import numpy as np
 
 from tensorhold._arrays.sources import as_numpy, refuse_masked
 from tensorhold._calls import ownership
+from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, TensorholdError, quote
-from tensorhold._common.protocol import limits
 from tensorhold._common.protocol.messages import (
     NAMELESS,
     OPS,

@@ -17,4 +17,4 @@ def slots(
     ((mapping, offset),) = places
     memory = mapping.array(offset, UINT8, (loan.window.nbytes,), "numpy")
     signal, wait = lambda: run(exchange.send(b"")), lambda: run(exchange.receive())
-    return staging_ring.turns(memory, loan.window.slot_bytes, nbytes, signal, wait, filling=filling)
+    return staging_ring.slots(memory, loan.window.slot_bytes, nbytes, signal, wait, filling=filling)

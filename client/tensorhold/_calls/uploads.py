@@ -17,8 +17,9 @@ from tensorhold._calls import operands, ownership, requests, staging
 from tensorhold._calls.handle import Handle
 from tensorhold._calls.operands import Fetched
 from tensorhold._calls.requests import ValueOptions, builder
+from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, attempt
-from tensorhold._common.protocol import limits, wire
+from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.messages import if_version, spec_message
 from tensorhold._common.system import parallel
 from tensorhold._common.tensor.changes import Changes

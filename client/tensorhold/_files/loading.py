@@ -11,8 +11,8 @@ from typing import Any
 
 from tensorhold._calls import requests, uploads
 from tensorhold._calls.requests import ValueOptions, builder
+from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, attempt, quote
-from tensorhold._common.protocol import limits
 from tensorhold._common.tensor.dtypes import as_dtype, dtype_name, is_number
 from tensorhold._drivers.effects import TENSOR_COST, Offload, check_cancelled, offload
 from tensorhold._files import checkpoints, formats

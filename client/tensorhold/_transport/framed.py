@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
+from tensorhold._common import limits
 from tensorhold._common.errors import (
     ERROR_OF,
     InvalidArgumentError,
@@ -15,7 +16,7 @@ from tensorhold._common.errors import (
     TensorholdError,
     UnavailableError,
 )
-from tensorhold._common.protocol import framing, limits
+from tensorhold._common.protocol import framing
 from tensorhold._common.protocol.framing import ERROR, LAST, MORE, FramedConnection
 from tensorhold._common.protocol.wire import Bytes, Method
 from tensorhold._common.system.finalizers import WeakSet

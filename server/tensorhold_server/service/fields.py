@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, quote
-from tensorhold._common.protocol import limits, wire
+from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.messages import NAMELESS, check_name, if_version, spec_message
 from tensorhold._common.tensor.spec import Shape, Spec
 from tensorhold.v1 import store_pb2

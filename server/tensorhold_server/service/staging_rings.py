@@ -52,7 +52,7 @@ class StagingRing(NamedTuple):
         call.reply_early(offer(loan))
         whole = host_bytes(memory)
         assert whole is not None
-        return staging_ring.turns(
+        return staging_ring.slots(
             whole, self.slot_bytes, self.data_bytes, lambda: call.reply_early(b""), call.await_signal, filling=filling
         )
 

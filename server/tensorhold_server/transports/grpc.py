@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import grpc
 
+from tensorhold._common import limits
 from tensorhold._common.errors import (
     AuthError,
     DeadlineError,
@@ -20,7 +21,7 @@ from tensorhold._common.errors import (
     UnavailableError,
     status_of,
 )
-from tensorhold._common.protocol import limits, wire
+from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.grpc_options import GRPC_OPTIONS, KEEPALIVE_MS
 from tensorhold_server.process.alarm import Alarm, LeaseClock
 from tensorhold_server.service import Call, Serve, ServerState

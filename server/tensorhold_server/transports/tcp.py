@@ -11,8 +11,9 @@ import ssl
 import threading
 import time
 
+from tensorhold._common import limits
 from tensorhold._common.errors import FailedPreconditionError
-from tensorhold._common.protocol import data_port, discovery, limits
+from tensorhold._common.protocol import data_port, discovery
 from tensorhold._common.protocol.framing import FramedConnection
 from tensorhold._common.protocol.tls import TlsConnection
 from tensorhold._drivers import aio, sockets

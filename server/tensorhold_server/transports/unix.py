@@ -12,8 +12,8 @@ import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+from tensorhold._common import limits
 from tensorhold._common.errors import FailedPreconditionError, OutOfMemoryError
-from tensorhold._common.protocol import limits
 from tensorhold._common.protocol.framing import FramedConnection
 from tensorhold_server.service import Serve, ServerState
 from tensorhold_server.transports.framed_call import FramedCall

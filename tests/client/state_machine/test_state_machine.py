@@ -29,8 +29,11 @@ class Machine(NameRules, ElementRules):
         self.harness.restart(crash=crash)
 
 
-def test_the_store_agrees_with_a_dict_of_arrays(device, door, tmp_path):
-    with Server("--device", device, "--memory", QUOTA, "--data-dir", tmp_path) as server, server.connect(door) as store:
+def test_the_store_agrees_with_a_dict_of_arrays(device, transport, tmp_path):
+    with (
+        Server("--device", device, "--memory", QUOTA, "--data-dir", tmp_path) as server,
+        server.connect(transport) as store,
+    ):
         harness = Harness(server, store, device)
         wanted = RULES | EVENTS | ({"a write through a view"} if harness.lends else set())
         for done in itertools.count():
@@ -39,6 +42,6 @@ def test_the_store_agrees_with_a_dict_of_arrays(device, door, tmp_path):
                 break
             # What Hypothesis draws from a seed changes with the code, so a rule that it missed gets some more rounds.
             assert done < ROUNDS + 8, f"these never happened: {missing}"
-            machine = seed(f"{SEED} {device} {door} {done}")(lambda: Machine(harness))
+            machine = seed(f"{SEED} {device} {transport} {done}")(lambda: Machine(harness))
             run_state_machine_as_test(machine, settings=settings(max_examples=6, stateful_step_count=35))
             harness.restart(crash=done % 2 == 0)

@@ -15,8 +15,8 @@ from itertools import starmap
 from time import monotonic
 from typing import Any, TypeAlias
 
+from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, OutOfMemoryError
-from tensorhold._common.protocol import limits
 from tensorhold._common.protocol.wire import Bytes
 from tensorhold._common.system.finalizers import Finalizer
 

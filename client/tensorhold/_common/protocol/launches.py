@@ -3,8 +3,8 @@
 import math
 from collections.abc import Collection, Sequence
 
+from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, quote
-from tensorhold._common.protocol import limits
 from tensorhold._common.protocol.messages import parse_dtype
 from tensorhold._common.tensor.dtypes import DType, dtype_name, is_text
 from tensorhold.v1.kernel_pb2 import Kernel, LaunchRequest

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, quote
-from tensorhold._common.protocol import limits, wire
+from tensorhold._common.protocol import wire
 from tensorhold._common.tensor import dtypes
 from tensorhold._common.tensor.dtypes import DType
 from tensorhold._common.tensor.index import Index, Term, check_row_count, check_term_count, element_index

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, quote
-from tensorhold._common.protocol import limits
 
 DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = NDArray[Any]

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, OutOfRangeError, quote
-from tensorhold._common.protocol import limits
 from tensorhold._common.tensor.dtypes import INT64, Array
 from tensorhold._common.tensor.spec import Shape, Spec
 

@@ -4,8 +4,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, quote
-from tensorhold._common.protocol import limits
 
 _AXES_BY_RANK = {2: "NC", 3: "NCW", 4: "NCHW", 5: "NCDHW"}
 

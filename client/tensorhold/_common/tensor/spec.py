@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TypeAlias
 
+from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, OutOfRangeError, quote
-from tensorhold._common.protocol import limits
 from tensorhold._common.tensor.dtypes import DType, dtype_name
 from tensorhold._common.tensor.layout import Layout, parse_layout
 

@@ -1,6 +1,6 @@
 """Info: the server's devices, memory and limits."""
 
-from tensorhold._common.protocol import limits
+from tensorhold._common import limits
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.store.registry import MAX_TENSORS

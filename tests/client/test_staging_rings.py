@@ -23,7 +23,7 @@ def device(request):
 
 
 @pytest.fixture
-def door():
+def transport():
     return "local"
 
 

@@ -11,7 +11,7 @@ from benchmarks.timing import Side
 CALLS = 50  # puts, and as many gets, by each client
 
 
-def crowd(bench: Bench, client: Client, count: int) -> Side:
+def many_clients(bench: Bench, client: Client, count: int) -> Side:
     """From the signal to start until the last client has put and got its tensors of 1 KiB."""
     pipes = [bench.for_row(talking_to(_work, client, f"{i} of {count}")) for i in range(count)]
 
