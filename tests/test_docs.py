@@ -39,6 +39,7 @@ def run(script, folder, machine):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_an_example_runs(script, tmp_path, machine):
     run(script, tmp_path, machine)

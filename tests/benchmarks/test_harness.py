@@ -104,14 +104,14 @@ def test_means_are_geometric_and_the_worst_are_ranked_by_their_targets():
     assert [row.name for row, _ in worst(outcomes)] == ["c", "a", "b"]
 
 
-def test_only_the_width_table_changes_with_the_seed(tmp_path):
+def test_only_the_tables_of_drawn_cases_change_with_the_seed(tmp_path):
     def names(seed):
         bench = Bench(quick=False, seed=seed, scratch=tmp_path)
         return {name: [row.name for row in table(name).rows(bench)] for name in NAMES}
 
     first, second = names(1), names(2)
     assert first == names(1)
-    assert [name for name in NAMES if first[name] != second[name]] == ["width"]
+    assert [name for name in NAMES if first[name] != second[name]] == ["remote", "width"]
 
 
 def test_gpu_check_says_that_there_is_no_gpu():

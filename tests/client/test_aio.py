@@ -155,6 +155,7 @@ def test_a_store_survives_fork(host_store):
         assert parent.stdout.read() == "0 2.0\n"
 
 
+@pytest.mark.slow
 @on_a_loop
 async def test_a_thousand_waits_take_no_threads_and_cancelling_them_reaches_the_server(transport):
     def open_calls():
@@ -359,6 +360,7 @@ async def test_a_cancelled_upload_to_a_frozen_server_ends_at_once(transport):
             np.testing.assert_array_equal(await store.get("t"), ARRAY)
 
 
+@pytest.mark.slow
 @on_a_loop
 async def test_kernels_are_compiled_launched_and_waited_for(transport):
     needs.device("opencl:0")

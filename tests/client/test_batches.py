@@ -156,6 +156,7 @@ HISTORY = """
 """
 
 
+@pytest.mark.slow
 def test_a_history_of_writers_readers_and_kills_has_no_torn_snapshot_and_no_lost_update(local_store, settled):
     store, rng, said, versions = local_store, random.Random(5), [], []
     store.put_many({"large": np.zeros(200_000, int), "small": [0], "parity0": 0}, prefix="h/")

@@ -57,6 +57,7 @@ def test_a_bad_assignment_is_refused_before_anything_is_written(host_store, key,
     assert (host_store.get("t", if_version=version) == 7).all()
 
 
+@pytest.mark.slow
 def test_a_few_rows_of_a_table_need_no_room_for_a_copy_of_it(device, transport):
     with th.embedded(device=device, memory="96MiB", transport=transport) as store:
         table = store.create("table", (20_000, 1024))
@@ -159,6 +160,7 @@ def test_a_copy_shares_memory_until_one_side_is_written(store, device):
     assert list(store) == ["a"]
 
 
+@pytest.mark.slow
 def test_four_processes_fit_a_linear_model_and_lose_no_gradient(store):
     worker = """
         store, rng = th.connect(sys.argv[1], transport=sys.argv[2]), np.random.default_rng(int(sys.argv[3]))

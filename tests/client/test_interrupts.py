@@ -30,6 +30,7 @@ def server():
         yield server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", CALLS)
 def test_an_interrupt_at_any_point_of_a_call_breaks_and_leaks_nothing(host_store, call):
     command = [sys.executable, "-m", "tests.client.interrupter", host_store.address, host_store.transport, call]

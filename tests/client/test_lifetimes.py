@@ -45,6 +45,7 @@ OWNER = """
 """
 
 
+@pytest.mark.slow
 def test_owned_values_last_while_their_maker_does_and_go_when_it_is_killed(short_leases, transport):
     store = short_leases
     with python(OWNER, store.address, transport) as owner:
@@ -107,6 +108,7 @@ def test_a_loop_of_nameless_results_needs_room_for_only_one(transport):
         assert [tensor.reorder(scale=i).mean() for i in range(20)] == list(range(20))
 
 
+@pytest.mark.slow
 def test_a_nameless_result_whose_call_timed_out_is_freed(transport):
     with Server() as server, server.connect(transport, timeout=1) as store:
         tensor = store.put("t", np.ones(1000))

@@ -84,6 +84,7 @@ def test_a_child_forked_inside_an_edit_cannot_write_to_what_is_committed(local_s
     assert (tensor.min(), tensor.max()) == (2, 2)
 
 
+@pytest.mark.slow
 def test_views_outlive_the_server_and_handles_find_its_successor(transport):
     with Server() as server, server.connect() as local, server.connect(transport, timeout=30) as store:
         tensor = store.put("t", np.ones(1 << 20))
@@ -106,6 +107,7 @@ def test_a_restart_is_noticed_with_no_idle_line_to_fail_first():
         assert store._connection.server.instance != instance
 
 
+@pytest.mark.slow
 def test_a_write_that_may_have_happened_is_reported_and_not_repeated(transport):
     program = """
         tensor = th.connect(sys.argv[1], transport=sys.argv[2])["t"]
@@ -130,6 +132,7 @@ def test_a_write_that_may_have_happened_is_reported_and_not_repeated(transport):
         assert store.get("t") == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_dataloader_workers_use_the_parents_handles(host_store, start, tmp_path, settled):
     needs.module("torch")
@@ -168,6 +171,7 @@ def test_only_a_pickle_for_a_worker_holds_the_token(server_on):
         assert pickle.loads(pickle.dumps(tensor.diff)).add_(2).version == tensor.refresh().version
 
 
+@pytest.mark.slow
 def test_ten_thousand_views_fit_a_limit_of_1024_files():
     program = """
         import resource

@@ -71,6 +71,7 @@ def test_a_commit_too_large_for_one_message_is_one_event(host_store):
         assert next(commits).changed == names
 
 
+@pytest.mark.slow
 def test_a_watcher_that_falls_behind_is_told_and_caught_up(server_on, transport, local_store):
     program = """
         commits = th.connect(sys.argv[1], transport=sys.argv[2]).watch()
@@ -94,6 +95,7 @@ def test_a_watcher_that_falls_behind_is_told_and_caught_up(server_on, transport,
         assert watcher.stdout.read() == "['first', 'often']\n"
 
 
+@pytest.mark.slow
 def test_waits_and_watches_carry_on_across_a_restart(transport, pool):
     with Server() as server, server.connect(transport) as store, store.watch() as commits:
         before = store.put("t", [1]).version

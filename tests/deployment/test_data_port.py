@@ -228,11 +228,42 @@ def test_a_port_whose_packets_are_dropped_leaves_grpc(server):
         stays_on_grpc(server, "did not answer in time")
 
 
-def test_another_hosts_loopback_is_not_tried(server):
+@pytest.mark.parametrize(("only_loopback", "reason"), [(True, "only on the loopback"), (False, "through a tunnel")])
+def test_the_near_end_of_a_tunnel_is_not_tried(server, only_loopback, reason):
     with stranger(bluff) as (port, heard):
-        server.disguise(port=port, loopback="another/1")
-        stays_on_grpc(server, "only on the loopback")
+        server.disguise(port=port, loopback="another/1", only_loopback=only_loopback)
+        stays_on_grpc(server, reason)
         assert not heard
+
+
+def test_a_containers_published_port_is_used(server):
+    server.disguise(loopback=offer(server).loopback + "0", only_loopback=False)
+    with server.connect() as store:
+        assert store.transport == "tcp"
+
+
+def test_a_client_leaves_a_port_that_has_gone_silent(server):
+    with server.connect(timeout=1) as store, store.watch(), stranger(lambda it: it) as (port, _):
+        store._connection._transport._ip = "127.0.0.1", port  # the watch has its only connection
+        server.disguise(port=port)
+        with pytest.raises(th.DeadlineError, match=r"accept a connection within 1 s$"):
+            store.put("x", [1])
+        assert (store.put("x", [2]).item(), store.transport) == (2, "grpc")
+
+
+def test_a_large_transfer_does_without_stripes_if_they_cannot_connect(server, monkeypatch):
+    monkeypatch.setattr("tensorhold._transport.tcp._unstriped_until", unstriped := {})
+    array = sample((17 << 20,), "uint8")
+    with server.connect() as store, contextlib.ExitStack() as stack:
+        for _ in range(7):
+            (connection := stack.enter_context(admitted(offer(server)))).sendall(
+                peers.frame(LAST, "Info", pb.InfoRequest())
+            )
+            answer(connection)
+        store.put("x", array)
+        unstriped.clear()
+        store._connection._transport.stripes = 2
+        assert_same_bits(store.get("x"), array)
 
 
 def test_a_host_behind_a_proxy_is_not_tried(monkeypatch):

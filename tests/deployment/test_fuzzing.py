@@ -31,6 +31,7 @@ def test_a_short_run_of_each_fuzzer_finds_nothing(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_short_soak_finds_no_wrong_value_and_leaves_nothing_held(tmp_path):
     options = "--seconds 2.5 --warm-up 0 --clients 4 --pause 0.005 --life 2 --lease 2"
     assert "no wrong value" in run("soak.py", *options.split(), cwd=tmp_path).stdout

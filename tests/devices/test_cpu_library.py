@@ -85,6 +85,7 @@ convert(halves, 'f4'), convert(floats, 'f2')
     assert start(script, NUMBA_CPU_NAME="generic", XDG_CACHE_HOME=os.devnull) == ["False", "True"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "fault", "cause"),
     [

@@ -75,6 +75,7 @@ EACH_KERNEL = [
 each_kernel = pytest.mark.parametrize("launch", EACH_KERNEL, ids=lambda launch: launch.kernel.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", oracle.NUMBERS, ids=str)
 def test_every_dtype_compiles_in_every_mode_without_spills(nvrtc, dtype):
     other = oracle.NUMBERS[oracle.NUMBERS.index(dtype) - 7]

@@ -229,6 +229,7 @@ def test_more_axes_than_a_launch_has_loops_are_reversed(gpu):
     assert_same_bits(gpu.map(plan_reorder(spec, spec, tuple(range(23))[::-1]), array, spec), array.T)
 
 
+@pytest.mark.slow
 def test_offsets_beyond_32_bits_reach_their_elements():
     rig, cl = Rig(opened(needs.device("opencl:0"))), needs.module("pyopencl")
     shape = (3, (1 << 32) // 3 + 64)

@@ -50,6 +50,7 @@ def test_any_axes_of_any_layout_reduce_without_the_padding(rig, shape, layout, a
     check(rig, factors(ties - 5) if op == "prod" else ties, op, tuple(sorted(axes)), layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "uint8"])
 @pytest.mark.parametrize(
     ("shape", "axes"),

@@ -53,6 +53,7 @@ def write_checkpoint(folder, index, shards):
         (folder / index).write_text(json.dumps({"weight_map": {key: shard for shard, key in shards.items()}}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard_size", ["1KB", "1GB"])
 def test_a_folder_gives_the_variant_that_from_pretrained_would(loaded, refused, new_model, tmp_path, shard_size):
     models = {variant: new_model() for variant in (None, "fp16", "non_ema")}
@@ -144,6 +145,7 @@ def test_a_pipeline_gives_each_model_under_its_subfolders_name(loaded, refused, 
     refused(tmp_path, "text_encoder.*Finish the download")
 
 
+@pytest.mark.slow
 def test_a_model_in_the_hub_cache_loads_through_its_links(loaded, tmp_path):
     repository = tmp_path / "models--some--bert"
     (model := tiny_bert()).save_pretrained(repository / "blobs", max_shard_size="1KB")

@@ -31,6 +31,7 @@ def test_every_type_comes_in_and_goes_out_bit_for_bit(store, weights, tmp_path):
     assert as_the_library_reads(tmp_path / "out.SafeTensors") == as_the_library_reads(tmp_path / "in.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["timm/resnet50.a1_in1k", "distilbert/distilgpt2"])
 def test_a_real_model_goes_from_file_to_store_to_file_unchanged(host_store, tmp_path, model):
     original, saved = needs.model_file(model), tmp_path / "model.safetensors"

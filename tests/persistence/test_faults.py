@@ -41,6 +41,7 @@ def follow_script(rehearsal):
             raise th.UnavailableError(stopping.failure)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "sync"), [(errno.EIO, "always"), (errno.ENOSPC, "always"), (errno.EIO, "background")], ids=str
 )

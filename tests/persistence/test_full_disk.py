@@ -85,6 +85,7 @@ def test_writes_of_every_kind_are_refused_and_change_nothing(folder, tmp_path, s
         store.put("again", [1])
 
 
+@pytest.mark.slow
 @either_sync
 def test_deletes_work_and_free_space_also_after_a_restart(folder, tmp_path, sync):
     row = noise(256)
@@ -139,6 +140,7 @@ def test_every_name_can_be_deleted_in_turn_while_no_checkpoint_fits_and_other_wr
         store.put("again", [1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_files", [0, 16], ids=["in memory", "mapped"])
 def test_a_refused_launch_changes_no_live_tensor_and_leaves_room_for_deletes(folder, most_files):
     needs.device("opencl:0")

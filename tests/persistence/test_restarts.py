@@ -129,6 +129,7 @@ def test_the_committed_log_has_every_kind_of_record_request_and_source(format_2)
     assert sources == {"same", "zeros", "inline", "file"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", needs.DEVICES)
 def test_random_kills_under_mixed_writers_lose_nothing(folder, device):
     counts = kill_test.run(folder, kills=2, count=16, device=needs.device(device), miniature=True, seed=2)
@@ -200,6 +201,7 @@ def test_group_versions_survive_a_stop_and_a_crash(folder, manual, tmp_path):
         assert versions(store)[1:3] == before[1:3]
 
 
+@pytest.mark.slow
 def test_a_crash_advances_the_groups_that_had_unsaved_members_and_no_others(folder):
     groups = ("present/", "first/", "gone/", "replaced/", "saved/")
     with Server("--data-dir", folder) as server, server.connect() as store:
@@ -238,6 +240,7 @@ def test_a_power_cut_advances_every_group_only_if_any_value_was_unsaved(folder, 
         assert store.get_many("saved/").version == saved_at
 
 
+@pytest.mark.slow
 def test_live_tensors_leave_most_descriptors_free_under_any_limit(folder):
     def limited(count):
         patch = f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, ({count}, {count}))"

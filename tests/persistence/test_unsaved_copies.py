@@ -31,6 +31,7 @@ def before_the_next_commit(disk, monkeypatch, action):
     monkeypatch.setattr(disk.log, "reserve", reserve)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_is_saved", [False, True])
 def test_copies_of_an_unsaved_value_still_share_memory_after_a_crash(folder, first_is_saved):
     with Server("--memory", "8MiB", "--data-dir", folder) as server, server.connect() as store:

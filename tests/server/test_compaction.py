@@ -51,6 +51,7 @@ def shared_bytes(pid):
     return sum({file.st_ino: file.st_blocks * 512 for file in files}.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
 def test_all_of_the_quota_can_be_used_after_most_tensors_are_deleted(device, sizes):
     with th.embedded(device=device, memory=QUOTA) as store:
@@ -74,6 +75,7 @@ def test_large_tensors_start_at_a_page_among_small_ones(local_store):
     assert {local_store.view(str(n)).ctypes.data % PAGE for n in range(1, 40, 2)} == {0}
 
 
+@pytest.mark.slow
 def test_memory_goes_back_unasked_while_the_tensors_that_move_are_read_and_written():
     with Server() as server, server.connect("local") as store, ThreadPoolExecutor(1) as threads:
         left = {name: array.copy() for name, array in scatter(store, (1, 60_000), 160 * MIB).items()}

@@ -6,6 +6,7 @@ from tests import needs
 from tests.servers import eventually, python
 
 
+@pytest.mark.slow
 def test_a_full_device_refuses_says_why_and_can_still_be_read_and_updated(device, transport):
     with th.embedded(device=device, memory="8MiB", transport=transport) as store:
         tensor = store.put("full", np.ones(1 << 20))
@@ -38,6 +39,7 @@ def test_a_deleted_value_counts_until_its_view_goes():
         assert store.put("t", np.ones(1 << 20)).sum() == 1 << 20
 
 
+@pytest.mark.slow
 def test_small_tensors_are_packed_and_freed_memory_is_reused_and_then_returned():
     with th.embedded(device="cpu") as store:
 
@@ -74,6 +76,7 @@ TRANSFER = """
 """
 
 
+@pytest.mark.slow
 def test_three_gib_pass_through_grpcs_default_limits_in_bounded_memory():
     if needs.module("psutil").virtual_memory().available < 8 << 30:
         pytest.skip("needs 8 GiB of free memory")

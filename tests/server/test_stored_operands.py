@@ -146,6 +146,7 @@ REFUSED = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("upload", "message"), REFUSED)
 def test_a_bad_source_or_operator_changes_nothing(raw, local_store, settled, upload, message):
     version = local_store.put_many({"x": X, "y": [1.0, 2.0]})

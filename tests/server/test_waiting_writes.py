@@ -69,6 +69,7 @@ def long_write(server, store, pool, name):
     write.result(20)
 
 
+@pytest.mark.slow
 def test_a_write_with_no_room_for_a_copy_waits_for_a_read_and_lets_other_readers_by(server, store, pool):
     table = store.create("table", (ROWS, 1024))
     with long_write(server, store, pool, "table"):

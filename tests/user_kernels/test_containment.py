@@ -29,6 +29,7 @@ def assert_fails_alone(store, launch, message):
     assert y.sum() == 16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "transport", "count", "at"),
     [
@@ -93,6 +94,7 @@ def spinning_client(address, transport):
     return python(code, address, transport)
 
 
+@pytest.mark.slow
 def test_a_dead_clients_kernel_is_stopped(host_store, transport, settled):
     y = host_store.create("y", 8)
     settled(host_store)

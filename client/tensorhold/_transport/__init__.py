@@ -20,6 +20,10 @@ class NotSentError(UnavailableError):
     """The server did not act on the request, so even a write may be sent again."""
 
 
+class NotConnectedInTimeError(NotSentError, DeadlineError):
+    """The call's deadline came before a connection did."""
+
+
 class TransportInUse(str):
     """A transport's name, with the `reason` why it is the one in use."""
 

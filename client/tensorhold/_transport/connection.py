@@ -17,14 +17,15 @@ from tensorhold._common.errors import DeadlineError, FailedPreconditionError, Te
 from tensorhold._common.protocol import wire
 from tensorhold._common.system.finalizers import WeakSet
 from tensorhold._drivers.effects import Detached, Operation, Result, Sleep
-from tensorhold._transport import NotSentError, Transport, TransportInUse
+from tensorhold._transport import NotConnectedInTimeError, NotSentError, Transport, TransportInUse
 from tensorhold._transport.dial import Endpoint, dial
 from tensorhold.v1.store_pb2 import InfoResponse
 
 Action: TypeAlias = Callable[[Transport, float], Operation[Result]]
 """One try at something, on a transport and by a deadline."""
 
-RECONNECT_SECONDS = 5.0
+RECONNECT_SECONDS = 5.0  # for which a call with no timeout keeps trying
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.25  # between two tries
 _SHORTEST_TRY_SECONDS = 0.02  # with less, a try would report its own timeout, and not that the server is away
 _DIAL_TURN_SECONDS = 1.0
 
@@ -96,6 +97,9 @@ class Connection:
             transport = self._transport
             try:
                 return await action(transport or (transport := await self._dial(deadline)), deadline)
+            except NotConnectedInTimeError as error:
+                self._transport = None  # another transport may still reach the server
+                raise DeadlineError(str(error)) from None
             except DeadlineError as error:
                 raise error if repeatable or not transport else in_doubt(error) from None
             except UnavailableError as error:
@@ -121,7 +125,7 @@ class Connection:
                 await Sleep(max(deadline - now, 0))
                 raise UnavailableError(cause)
             await Sleep(min(pause, max(until - now, 0)))
-            pause = min(2 * pause + 0.01, 0.25)
+            pause = min(2 * pause + _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
 
     async def close(self) -> None:
         while self.on_close:

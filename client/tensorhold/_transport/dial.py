@@ -132,10 +132,14 @@ def _obstacle_to_tcp(port: DataPort, endpoint: Endpoint) -> str | None:
         return "the server has no data port"
     if endpoint.tls and not port.certificate_sha256:
         return "a proxy in front of the server speaks TLS, and the data port does not"
-    if endpoint.transport == "tcp":
+    if endpoint.transport == "tcp" or port.certificate_sha256 or port.loopback == (own := discovery.loopback_id()):
         return None
-    if port.loopback and port.loopback != discovery.loopback_id():
+    # Without TLS, a stranger on this host could relay the handshake, and then read what a tunnel was meant to protect.
+    if port.only_loopback:
         return "the data port listens only on the loopback of the server's own host"
+    same_kernel = port.loopback.partition("/")[0] == own.partition("/")[0]  # as with a container's published ports
+    if addresses.is_loopback(addresses.split_address(endpoint.address)[0]) and not same_kernel:
+        return "the address leads through a tunnel to another host"
     return None
 
 

@@ -11,19 +11,21 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from tensorhold._common.errors import DeadlineError
 from tensorhold._common.protocol import data_port, wire
 from tensorhold._common.protocol.framing import FramedConnection
 from tensorhold._common.system import parallel
 from tensorhold._drivers import sockets
 from tensorhold._drivers.effects import Writable
-from tensorhold._transport import NotSentError
+from tensorhold._transport import NotConnectedInTimeError, NotSentError
 from tensorhold._transport.framed import FramedTransport
 from tensorhold._transport.tcp_exchange import TcpExchange
 from tensorhold.v1 import store_pb2 as pb
 
 CONNECT_SECONDS = 5.0
 _MOST_STRIPES = 4
+_UNSTRIPED_SECONDS = 60.0
+
+_unstriped_until: dict[Any, float] = {}  # by the data port's address. It outlasts the transport, which a failure ends
 
 
 class TcpTransport(FramedTransport):
@@ -35,7 +37,8 @@ class TcpTransport(FramedTransport):
         super().__init__(address, timeout, TcpExchange)
         self._family, self._ip, self._port = family, ip, port
         # TLS is read a record at a time, so more threads would only contend for the GIL.
-        self.stripes = 1 if port.certificate_sha256 else min(parallel.CORES, _MOST_STRIPES)
+        single = port.certificate_sha256 or monotonic() < _unstriped_until.get(ip, 0)
+        self.stripes = 1 if single else min(parallel.CORES, _MOST_STRIPES)
         self._connection_type: Any = FramedConnection
         if port.certificate_sha256:
             import ssl
@@ -51,8 +54,16 @@ class TcpTransport(FramedTransport):
         """Make a first connection, or raise NotSentError."""
         self.give_back(await self._open_connection(math.inf, connect_seconds, handshake_seconds))
 
+    async def connection_for_stripe(self, deadline: float) -> FramedConnection:
+        """If there is none to be had, as at a limit on connections, the call's next try does without stripes."""
+        try:
+            return await self.take_connection(deadline)
+        except NotSentError:
+            _unstriped_until[self._ip] = monotonic() + _UNSTRIPED_SECONDS
+            raise
+
     async def _connect(self, deadline: float) -> FramedConnection:
-        return await self._open_connection(deadline, CONNECT_SECONDS, math.inf)
+        return await self._open_connection(deadline, CONNECT_SECONDS, CONNECT_SECONDS)
 
     def _take_idle(self) -> FramedConnection | None:
         """A write to a connection that the server has closed would succeed, and then be in doubt. So look first."""
@@ -74,7 +85,9 @@ class TcpTransport(FramedTransport):
             if not isinstance(error, OSError) or (isinstance(error, TimeoutError) and error.errno is None):
                 raise
             if monotonic() >= deadline:
-                raise DeadlineError(f"the server did not accept a connection within {self.timeout} s") from None
+                raise NotConnectedInTimeError(
+                    f"the server did not accept a connection within {self.timeout} s"
+                ) from None
             cause = "it did not answer in time" if isinstance(error, BlockingIOError) else error.strerror or error
             raise NotSentError(f"cannot use the data port {self._port.port} of {self.address}: {cause}") from None
         return connection

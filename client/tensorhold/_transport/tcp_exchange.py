@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import TYPE_CHECKING
 
 from tensorhold._common.errors import UnavailableError
 from tensorhold._common.protocol import stripes, wire
@@ -14,8 +15,12 @@ from tensorhold._transport import COMMIT, Exchange, NotSentError, Payload
 from tensorhold._transport.framed import FramedExchange
 from tensorhold.v1 import store_pb2 as pb
 
+if TYPE_CHECKING:
+    from tensorhold._transport.tcp import TcpTransport
+
 
 class TcpExchange(FramedExchange):
+    _transport: "TcpTransport"
     _others: Sequence[Exchange] = ()  # that carry its further stripes
 
     async def send_payload(self, payload: Payload) -> None:
@@ -52,6 +57,8 @@ class TcpExchange(FramedExchange):
             await self.flush()
             offer = wire.decode(pb.CopyFromHostResponse, await self.receive() or b"").stripes
             await self._in_stripes(offer, list(payload.pieces), sending=True)
+        except NotSentError:
+            raise
         except UnavailableError as error:  # the commit has not been sent
             raise NotSentError(str(error)) from None
 
@@ -65,7 +72,7 @@ class TcpExchange(FramedExchange):
         method, deadline = self._method._replace(number=stripes.METHOD), self._connection.deadline
         with ExitStack() as stack:
             for index in range(1, offer.count):
-                connection = await self._transport.take_connection(deadline)
+                connection = await self._transport.connection_for_stripe(deadline)
                 exchanges.append(stack.enter_context(TcpExchange(self._transport, connection, method, deadline, False)))
                 exchanges[-1].queue(pb.Stripes(transfer=offer.transfer, index=index).SerializeToString(), last=True)
             self._others = exchanges[1:]

@@ -481,18 +481,20 @@ class InfoRequest(_message.Message):
     def __init__(self, ticket: bool = ...) -> None: ...
 
 class DataPort(_message.Message):
-    __slots__ = ("port", "ticket", "key", "certificate_sha256", "loopback")
+    __slots__ = ("port", "ticket", "key", "certificate_sha256", "loopback", "only_loopback")
     PORT_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     CERTIFICATE_SHA256_FIELD_NUMBER: _ClassVar[int]
     LOOPBACK_FIELD_NUMBER: _ClassVar[int]
+    ONLY_LOOPBACK_FIELD_NUMBER: _ClassVar[int]
     port: int
     ticket: bytes
     key: bytes
     certificate_sha256: bytes
     loopback: str
-    def __init__(self, port: _Optional[int] = ..., ticket: _Optional[bytes] = ..., key: _Optional[bytes] = ..., certificate_sha256: _Optional[bytes] = ..., loopback: _Optional[str] = ...) -> None: ...
+    only_loopback: bool
+    def __init__(self, port: _Optional[int] = ..., ticket: _Optional[bytes] = ..., key: _Optional[bytes] = ..., certificate_sha256: _Optional[bytes] = ..., loopback: _Optional[str] = ..., only_loopback: bool = ...) -> None: ...
 
 class DeviceInfo(_message.Message):
     __slots__ = ("name", "description", "limit", "used", "held", "mirrored", "pinned", "reserved", "gpu_uuid")

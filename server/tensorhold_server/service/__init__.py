@@ -1,4 +1,4 @@
-"""One handler for each RPC, shared by both transports."""
+"""One handler for each RPC, shared by every transport."""
 
 import logging
 from collections.abc import Callable

@@ -43,12 +43,13 @@ class TcpListener:
             cause = port.obstacle().replace("--listen", "--data-port")
             raise FailedPreconditionError(f"cannot listen on {port}: {cause}") from None
         self._listener.setblocking(False)
-        self._tickets, self._tls = Tickets(), _tls_context(settings)
+        self._tickets, self._tls, self._lease = Tickets(), _tls_context(settings), settings.lease
         self._description = DataPort(port=self._listener.getsockname()[1])
         if self._tls:
             self._description.certificate_sha256 = hashlib.sha256(_certificate_of(settings)).digest()
-        elif port.is_loopback:
+        else:
             self._description.loopback = discovery.loopback_id()
+            self._description.only_loopback = port.is_loopback
         self._handshakes: dict[FramedConnection, asyncio.Task[None]] = {}  # oldest first
         self._server: FramedServer | None = None
         self._stopping = False
@@ -96,7 +97,7 @@ class TcpListener:
     async def _admit(self, connection: FramedConnection, server: FramedServer) -> None:
         connection.deadline, adopted = time.monotonic() + HANDSHAKE_SECONDS, False
         try:
-            data_port.tune(connection.socket)
+            data_port.tune(connection.socket, self._lease)
             if isinstance(connection, TlsConnection):
                 await aio.run(sockets.begin_tls(connection))
             # A client that is turned away before it has sent a request goes on over gRPC.

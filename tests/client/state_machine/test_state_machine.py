@@ -7,6 +7,7 @@ To search further, set TENSORHOLD_TEST_SEED to any number and TENSORHOLD_TEST_RO
 import itertools
 import os
 
+import pytest
 from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule, run_state_machine_as_test
@@ -29,6 +30,7 @@ class Machine(NameRules, ElementRules):
         self.harness.restart(crash=crash)
 
 
+@pytest.mark.slow
 def test_the_store_agrees_with_a_dict_of_arrays(device, transport, tmp_path):
     with (
         Server("--device", device, "--memory", QUOTA, "--data-dir", tmp_path) as server,

@@ -22,13 +22,16 @@ def proof(key: bytes, side: bytes, client_nonce: bytes, server_nonce: bytes) -> 
     return hmac.digest(key, side + client_nonce + server_nonce, "sha256")
 
 
-def tune(connection: socket.socket) -> None:
-    """Send small calls at once, and give up on a peer that has vanished as soon as gRPC's pings would."""
+def tune(connection: socket.socket, lease: float = 0) -> None:
+    """Send small calls at once, and give up on a peer that has vanished as soon as gRPC's pings would.
+
+    Linux applies the same limit to a peer that has only stopped reading, so it is never less than the server's lease.
+    """
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (
         (socket.TCP_NODELAY, 1),
         (socket.TCP_KEEPIDLE, _SILENT_SECONDS),
         (socket.TCP_KEEPINTVL, _PROBE_SECONDS),
-        (socket.TCP_USER_TIMEOUT, 1000 * _VANISHED_SECONDS),
+        (socket.TCP_USER_TIMEOUT, int(1000 * max(_VANISHED_SECONDS, lease))),
     ):
         connection.setsockopt(socket.IPPROTO_TCP, option, value)

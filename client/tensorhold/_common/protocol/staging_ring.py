@@ -1,7 +1,7 @@
 """A staging ring, which the protocol calls a window: a few slots of lent host memory.
 
-Any number of bytes pass through it, to or from a GPU. One side copies into a slot while the other copies out of the one before,
-so a transfer takes as long as the slower.
+Any number of bytes pass through it, to or from a GPU. One side copies into a slot while the other copies out of the one
+before, so a transfer takes as long as the slower.
 """
 
 from collections.abc import Callable, Iterator

@@ -17,7 +17,7 @@ from tensorhold._common.errors import (
     UnavailableError,
 )
 from tensorhold._common.protocol import wire
-from tensorhold._common.protocol.addresses import split_address
+from tensorhold._common.protocol.addresses import is_loopback, split_address
 from tensorhold._common.protocol.grpc_options import GRPC_OPTIONS
 from tensorhold._common.system import relay
 from tensorhold._common.system.finalizers import Finalizer, step
@@ -50,7 +50,7 @@ def credentials_of(tls: Any) -> grpc.ChannelCredentials | None:
 
 def is_proxied(host: str) -> bool:
     """Whether the environment has gRPC reach the host through an HTTP proxy."""
-    if _is_loopback(host) or not any(os.environ.get(f"{scheme}_proxy") for scheme in ("grpc", "https", "http")):
+    if is_loopback(host) or not any(os.environ.get(f"{scheme}_proxy") for scheme in ("grpc", "https", "http")):
         return False
     from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
@@ -58,13 +58,9 @@ def is_proxied(host: str) -> bool:
     return not proxy_bypass_environment(host, {"no": exempt})
 
 
-def _is_loopback(host: str) -> bool:
-    return host in ("localhost", "::1") or host.startswith("127.")
-
-
 def open_channel(address: str, credentials: grpc.ChannelCredentials | None, *more: tuple[str, int]) -> Any:
     """It connects at its first call."""
-    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not _is_loopback(split_address(address)[0]))), *more]
+    options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(split_address(address)[0]))), *more]
     target = f"dns:///{address}"  # or a host named "unix" would be a scheme
     return grpc.secure_channel(target, credentials, options) if credentials else grpc.insecure_channel(target, options)
 
