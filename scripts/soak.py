@@ -1,4 +1,4 @@
-"""Mixed clients work through both transports of one server on loopback, and are interrupted and killed at random.
+"""Mixed clients work through every transport of one server on loopback, and are interrupted and killed at random.
 
     python scripts/soak.py [--seconds 600] [--clients 32]
 

@@ -47,6 +47,7 @@ def raced(bench, sides):
     return bench.measure(Row("row", lambda: bench.race(sides), [Target(("peer",), 2)]))
 
 
+@pytest.mark.slow
 def test_the_command_measures_the_chosen_rows_and_writes_them(tmp_path):
     command = [sys.executable, "-m", "benchmarks", "--quick", "same-host", "-k", "put 16 MiB", "--out", tmp_path]
     printed = subprocess.check_output(command, cwd=ROOT, text=True)

@@ -1,6 +1,7 @@
 """What only the asyncio client has. `pytest --asyncio` runs all of the other tests through its driver."""
 
 import asyncio
+import contextlib
 import functools
 import gc
 import inspect
@@ -348,6 +349,19 @@ async def test_a_cancelled_read_has_stopped_writing_to_out(host_store):
         assert not out[::4096].any()
 
 
+@on_a_loop
+async def test_the_server_lets_go_of_a_large_read_whenever_it_is_cancelled(host_store):
+    out = np.zeros(64 << 20, np.uint8)
+    host_store.put("t", out)
+    async with await connect_like(host_store) as store:
+        for milliseconds in range(30):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(store.get("t", out=out), milliseconds / 2000)
+        await store.delete("t")
+        await until(lambda: nothing_is_pinned(host_store))
+
+
+@pytest.mark.slow
 @on_a_loop
 async def test_a_cancelled_upload_to_a_frozen_server_ends_at_once(transport):
     with Server() as server:

@@ -102,6 +102,7 @@ def test_bad_options_are_refused(options):
         th.connect(**options)
 
 
+@pytest.mark.slow
 def test_a_frozen_server_is_a_timeout(transport):
     with Server() as server, server.connect(transport, timeout=1) as store:
         server.freeze()

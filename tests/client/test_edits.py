@@ -93,6 +93,7 @@ def test_a_failed_edit_of_a_live_tensor_changes_nothing(store, keep):
     assert store.get("t", if_version=version).tolist() == [1, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float64", "complex128", "S3"])
 def test_an_edit_of_a_live_tensor_writes_only_what_it_changed(store, dtype):
     count = (5 << 19) // as_dtype(dtype).itemsize + 3  # over two pieces, and no whole byte of the mask

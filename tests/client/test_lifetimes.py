@@ -120,6 +120,7 @@ def test_a_nameless_result_whose_call_timed_out_is_freed(transport):
         eventually(lambda: store.info().devices["cpu"].used == 8000)
 
 
+@pytest.mark.slow
 def test_a_server_paused_past_its_lease_keeps_living_clients_values_and_transfers():
     with Server("--lease", "2") as server, server.connect("grpc") as store, peers.channel(server) as channel:
         store.put("mine", 1, owned=True)

@@ -109,6 +109,7 @@ def test_waits_and_watches_carry_on_across_a_restart(transport, pool):
         assert next(commits) == th.Commit(after, ["t"], [], lost=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call", ["store.wait('never')", "next(store.watch('never'))", "store.get_many('never', newer_than=0)"]
 )

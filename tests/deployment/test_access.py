@@ -109,6 +109,7 @@ def test_a_given_token_is_required_and_reaches_no_file_or_child_process(tmp_path
             server.connect("grpc")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shared", "message"),
     [

@@ -23,6 +23,7 @@ def run(script, *arguments, cwd):
     return done
 
 
+@pytest.mark.slow
 def test_a_short_run_of_each_fuzzer_finds_nothing(tmp_path):
     needs.require(importlib.util.find_spec("atheris"), "the atheris package")
     assert (

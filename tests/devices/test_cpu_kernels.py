@@ -71,6 +71,7 @@ def test_results_too_large_for_the_cache_stream_past_it(rig, shape, after):
     assert any(getattr(key, "streams", False) for key in rig.device.kernels.ready)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "after"),
     [
@@ -117,6 +118,7 @@ def test_threads_never_share_a_row_that_is_added_to_many_times(rig):
     assert_same_bits(result, table)
 
 
+@pytest.mark.slow
 @settings(max_examples=24)
 @given(
     shapes,

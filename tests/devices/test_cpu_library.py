@@ -53,6 +53,7 @@ def test_small_tensors_need_no_compiler(start):
     assert start(script + "print(len(compilers()), 'llvmlite' in sys.modules)") == ["0", "False"]
 
 
+@pytest.mark.slow
 def test_a_second_start_compiles_nothing(start):
     assert start(LARGE_SUM) == ["1", "False"]
     assert start(LARGE_SUM) == ["0", "False"]

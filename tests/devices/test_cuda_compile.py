@@ -130,6 +130,7 @@ def test_hot_reductions_keep_several_16_byte_loads_in_flight(nvrtc, op, dtype, l
     assert_fits_in_registers(nvrtc, reduction(op, dtype, layout))
 
 
+@pytest.mark.slow
 @each_kernel
 def test_no_kernel_flushes_subnormals_or_divides_in_64_bits(nvrtc, launch):
     assert not re.search(r"\.ftz|\b(div|rem)\.[su]64", ptx_of(nvrtc, launch, specialised=False))

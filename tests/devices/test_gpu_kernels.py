@@ -111,6 +111,7 @@ def test_slices_at_any_offset_are_exact_and_aligned(gpu, shape, layout, dtype, d
     gpu.release()
 
 
+@pytest.mark.slow
 @settings(max_examples=250)
 @given(
     shapes,

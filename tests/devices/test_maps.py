@@ -41,6 +41,7 @@ def test_a_reorder_changes_no_bit_and_zeroes_the_padding(rig, shape, before, aft
     assert_same_bits(result, stored(array, "NCHW", after))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32"])
 @pytest.mark.parametrize("shape", [(3, 3, 301, 403), (2, 70, 83, 101), (1, 1031, 1, 1021)], ids=str)
 def test_large_odd_tensors_reorder_between_the_common_layouts(rig, shape, dtype):

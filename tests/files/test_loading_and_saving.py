@@ -117,6 +117,7 @@ def test_a_save_is_of_one_moment_whatever_is_written_meanwhile(host_store, tmp_p
     assert_same(host_store.get_many("saved/"), arrays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", WRITTEN)
 def test_an_interrupted_save_leaves_the_old_file_and_nothing_else(host_store, settled, tmp_path, file):
     def interrupt(done, total):

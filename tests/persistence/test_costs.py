@@ -77,6 +77,7 @@ def test_the_disk_pays_only_for_what_a_write_says(saving, folder, kind):
     assert rows < bytes_written(folder, lambda: SMALL_WRITES[kind](store)) < rows + 512
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sync", ["always", "background"])
 def test_the_directory_stays_bounded_under_endless_overwrites(folder, manual, monkeypatch, sync):
     override({"LEAST_GAIN": 4 * MIB}, monkeypatch.setattr)

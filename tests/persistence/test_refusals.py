@@ -84,6 +84,7 @@ def test_too_little_memory_is_refused_with_an_amount_that_works(folder):
         assert list(store) == ["a", "shared"]
 
 
+@pytest.mark.slow
 def test_a_missing_device_is_named_and_its_tensors_can_be_restored_to_another_for_good(folder):
     with Server("--data-dir", folder, "--device", needs.device("opencl:0")) as server:
         with server.connect() as store:

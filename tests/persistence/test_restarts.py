@@ -159,6 +159,7 @@ def _saved_now(folder):
         return None
 
 
+@pytest.mark.slow
 def test_a_live_view_and_the_store_agree_after_a_kill_and_after_a_stop(folder):
     with Server("--data-dir", folder) as server, server.connect() as store:
         tensor = store.create("live", (MIB // 2,), "int32", live=True)

@@ -98,6 +98,7 @@ def test_memory_goes_back_unasked_while_the_tensors_that_move_are_read_and_writt
         assert_intact(store, left)
 
 
+@pytest.mark.slow
 def test_a_batch_that_fits_its_slabs_badly_fills_the_quota(device):
     """A restart allocates all that was saved as one such batch. Four of these leave a fifth of a host slab empty."""
     array, quota = np.ones(13 * MIB // 4, "uint8"), 768 * MIB

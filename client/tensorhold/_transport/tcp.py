@@ -7,6 +7,7 @@ import math
 import os
 import secrets
 import socket
+import struct
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -94,6 +95,8 @@ class TcpTransport(FramedTransport):
 
     async def _reach(self, connection: FramedConnection) -> None:
         data_port.tune(connection.socket)
+        # Closing then resets the connection. After a plain close, a server that was sending could wait for its lease.
+        connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         if (code := connection.socket.connect_ex(self._ip)) == errno.EINPROGRESS:
             await Writable(connection)
             code = connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
