@@ -29,7 +29,13 @@ def pytest_configure(config):
 @functools.cache
 def _loop():
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
+
+    def serve():
+        while True:
+            with contextlib.suppress(KeyboardInterrupt):  # a test's own, which asyncio lets out of the loop as well
+                loop.run_forever()
+
+    threading.Thread(target=serve, name=_THREAD, daemon=True).start()
     return loop
 
 

@@ -1,4 +1,4 @@
-"""What a launch computes, on every device and through both transports."""
+"""What a launch computes, on every device and through every transport."""
 
 import numpy as np
 import pytest
