@@ -37,6 +37,11 @@ class _Socket(socket.socket):
     __del__ = socket.SocketType.close
 
 
+def is_users_alarm(error: OSError) -> bool:
+    """Whether a signal handler of the user's raised it. A socket's own TimeoutError has an errno."""
+    return isinstance(error, TimeoutError) and error.errno is None
+
+
 class FramedTransport(Transport):
     def __init__(self, address: str, timeout: float | None, exchange_type: type["FramedExchange"]) -> None:
         super().__init__(address, timeout)
@@ -196,7 +201,7 @@ class FramedExchange(Exchange):
     def _translate(self, error: OSError) -> Exception:
         if isinstance(error, BlockingIOError):
             return timed_out(self._method, self._transport.timeout)
-        if isinstance(error, TimeoutError) and error.errno is None:  # from the user's own alarm
+        if is_users_alarm(error):
             return error
         return UnavailableError(f"the server at {self._transport.address} went away")
 

@@ -18,7 +18,7 @@ from tensorhold._common.system import parallel
 from tensorhold._drivers import sockets
 from tensorhold._drivers.effects import Writable
 from tensorhold._transport import NotConnectedInTimeError, NotSentError
-from tensorhold._transport.framed import FramedTransport
+from tensorhold._transport.framed import FramedTransport, is_users_alarm
 from tensorhold._transport.tcp_exchange import TcpExchange
 from tensorhold.v1 import store_pb2 as pb
 
@@ -83,7 +83,7 @@ class TcpTransport(FramedTransport):
             await self._prove(connection)
         except BaseException as error:
             connection.close()
-            if not isinstance(error, OSError) or (isinstance(error, TimeoutError) and error.errno is None):
+            if not isinstance(error, OSError) or is_users_alarm(error):
                 raise
             if monotonic() >= deadline:
                 raise NotConnectedInTimeError(

@@ -16,7 +16,7 @@ from tensorhold._common.protocol import addresses
 from tensorhold_server.settings import Settings
 
 _OBSTACLES: dict[int | None, str] = {
-    errno.EADDRINUSE: "another server or program is using it. Stop that one, or choose another port with --listen",
+    errno.EADDRINUSE: "another server or program is using it. Stop that one, or choose another port with {option}",
     errno.EADDRNOTAVAIL: "it is not one of this host's addresses",
     errno.EACCES: "this user may not use a port below 1024",
 }
@@ -40,12 +40,12 @@ class Port(NamedTuple):
     def from_this_host(self) -> "Port":
         return self._replace(ip="127.0.0.1") if ipaddress.ip_address(self.ip).is_unspecified else self
 
-    def obstacle(self) -> str:
+    def obstacle(self, option: str = "--listen") -> str:
         """Why the port cannot be bound. gRPC does not say, so this tries to bind it."""
         try:
             socket.create_server(self, family=self.family).close()
         except OSError as error:
-            return _OBSTACLES.get(error.errno, str(error))
+            return _OBSTACLES[error.errno].format(option=option) if error.errno in _OBSTACLES else str(error)
         return "gRPC could not bind it, or does not accept the certificate's type of key"
 
 

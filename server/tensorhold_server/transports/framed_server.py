@@ -80,9 +80,7 @@ class FramedServer:
             connection.shut_down(socket.SHUT_WR)
             unwanted = memoryview(bytearray(1 << 16))
             while True:  # until the client hangs up, or the deadline
-                connection.expect_raw([unwanted])
-                connection.await_data()
-                connection.read()
+                connection.receive_raw([unwanted])
 
     def _answer(self, connection: FramedConnection) -> float | None:
         """Serve one call. Returns the CPU time that it took, or None if the connection can take no other.

@@ -40,7 +40,7 @@ class TcpListener:
                 port, family=port.family, backlog=socket.SOMAXCONN, dualstack_ipv6=port.ip == "::"
             )
         except OSError:
-            cause = port.obstacle().replace("--listen", "--data-port")
+            cause = port.obstacle("--data-port")
             raise FailedPreconditionError(f"cannot listen on {port}: {cause}") from None
         self._listener.setblocking(False)
         self._tickets, self._tls, self._lease = Tickets(), _tls_context(settings), settings.lease
