@@ -27,17 +27,20 @@ import tensorhold as th
 from tests.servers import COMMAND, Server
 
 PORT = 7420
+RUNTIME = "/run/tensorhold"  # each host sees its own folder here, so that no client finds another host's socket
+SOCKET = f"{RUNTIME}/tensorhold.sock"
 _ROOT = Path(__file__).parents[2]
 _NAMESPACES = ["unshare", "--net", "--mount", "--pid", "--fork"]
 _CLONE_NEWPID = 0x20000000
 
 # The old /proc still gives this process's number as it is outside. A new /run keeps `ip netns` names private.
-_FIRST_PROCESS = """
+_FIRST_PROCESS = f"""
 set -e
 read -r pid _ < /proc/self/stat
 mount -t proc lab /proc
 mount -t tmpfs lab /run
 mount -t tmpfs lab /dev/shm
+mkdir {RUNTIME}
 ip link set lo up
 ip link add bridge0 type bridge
 ip address add 10.77.0.1/24 dev bridge0
@@ -131,7 +134,7 @@ class Host:
         self.folder = lab.folder / self.name
         self.folder.mkdir(0o700)
         self.env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")} | {
-            "TENSORHOLD_RUNTIME_DIR": str(self.folder),
+            "TENSORHOLD_RUNTIME_DIR": RUNTIME,
             "TENSORHOLD_TOKEN": lab.token,
             "GLOO_SOCKET_IFNAME": "eth0",
         }
@@ -149,7 +152,18 @@ class Host:
         return f"<{self.name} at {self.ip}>"
 
     def popen(self, command, env=None, **options):
-        return self.lab.popen(["ip", "netns", "exec", self.name, *command], env=self.env | (env or {}), **options)
+        # `ip netns exec` gives the program a mount namespace of its own.
+        entered = [
+            "ip",
+            "netns",
+            "exec",
+            self.name,
+            "sh",
+            "-ec",
+            f'mount --bind "$0" {RUNTIME}; exec "$@"',
+            self.folder,
+        ]
+        return self.lab.popen([*entered, *command], env=self.env | (env or {}), **options)
 
     def python(self, code, *arguments, **options):
         """Start a program that has `sys`, `os`, `np` and `th`, with pipes for its input and output."""
@@ -193,10 +207,10 @@ class HostServer(Server):
         if "--tls-cert" not in self.options:
             self.options.append("--plaintext")
         self.host, self.env = host, env
-        self.address, self.socket = f"{host.ip}:{PORT}", str(host.folder / "server.sock")
+        self.address, self.socket = f"{host.ip}:{PORT}", str(host.folder / Path(SOCKET).name)
 
     def launch(self):
-        command = [*COMMAND, "serve", "--listen", f"0.0.0.0:{PORT}", "--socket", self.socket, *self.options]
+        command = [*COMMAND, "serve", "--listen", f"0.0.0.0:{PORT}", "--socket", SOCKET, *self.options]
         self.process = self.host.popen(command, env=self.env, stdout=self._log, stderr=self._log)
         return self.process
 
