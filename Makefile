@@ -9,19 +9,22 @@ TWO_GPU_TESTS := tests/test_docs.py tests/client/test_views.py tests/client/test
 	tests/devices/test_cuda_hardware.py tests/devices/test_cuda_pipeline.py tests/devices/test_gpu_kernels.py \
 	tests/user_kernels/test_launches.py
 
-.PHONY: demo test test-slow test-asyncio test-cuda lint stubs bench gpu-check
+.PHONY: demo test test-slow test-asyncio test-cuda test-cluster lint stubs bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/tensorhold demo
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 -m "not slow and not ($(CUDA_TESTS))" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not slow and not cluster and not ($(CUDA_TESTS))" $(ARGS)
 
 test-slow: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not ($(CUDA_TESTS))" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not cluster and not ($(CUDA_TESTS))" $(ARGS)
 
 test-asyncio: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --asyncio -m "not slow and not ($(CUDA_TESTS))" $(CLIENT_TESTS) $(ARGS)
+
+test-cluster: $(VENV)/.installed-test
+	$(BIN)/pytest -n 2 --dist worksteal -m "cluster and not ($(CUDA_TESTS))" $(ARGS)
 
 # The second pass also runs each kernel's threads in the opposite order, which must change no result.
 test-cuda: $(VENV)/.installed-test $(VENV)/.installed-emulator
