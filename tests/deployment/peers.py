@@ -1,5 +1,8 @@
 """Clients that speak the protocol by hand, so that they can also break it, and servers with a fault built in."""
 
+import contextlib
+import hmac
+import os
 import socket
 import struct
 import subprocess
@@ -68,3 +71,24 @@ def declaration(name, nbytes, **fields):
 
 def pinned(store):
     return store.info().devices["cpu"].pinned
+
+
+def dial(port):
+    return socket.create_connection(("127.0.0.1", port), 20)
+
+
+def admitted(port, ticket=None, key=None):
+    """A connection that has made the handshake by hand."""
+    connection, ours = dial(port.port), os.urandom(16)
+    connection.sendall(b"tnsrhld1" + (ticket or port.ticket) + ours)
+    theirs = connection.recv(48)[:16]
+    connection.sendall(hmac.digest(key or port.key, b"client" + ours + theirs, "sha256"))
+    return connection
+
+
+def answer(connection):
+    """The first frame's kind and message, or None if the server hangs up instead."""
+    with contextlib.suppress(ConnectionError), connection.makefile("rb") as file:
+        if header := file.read(8):
+            return header[0], file.read(struct.unpack("<4xI", header)[0])
+    return None

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hashlib
-import hmac
 import json
 import os
 import socket
@@ -20,7 +19,7 @@ import tensorhold as th
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.store_pb2_grpc import TensorStoreServiceStub
 from tests.deployment import peers
-from tests.deployment.peers import ERROR, LAST, MORE
+from tests.deployment.peers import ERROR, LAST, MORE, admitted, answer, dial
 from tests.oracle import assert_same_bits, sample
 from tests.servers import Server, eventually, free_port, scrape
 
@@ -30,8 +29,8 @@ DISGUISED = """
     from tensorhold._common import limits
     from tensorhold_server.transports import tcp
 
-    def describe(self, with_ticket, truly=tcp.TcpListener.describe):
-        described = truly(self, with_ticket)
+    def describe(self, *asked, truly=tcp.TcpListener.describe):
+        described = truly(self, *asked)
         with open(os.environ["DISGUISE"]) as file:
             for field, value in json.load(file).items():
                 setattr(described, field, value)
@@ -75,27 +74,6 @@ def with_tls(tmp_path_factory, pem):
 def offer(server):
     with peers.channel(server) as channel:
         return TensorStoreServiceStub(channel).Info(pb.InfoRequest(ticket=True), 20, peers.bearer(server)).data_port
-
-
-def dial(port):
-    return socket.create_connection(("127.0.0.1", port), 20)
-
-
-def admitted(port, ticket=None, key=None):
-    """A connection that has made the handshake by hand."""
-    connection, ours = dial(port.port), os.urandom(16)
-    connection.sendall(b"tnsrhld1" + (ticket or port.ticket) + ours)
-    theirs = connection.recv(48)[:16]
-    connection.sendall(hmac.digest(key or port.key, b"client" + ours + theirs, "sha256"))
-    return connection
-
-
-def answer(connection):
-    """The first frame's kind and message, or None if the server hangs up instead."""
-    with contextlib.suppress(ConnectionError), connection.makefile("rb") as file:
-        if header := file.read(8):
-            return header[0], file.read(struct.unpack("<4xI", header)[0])
-    return None
 
 
 def test_auto_takes_the_data_port_and_says_why(server):

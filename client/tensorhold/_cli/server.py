@@ -1,18 +1,36 @@
-"""`info`, `flush`, `health` and `token`."""
+"""`--version`, `info`, `flush` and `health`."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
 
+import typer
+
+from tensorhold._api.words import token_limits
 from tensorhold._cli import output
-from tensorhold._cli.options import Address, Json, Server
-from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
-from tensorhold._common.protocol import discovery
+from tensorhold._cli.options import Json, Server
+from tensorhold._common.errors import UnavailableError
 from tensorhold._common.sizes import format_size
+from tensorhold._common.version import VERSION
 from tensorhold._transport.dial import Endpoint, make_endpoint
 
 _HEALTH_SECONDS = 5.0
 _TRANSPORTS = {"local": "the local socket", "tcp": "the data port", "grpc": "gRPC"}
 _AMOUNTS = ("used", "limit", "held", "mirrored", "pinned")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("tensorhold", VERSION)
+        raise typer.Exit
+
+
+def version_option(
+    version: Annotated[
+        bool,
+        typer.Option("--version", "-V", callback=_print_version, is_eager=True, help="Print the version and exit."),
+    ] = False,
+) -> None:
+    pass
 
 
 def info(server: Server, as_json: Json = False) -> None:
@@ -26,6 +44,8 @@ def info(server: Server, as_json: Json = False) -> None:
         [
             ("server", f"{address}, through {_TRANSPORTS[transport]}"),
             ("why", transport.reason),
+            ("runs", f"tensorhold {state.server_version}"),
+            *([("token", f"{state.token.name}, which may {token_limits(state.token)}")] if state.token else []),
             ("data port", str(state.data_port or "none")),
             ("socket", state.socket),
             ("tensors", f"{state.tensors:,}"),
@@ -80,15 +100,3 @@ def _grpc_health(endpoint: Endpoint, *, patient: bool) -> str:
             raise UnavailableError(f"no healthy server answers at {endpoint.address}: {error.details()}") from None
     names = {code: name for name, code in health_pb2.HealthCheckResponse.ServingStatus.items()}
     return names.get(response.status, f"in state {response.status}")
-
-
-def token(address: Address = None) -> None:
-    """Print the token that your running server made, to give to clients elsewhere."""
-    endpoint = make_endpoint(address, None, None, None, "auto")
-    if endpoint.is_path:
-        raise InvalidArgumentError("a local socket needs no token: give the server's HOST:PORT")
-    if (found := discovery.find_server(endpoint.address)) is None:
-        raise UnavailableError(f"no server of this user, on this machine, is running at {endpoint.address}")
-    if found.token is None:
-        raise FailedPreconditionError("that server made no token: it has $TENSORHOLD_TOKEN, or asks for none")
-    print(found.token)

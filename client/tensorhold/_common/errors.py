@@ -11,11 +11,11 @@ class TensorholdError(Exception):
 
 
 class NotFoundError(TensorholdError, KeyError):
-    """No tensor has that name."""
+    """No tensor, or no token, has that name."""
 
 
 class AlreadyExistsError(TensorholdError):
-    """A tensor has that name already."""
+    """A tensor, or a token, has that name already."""
 
 
 class InvalidArgumentError(TensorholdError, ValueError):
@@ -42,6 +42,10 @@ class AuthError(TensorholdError, PermissionError):
     """The token is missing or wrong, or the socket may not be opened."""
 
 
+class ForbiddenError(TensorholdError, PermissionError):
+    """The token is valid, but may not do this: it is read-only, or the name lies outside its prefixes."""
+
+
 class UnavailableError(TensorholdError, ConnectionError):
     """The server cannot be reached, or went away during the call."""
 
@@ -64,6 +68,7 @@ _STATUSES: dict[type, str] = {
     VersionConflictError: "ABORTED",
     OutOfMemoryError: "RESOURCE_EXHAUSTED",
     AuthError: "UNAUTHENTICATED",
+    ForbiddenError: "PERMISSION_DENIED",
     UnavailableError: "UNAVAILABLE",
     DeadlineError: "DEADLINE_EXCEEDED",
     KernelError: "INTERNAL",

@@ -9,6 +9,7 @@ from functools import partial
 from tensorhold._common.errors import InvalidArgumentError, UnavailableError
 from tensorhold._common.protocol import framing, wire
 from tensorhold._common.protocol.framing import LAST, MORE, Frame, FramedConnection
+from tensorhold_server.auth.token import Token
 from tensorhold_server.service import Call, Serve, ServerState
 
 log = logging.getLogger(__name__)
@@ -21,8 +22,10 @@ class FramedCall(Call):
 
     hang_up_event: int  # what `poll` reports once the client has gone
 
-    def __init__(self, connection: FramedConnection, kind: int, first: wire.Bytes, fds: list[int]) -> None:
-        super().__init__()
+    def __init__(
+        self, connection: FramedConnection, token: Token | None, kind: int, first: wire.Bytes, fds: list[int]
+    ) -> None:
+        super().__init__(token)
         self.finished = kind == LAST  # the client has sent all that it will
         # Whether it waited for the disk or for a commit, which would hold up the shared event loop.
         self.blocked = False

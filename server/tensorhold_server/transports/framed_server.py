@@ -5,10 +5,12 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 from tensorhold._common.errors import InvalidArgumentError, TensorholdError, UnavailableError, status_of
 from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.framing import ERROR, LAST, MORE, NOT_RUN, FramedConnection
+from tensorhold_server.auth.token import Token
 from tensorhold_server.process import heap
 from tensorhold_server.service import Serve, ServerState
 from tensorhold_server.transports.framed_call import FramedCall, next_frame
@@ -30,11 +32,11 @@ class FramedServer:
     def __len__(self) -> int:
         return len(self._threads)
 
-    def adopt(self, connection: FramedConnection) -> bool:
-        """Returns False if the system has no thread for it."""
+    def adopt(self, connection: FramedConnection, token: Token | None = None) -> bool:
+        """Its calls are made with that further token. Returns False if the system has no thread for it."""
         connection.deadline, connection.silence = math.inf, self._store.settings.lease
-        name = f"{self._call_type.transport} call"
-        self._threads[connection] = threading.Thread(target=self._converse, args=(connection,), name=name, daemon=True)
+        name, converse = f"{self._call_type.transport} call", partial(self._converse, connection, token)
+        self._threads[connection] = threading.Thread(target=converse, name=name, daemon=True)
         try:
             self._threads[connection].start()
         except RuntimeError:
@@ -60,13 +62,17 @@ class FramedServer:
         for connection in list(self._threads):  # a write that misses the last save must not be acknowledged
             connection.shut_down()
 
-    def _converse(self, connection: FramedConnection) -> None:
+    def _converse(self, connection: FramedConnection, token: Token | None) -> None:
         try:
+            if token:
+                token.on_revoke(connection.shut_down)
             if not self._stopping:
-                self._loop.serve(connection, self._answer)
+                self._loop.serve(connection, partial(self._answer, token))
             with suppress(OSError):
                 self._take_leave(connection)
         finally:
+            if token:
+                token.forget(connection.shut_down)
             del self._threads[connection]
             connection.close()
             heap.trim_soon()
@@ -82,7 +88,7 @@ class FramedServer:
             while True:  # until the client hangs up, or the deadline
                 connection.receive_raw([unwanted])
 
-    def _answer(self, connection: FramedConnection) -> float | None:
+    def _answer(self, token: Token | None, connection: FramedConnection) -> float | None:
         """Serve one call. Returns the CPU time that it took, or None if the connection can take no other.
 
         By the clock, no call is quick while many threads contend for the GIL, which is when sharing a thread pays most.
@@ -90,7 +96,7 @@ class FramedServer:
         call, started = None, 0.0
         try:
             kind, number, first, fds = next_frame(connection)
-            call = self._calls[connection] = self._call_type(connection, kind, first, fds)
+            call = self._calls[connection] = self._call_type(connection, token, kind, first, fds)
             started = time.thread_time()
             if kind == ERROR:
                 raise InvalidArgumentError("a call begins with a MORE or a LAST frame")

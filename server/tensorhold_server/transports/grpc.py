@@ -22,7 +22,9 @@ from tensorhold._common.errors import (
     status_of,
 )
 from tensorhold._common.protocol import wire
+from tensorhold._common.protocol.discovery import FURTHER_TOKEN_MARK
 from tensorhold._common.protocol.grpc_options import GRPC_OPTIONS, KEEPALIVE_MS
+from tensorhold_server.auth.token import Token
 from tensorhold_server.process.alarm import Alarm, LeaseClock
 from tensorhold_server.service import Call, Serve, ServerState
 from tensorhold_server.transports import reflection
@@ -151,7 +153,7 @@ class GrpcListener:
         except TensorholdError as error:
             _abort(context, error)
         finally:
-            self._calls.discard(call)
+            self._dismiss(call)
 
     def _reflect(self, requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
         call = _GrpcCall(requests, context, self._stall_deadline)
@@ -161,17 +163,24 @@ class GrpcListener:
         except TensorholdError as error:
             _abort(context, error)
         finally:
-            self._calls.discard(call)
+            self._dismiss(call)
 
     def _admit(self, call: _GrpcCall, method: str) -> None:
         if not self._health.serving:
             call.context.set_trailing_metadata(((wire.NOT_RUN_TRAILER, "1"),))
             raise UnavailableError("failed to connect: the server is stopping")
-        self._authenticate(call.context)
+        call.token = self._authenticate(call.context)
         # Renew and Info are exempt from the limit, so that owned tensors do not expire and operators can still look.
         if len(self._calls) >= limits.GRPC_CALLS and method not in ("Renew", "Info"):
             raise OutOfMemoryError(f"the server has {limits.GRPC_CALLS} gRPC calls open, which is its limit")
         self._calls.add(call)
+        if call.token:
+            call.token.on_revoke(call.context.cancel)
+
+    def _dismiss(self, call: _GrpcCall) -> None:
+        self._calls.discard(call)
+        if call.token:
+            call.token.forget(call.context.cancel)
 
     def _stall_deadline(self) -> float:
         due = self._clock.now() + self._store.settings.lease
@@ -188,14 +197,21 @@ class GrpcListener:
                 call.due = math.inf
                 call.context.cancel()
 
-    def _authenticate(self, context: grpc.ServicerContext) -> None:
+    def _authenticate(self, context: grpc.ServicerContext) -> Token | None:
+        """The caller's further token, or None if it may do everything."""
         if self._authorization is None:
-            return
+            return None
         for key, value in context.invocation_metadata():
             if key == "authorization":
-                scheme, _, token = str(value).partition(" ")
-                if scheme.lower() == "bearer" and hmac.compare_digest(token.encode(), self._authorization):
-                    return
+                scheme, _, secret = str(value).partition(" ")
+                if scheme.lower() == "bearer":
+                    if hmac.compare_digest(secret.encode(), self._authorization):
+                        return None
+                    if token := self._store.tokens.with_secret(secret):
+                        token.check_valid()
+                        return token
+                if secret.startswith(FURTHER_TOKEN_MARK):
+                    raise AuthError("the token has been revoked, or is not this server's")
                 raise AuthError("the token is not this server's. `tensorhold token` prints it on the server's host")
         raise AuthError(
             "this server needs a token: pass token= or set TENSORHOLD_TOKEN. `tensorhold token` prints it on "

@@ -18,6 +18,7 @@ from tensorhold._common.protocol.framing import FramedConnection
 from tensorhold._common.protocol.tls import TlsConnection
 from tensorhold._drivers import aio, sockets
 from tensorhold.v1.store_pb2 import DataPort
+from tensorhold_server.auth.token import Token
 from tensorhold_server.service import Serve, ServerState
 from tensorhold_server.settings import Settings
 from tensorhold_server.transports.access import Port
@@ -54,14 +55,14 @@ class TcpListener:
         self._server: FramedServer | None = None
         self._stopping = False
 
-    def describe(self, with_ticket: bool) -> DataPort:
-        ticket, key = self._tickets.issue() if with_ticket else (b"", b"")
+    def describe(self, with_ticket: bool, token: Token | None) -> DataPort:
+        ticket, key = self._tickets.issue(token) if with_ticket else (b"", b"")
         described = DataPort(ticket=ticket, key=key)
         described.MergeFrom(self._description)
         return described
 
     def start(self, store: ServerState, serve: Serve, loop: SharedEventLoop) -> None:
-        self._server = FramedServer(store, serve, loop, TcpCall)
+        self._server, self._tokens = FramedServer(store, serve, loop, TcpCall), store.tokens
         threading.Thread(target=asyncio.run, args=(self._accept(self._server),), name="data port", daemon=True).start()
 
     def refuse_new_calls(self) -> None:
@@ -102,7 +103,7 @@ class TcpListener:
                 await aio.run(sockets.begin_tls(connection))
             # A client that is turned away before it has sent a request goes on over gRPC.
             if len(server) < limits.TCP_CONNECTIONS:
-                adopted = await aio.run(self._tickets.admit(connection)) and server.adopt(connection)
+                adopted = server.adopt(connection, await aio.run(self._tickets.admit(connection, self._tokens)))
         except OSError as error:
             log.debug("a handshake on the data port failed: %s", error)
         finally:

@@ -10,6 +10,7 @@ from tensorhold._common.errors import InvalidArgumentError, TensorholdError, Una
 from tensorhold._common.protocol import stripes, wire
 from tensorhold._common.protocol.framing import MORE, FramedConnection
 from tensorhold.v1.store_pb2 import Stripes
+from tensorhold_server.auth.token import Token
 from tensorhold_server.service import Serve, ServerState
 from tensorhold_server.transports.framed_call import FramedCall
 
@@ -45,7 +46,7 @@ class _StripedTransfer:
             self._changed.wait_for(lambda: not self.moving)
 
 
-_transfers: dict[bytes, _StripedTransfer] = {}
+_transfers: dict[tuple[Token | None, bytes], _StripedTransfer] = {}  # only a connection of the same token may join
 
 
 class TcpCall(FramedCall):
@@ -69,7 +70,7 @@ class TcpCall(FramedCall):
         self, pieces: Sequence[memoryview], count: int, offer: Callable[[Stripes], bytes], *, sending: bool
     ) -> None:
         (first, *others), name = stripes.split(pieces, count), secrets.token_bytes(16)
-        transfer = _transfers[name] = _StripedTransfer(others, sending, self.waker())
+        transfer = _transfers[self.token, name] = _StripedTransfer(others, sending, self.waker())
         try:
             self.send_raw(offer(Stripes(transfer=name, count=count)), [first if sending else ()])
             self.replied_early = True
@@ -77,7 +78,7 @@ class TcpCall(FramedCall):
                 self.receive_raw(first)
             self._await_stripes(transfer)
         finally:
-            del _transfers[name]
+            del _transfers[self.token, name]
             transfer.end()
 
     def _await_stripes(self, transfer: _StripedTransfer) -> None:
@@ -93,7 +94,7 @@ class TcpCall(FramedCall):
 
     def _move_a_stripe(self) -> wire.Stream:
         joining, connection, moved = wire.decode(Stripes, self.receive() or b""), self._connection, False
-        transfer = _transfers.get(joining.transfer)
+        transfer = _transfers.get((self.token, joining.transfer))
         if transfer is None or (part := transfer.claim(joining.index, connection)) is None:
             connection.shut_down()  # the client may be expecting raw bytes, and would take an ERROR for some
             raise UnavailableError("the transfer has ended")

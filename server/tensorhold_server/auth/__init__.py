@@ -1,0 +1,1 @@
+"""Tokens, and what the caller of each may do."""
