@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 from tensorhold._api.blocking.kernel import Event, Kernel
 from tensorhold._api.blocking.store import Store, Watch, connect, embedded
 from tensorhold._api.blocking.tensor import Tensor
-from tensorhold._calls.results import Commit, DeviceInfo, ServerInfo, Snapshot, Stats, TensorInfo
+from tensorhold._calls.results import Commit, DeviceInfo, ServerInfo, Snapshot, Stats, TensorInfo, TokenInfo
 from tensorhold._common.errors import (
     AlreadyExistsError,
     AuthError,
     DeadlineError,
     FailedPreconditionError,
+    ForbiddenError,
     InvalidArgumentError,
     KernelError,
     NotFoundError,
@@ -26,6 +27,7 @@ from tensorhold._common.errors import (
     UnavailableError,
     VersionConflictError,
 )
+from tensorhold._common.version import VERSION
 from tensorhold._user_kernels.signature import In, InOut, Local, Out
 
 if TYPE_CHECKING:
@@ -39,6 +41,8 @@ else:
         return import_module("tensorhold.aio")
 
 
+__version__ = VERSION
+
 __all__ = [
     "AlreadyExistsError",
     "AuthError",
@@ -47,6 +51,7 @@ __all__ = [
     "DeviceInfo",
     "Event",
     "FailedPreconditionError",
+    "ForbiddenError",
     "In",
     "InOut",
     "InvalidArgumentError",
@@ -64,6 +69,7 @@ __all__ = [
     "Tensor",
     "TensorInfo",
     "TensorholdError",
+    "TokenInfo",
     "UnavailableError",
     "VersionConflictError",
     "Watch",

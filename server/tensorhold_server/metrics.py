@@ -29,7 +29,7 @@ class _Counted(Call):
     """Wraps a transport's call, to count the bytes that do not pass through `Metrics.serve`."""
 
     def __init__(self, call: Call, received: prometheus.Counter, sent: prometheus.Counter) -> None:
-        super().__init__()
+        super().__init__(call.token)
         self._call, self._received, self._sent, self.fds = call, received, sent, call.fds
         self.lends, self.carries_raw, self.gives_tickets = call.lends, call.carries_raw, call.gives_tickets
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tensorhold._common.errors import FailedPreconditionError, UnavailableError
 from tensorhold._common.protocol import discovery
 from tensorhold._common.sizes import format_size
+from tensorhold_server.auth.tokens import Tokens
 from tensorhold_server.devices import open_devices
 from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.memory import Allocator
@@ -98,6 +99,10 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     lasting = bool(asked.number or settings.data_dir)
     if made_token and not lasting:
         token_file.unlink()
+    if lasting:
+        store.tokens = Tokens(
+            settings.data_dir / "tokens.json" if settings.data_dir else folder / f"{stem}.tokens.json"
+        )
     discovery_file = folder / f"{stem}.card"
     stack.enter_context(published(discovery_file, discovery.DiscoveryFile(str(own), store.socket, made_token)))
 
@@ -134,7 +139,7 @@ def _announce(store: ServerState, port: Port, made_token_file: str) -> None:
         "serving",
         extra={
             "address": str(port),
-            "data_port": store.data_port(False).port if store.data_port else "none",
+            "data_port": store.data_port(False, None).port if store.data_port else "none",
             "tls": "mutual" if settings.tls_client_ca else "on" if settings.tls_cert else "off",
             "socket": store.socket,
             "data_dir": settings.data_dir or "none",

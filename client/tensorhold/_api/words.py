@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tensorhold._calls.handle import Handle
-from tensorhold._calls.results import TensorInfo
+from tensorhold._calls.results import TensorInfo, TokenInfo
 from tensorhold._common.sizes import format_size
 from tensorhold._common.tensor.dtypes import dtype_name
 
@@ -40,6 +40,10 @@ def tensor_facts(info: TensorInfo) -> list[tuple[str, str]]:
         ("diff", "yes"): info.has_diff,
     }
     return facts + [fact for fact, holds in unusual.items() if holds]
+
+
+def token_limits(token: TokenInfo) -> str:
+    return f"{'read' if token.read_only else 'read and write'} {', '.join(token.prefixes) or 'everything'}"
 
 
 def spec_text(tensor: TensorInfo | Handle) -> str:

@@ -33,7 +33,7 @@ class _Process:
         self.owner = secrets.token_hex(16)
         self.lock = threading.Lock()
         self.held_for_fork: dict[int, list[threading.RLock]] = {}  # by the thread that forks
-        self.renewals: dict[str, _Renewal] = {}
+        self.renewals: dict[tuple[str, str | None], _Renewal] = {}  # by address and token
         self.nameless: weakref.WeakKeyDictionary[Connection, _NamelessResults] = weakref.WeakKeyDictionary()
         self.dropped: queue.SimpleQueue[Connection] = queue.SimpleQueue()
         self.cleaning = threading.Lock()  # held by the thread that empties `dropped`
@@ -81,7 +81,7 @@ class _Renewal:
                 held = time.monotonic() < gone_at
             with _process.lock:
                 if not held and not self.wanted:
-                    del _process.renewals[self.connection.endpoint.address]
+                    del _process.renewals[self.connection.endpoint.address, self.connection.endpoint.token]
                     break
             time.sleep(lease / (16 if isinstance(response, TensorholdError) else 4))
         run(self.connection.close())
@@ -91,9 +91,9 @@ def keep_alive(connection: Connection) -> None:
     """Call it after making an owned value. If the server cannot watch this process, a thread renews a lease."""
     if not connection.binds_owner:
         with _process.lock:
-            address = connection.endpoint.address
-            renewal = _process.renewals.get(address) or _Renewal(connection.endpoint)
-            renewal.wanted, _process.renewals[address] = True, renewal
+            key = connection.endpoint.address, connection.endpoint.token
+            renewal = _process.renewals.get(key) or _Renewal(connection.endpoint)
+            renewal.wanted, _process.renewals[key] = True, renewal
             if not renewal.running.locked():  # it is new, or an interrupt came before its thread began
                 start_daemon("tensorhold renewal", renewal.renew)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tensorhold._common.protocol.messages import parse_listed_spec
 from tensorhold._common.tensor.dtypes import DType
 from tensorhold._common.tensor.spec import Shape
-from tensorhold.v1 import store_pb2, tensor_pb2
+from tensorhold.v1 import store_pb2, tensor_pb2, tokens_pb2
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +120,20 @@ class DeviceInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class TokenInfo:
+    """A further token's limits. With no `prefixes`, it reaches every name."""
+
+    name: str
+    read_only: bool
+    prefixes: tuple[str, ...]
+    created_at: float  # as `time.time()` gives it
+
+
+def parse_token_info(message: tokens_pb2.TokenInfo) -> TokenInfo:
+    return TokenInfo(message.name, message.read_only, tuple(message.prefixes), message.created_at)
+
+
+@dataclass(frozen=True, slots=True)
 class ServerInfo:
     """A server's state and limits. The first of `devices` is the default for new tensors."""
 
@@ -131,6 +145,8 @@ class ServerInfo:
     data_dir: str | None
     allow_kernels: bool
     data_port: int | None
+    server_version: str  # its release of tensorhold
+    token: TokenInfo | None  # the caller's, if it is a further one
 
 
 def parse_server_info(message: store_pb2.InfoResponse) -> ServerInfo:
@@ -148,4 +164,6 @@ def parse_server_info(message: store_pb2.InfoResponse) -> ServerInfo:
         message.data_dir or None,
         message.allow_kernels,
         message.data_port.port or None,
+        message.server_version or "0.1.0",  # the one release that does not say
+        parse_token_info(message.token) if message.HasField("token") else None,
     )

@@ -27,6 +27,8 @@ from tensorhold.v1.store_pb2 import DataPort, InfoRequest, InfoResponse
 _CONNECT_LIMIT, _HANDSHAKE_LIMIT = (2, 0.02), (5, 0.25)
 _MOST_ADDRESSES = 4
 _SAME_HOST = "the server is on this host"
+_NOT_IN_REACH = "the server's local socket is not within reach, and its data port is"
+_FURTHER_TOKEN = "the local socket takes no token, and this is a further one"
 
 _forbidden_sockets: set[str] = set()
 
@@ -72,12 +74,14 @@ def dial(endpoint: Endpoint, deadline: float) -> tuple[Transport, InfoResponse]:
     if endpoint.is_path:
         return _greeted(UnixTransport(endpoint.address, endpoint.timeout), deadline, "the address is its socket")
     found = discovery.find_server(endpoint.address)
-    if found and wanted in ("auto", "local") and os.path.exists(found.socket):
+    token = (endpoint.token or (found and found.token) or os.environ.get("TENSORHOLD_TOKEN", "")).strip()
+    # The local socket is trusted with everything, so it would lift a further token's limits.
+    may_be_local = wanted == "local" or (wanted == "auto" and not token.startswith(discovery.FURTHER_TOKEN_MARK))
+    if found and may_be_local and os.path.exists(found.socket):
         return _greeted(UnixTransport(found.socket, endpoint.timeout), deadline, _SAME_HOST)
 
     from tensorhold._transport.grpc import GrpcTransport  # a client on the same host never loads gRPC
 
-    token = (endpoint.token or (found and found.token) or os.environ.get("TENSORHOLD_TOKEN", "")).strip()
     if not (token.isascii() and token.isprintable()):
         raise AuthError("the token has characters other than printable ASCII")
     address = found.address if found and not endpoint.tls else endpoint.address
@@ -105,7 +109,8 @@ def _faster(
 ) -> Transport:
     """The local socket, else the data port, else `remote` with the reason why."""
     wanted = endpoint.transport
-    if wanted != "tcp" and (local := _same_server(info, endpoint, deadline)):
+    may_be_local = wanted == "local" or (wanted == "auto" and not info.HasField("token"))
+    if may_be_local and (local := _same_server(info, endpoint, deadline)):
         return local
     if wanted == "local":
         raise FailedPreconditionError(
@@ -117,12 +122,15 @@ def _faster(
         remote.reason = obstacle
         return remote
     try:
-        return _tcp(remote.address, info.data_port, endpoint, deadline, grpc_seconds)
+        tcp = _tcp(remote.address, info.data_port, endpoint, deadline, grpc_seconds)
     except UnavailableError as error:
         if wanted == "tcp":
             raise
         remote.reason = str(error)
         return remote
+    if wanted == "auto":
+        tcp.reason = _NOT_IN_REACH if may_be_local else _FURTHER_TOKEN
+    return tcp
 
 
 def _obstacle_to_tcp(port: DataPort, endpoint: Endpoint) -> str | None:
@@ -165,8 +173,6 @@ def _tcp(address: str, port: DataPort, endpoint: Endpoint, deadline: float, grpc
         except (UnavailableError, OutOfMemoryError) as error:
             causes.append(str(error))
             continue
-        if endpoint.transport == "auto":
-            transport.reason = "the server's local socket is not within reach, and its data port is"
         return transport
     raise UnavailableError(causes[-1])
 

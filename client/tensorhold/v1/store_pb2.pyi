@@ -1,5 +1,6 @@
 from tensorhold.v1 import kernel_pb2 as _kernel_pb2
 from tensorhold.v1 import tensor_pb2 as _tensor_pb2
+from tensorhold.v1 import tokens_pb2 as _tokens_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -519,7 +520,7 @@ class DeviceInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., limit: _Optional[int] = ..., used: _Optional[int] = ..., held: _Optional[int] = ..., mirrored: _Optional[int] = ..., pinned: _Optional[int] = ..., reserved: _Optional[int] = ..., gpu_uuid: _Optional[bytes] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("instance", "version", "tensors", "devices", "limits", "socket", "data_dir", "allow_kernels", "data_port")
+    __slots__ = ("instance", "version", "tensors", "devices", "limits", "socket", "data_dir", "allow_kernels", "data_port", "server_version", "token")
     class LimitsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -536,6 +537,8 @@ class InfoResponse(_message.Message):
     DATA_DIR_FIELD_NUMBER: _ClassVar[int]
     ALLOW_KERNELS_FIELD_NUMBER: _ClassVar[int]
     DATA_PORT_FIELD_NUMBER: _ClassVar[int]
+    SERVER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
     instance: str
     version: int
     tensors: int
@@ -545,7 +548,9 @@ class InfoResponse(_message.Message):
     data_dir: str
     allow_kernels: bool
     data_port: DataPort
-    def __init__(self, instance: _Optional[str] = ..., version: _Optional[int] = ..., tensors: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., limits: _Optional[_Mapping[str, int]] = ..., socket: _Optional[str] = ..., data_dir: _Optional[str] = ..., allow_kernels: bool = ..., data_port: _Optional[_Union[DataPort, _Mapping]] = ...) -> None: ...
+    server_version: str
+    token: _tokens_pb2.TokenInfo
+    def __init__(self, instance: _Optional[str] = ..., version: _Optional[int] = ..., tensors: _Optional[int] = ..., devices: _Optional[_Iterable[_Union[DeviceInfo, _Mapping]]] = ..., limits: _Optional[_Mapping[str, int]] = ..., socket: _Optional[str] = ..., data_dir: _Optional[str] = ..., allow_kernels: bool = ..., data_port: _Optional[_Union[DataPort, _Mapping]] = ..., server_version: _Optional[str] = ..., token: _Optional[_Union[_tokens_pb2.TokenInfo, _Mapping]] = ...) -> None: ...
 
 class FlushRequest(_message.Message):
     __slots__ = ()

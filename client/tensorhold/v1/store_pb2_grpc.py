@@ -5,6 +5,7 @@ import warnings
 
 from tensorhold.v1 import kernel_pb2 as tensorhold_dot_v1_dot_kernel__pb2
 from tensorhold.v1 import store_pb2 as tensorhold_dot_v1_dot_store__pb2
+from tensorhold.v1 import tokens_pb2 as tensorhold_dot_v1_dot_tokens__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
 GRPC_VERSION = grpc.__version__
@@ -43,10 +44,12 @@ class TensorStoreServiceStub(object):
     Writes to the same name take turns. A write whose call is cancelled or passes its deadline while it waits
     never happens.
 
-    Every call needs the metadata "authorization: Bearer <token>", or gets UNAUTHENTICATED. A call that needs
-    more memory than its device has free gets RESOURCE_EXHAUSTED; nothing is ever dropped to make room. After
-    UNAVAILABLE or DEADLINE_EXCEEDED a write may have happened; after any other error it has not. Responses fit
-    gRPC's default limit of 4 MiB, and a request message may have up to 40 MiB.
+    Every call needs the metadata "authorization: Bearer <token>", or gets UNAUTHENTICATED. One that its token
+    may not make gets PERMISSION_DENIED: see TokenInfo.
+
+    A call that needs more memory than its device has free gets RESOURCE_EXHAUSTED; nothing is ever dropped to make
+    room. After UNAVAILABLE, CANCELLED or DEADLINE_EXCEEDED a write may have happened; after any other error it has
+    not. Responses fit gRPC's default limit of 4 MiB, and a request message may have up to 40 MiB.
     """
 
     def __init__(self, channel):
@@ -125,6 +128,21 @@ class TensorStoreServiceStub(object):
                 request_serializer=tensorhold_dot_v1_dot_kernel__pb2.LaunchRequest.SerializeToString,
                 response_deserializer=tensorhold_dot_v1_dot_kernel__pb2.LaunchResponse.FromString,
                 _registered_method=True)
+        self.CreateToken = channel.unary_unary(
+                '/tensorhold.v1.TensorStoreService/CreateToken',
+                request_serializer=tensorhold_dot_v1_dot_tokens__pb2.CreateTokenRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_tokens__pb2.CreateTokenResponse.FromString,
+                _registered_method=True)
+        self.ListTokens = channel.unary_stream(
+                '/tensorhold.v1.TensorStoreService/ListTokens',
+                request_serializer=tensorhold_dot_v1_dot_tokens__pb2.ListTokensRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_tokens__pb2.ListTokensResponse.FromString,
+                _registered_method=True)
+        self.RevokeToken = channel.unary_unary(
+                '/tensorhold.v1.TensorStoreService/RevokeToken',
+                request_serializer=tensorhold_dot_v1_dot_tokens__pb2.RevokeTokenRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_tokens__pb2.RevokeTokenResponse.FromString,
+                _registered_method=True)
 
 
 class TensorStoreServiceServicer(object):
@@ -144,10 +162,12 @@ class TensorStoreServiceServicer(object):
     Writes to the same name take turns. A write whose call is cancelled or passes its deadline while it waits
     never happens.
 
-    Every call needs the metadata "authorization: Bearer <token>", or gets UNAUTHENTICATED. A call that needs
-    more memory than its device has free gets RESOURCE_EXHAUSTED; nothing is ever dropped to make room. After
-    UNAVAILABLE or DEADLINE_EXCEEDED a write may have happened; after any other error it has not. Responses fit
-    gRPC's default limit of 4 MiB, and a request message may have up to 40 MiB.
+    Every call needs the metadata "authorization: Bearer <token>", or gets UNAUTHENTICATED. One that its token
+    may not make gets PERMISSION_DENIED: see TokenInfo.
+
+    A call that needs more memory than its device has free gets RESOURCE_EXHAUSTED; nothing is ever dropped to make
+    room. After UNAVAILABLE, CANCELLED or DEADLINE_EXCEEDED a write may have happened; after any other error it has
+    not. Responses fit gRPC's default limit of 4 MiB, and a request message may have up to 40 MiB.
     """
 
     def Create(self, request, context):
@@ -252,6 +272,27 @@ class TensorStoreServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateToken(self, request, context):
+        """Makes a further token, which survives a restart. This call and the next two need the server's own token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTokens(self, request, context):
+        """Describes the further tokens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeToken(self, request, context):
+        """Refuses a further token from now on. Its open calls get CANCELLED, and its connections to the data port close.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TensorStoreServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -325,6 +366,21 @@ def add_TensorStoreServiceServicer_to_server(servicer, server):
                     request_deserializer=tensorhold_dot_v1_dot_kernel__pb2.LaunchRequest.FromString,
                     response_serializer=tensorhold_dot_v1_dot_kernel__pb2.LaunchResponse.SerializeToString,
             ),
+            'CreateToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateToken,
+                    request_deserializer=tensorhold_dot_v1_dot_tokens__pb2.CreateTokenRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_tokens__pb2.CreateTokenResponse.SerializeToString,
+            ),
+            'ListTokens': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListTokens,
+                    request_deserializer=tensorhold_dot_v1_dot_tokens__pb2.ListTokensRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_tokens__pb2.ListTokensResponse.SerializeToString,
+            ),
+            'RevokeToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeToken,
+                    request_deserializer=tensorhold_dot_v1_dot_tokens__pb2.RevokeTokenRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_tokens__pb2.RevokeTokenResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tensorhold.v1.TensorStoreService', rpc_method_handlers)
@@ -350,10 +406,12 @@ class TensorStoreService(object):
     Writes to the same name take turns. A write whose call is cancelled or passes its deadline while it waits
     never happens.
 
-    Every call needs the metadata "authorization: Bearer <token>", or gets UNAUTHENTICATED. A call that needs
-    more memory than its device has free gets RESOURCE_EXHAUSTED; nothing is ever dropped to make room. After
-    UNAVAILABLE or DEADLINE_EXCEEDED a write may have happened; after any other error it has not. Responses fit
-    gRPC's default limit of 4 MiB, and a request message may have up to 40 MiB.
+    Every call needs the metadata "authorization: Bearer <token>", or gets UNAUTHENTICATED. One that its token
+    may not make gets PERMISSION_DENIED: see TokenInfo.
+
+    A call that needs more memory than its device has free gets RESOURCE_EXHAUSTED; nothing is ever dropped to make
+    room. After UNAVAILABLE, CANCELLED or DEADLINE_EXCEEDED a write may have happened; after any other error it has
+    not. Responses fit gRPC's default limit of 4 MiB, and a request message may have up to 40 MiB.
     """
 
     @staticmethod
@@ -724,6 +782,87 @@ class TensorStoreService(object):
             '/tensorhold.v1.TensorStoreService/Launch',
             tensorhold_dot_v1_dot_kernel__pb2.LaunchRequest.SerializeToString,
             tensorhold_dot_v1_dot_kernel__pb2.LaunchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/CreateToken',
+            tensorhold_dot_v1_dot_tokens__pb2.CreateTokenRequest.SerializeToString,
+            tensorhold_dot_v1_dot_tokens__pb2.CreateTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/ListTokens',
+            tensorhold_dot_v1_dot_tokens__pb2.ListTokensRequest.SerializeToString,
+            tensorhold_dot_v1_dot_tokens__pb2.ListTokensResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/RevokeToken',
+            tensorhold_dot_v1_dot_tokens__pb2.RevokeTokenRequest.SerializeToString,
+            tensorhold_dot_v1_dot_tokens__pb2.RevokeTokenResponse.FromString,
             options,
             channel_credentials,
             insecure,

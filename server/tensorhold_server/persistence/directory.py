@@ -19,7 +19,8 @@ UNSAVED_NAMES = "tensorhold-unsaved"
 RESERVE_BYTES = 8 << 20
 _RESERVE = "tensorhold-reserve"
 _NEXT_MANIFEST = "tensorhold-manifest.tmp"
-_EXPECTED = {MANIFEST, _NEXT_MANIFEST, HIGH_WATER_MARK, UNSAVED_NAMES, _RESERVE, "token", "lost+found"}
+_TOKENS = ("token", "tokens.json", "tokens.tmp")
+_EXPECTED = {MANIFEST, _NEXT_MANIFEST, HIGH_WATER_MARK, UNSAVED_NAMES, _RESERVE, *_TOKENS, "lost+found"}
 _BUFFER_BYTES = 256 << 10
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from tensorhold._common.errors import InvalidArgumentError, OutOfMemoryError, TensorholdError, UnavailableError
 from tensorhold._common.protocol import wire
+from tensorhold_server.auth.guard import Guard
 from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.memory import References
 from tensorhold_server.process import stopping
@@ -23,6 +24,7 @@ from tensorhold_server.service.rpcs.reduce import reduce
 from tensorhold_server.service.rpcs.renew import renew
 from tensorhold_server.service.rpcs.reorder import reorder
 from tensorhold_server.service.rpcs.reshape import reshape
+from tensorhold_server.service.rpcs.tokens import create_token, list_tokens, revoke_token
 from tensorhold_server.service.rpcs.update import update
 from tensorhold_server.service.rpcs.watch import watch
 
@@ -48,6 +50,9 @@ _HANDLERS: dict[str, Callable[[ServerState, Call, Any], Any]] = {
     "Info": info,
     "Flush": flush,
     "Launch": launch,
+    "CreateToken": create_token,
+    "ListTokens": list_tokens,
+    "RevokeToken": revoke_token,
 }
 
 
@@ -61,6 +66,9 @@ def serve(store: ServerState, method: wire.Method, call: Call) -> wire.Stream:
                 request, call.data = wire.decode_with_data(method.request, raw)
             else:
                 request = wire.decode(method.request, raw)
+            if call.token:
+                call.guard = Guard(call.token, method)
+                call.guard.check(request)
             response = _HANDLERS[method.name](store, call, request)
             last: bytes = (yield from response) if method.streams else response
         if call.unsynced and store.disk:

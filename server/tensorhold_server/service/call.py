@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 
 from tensorhold._common.protocol.wire import Bytes
 from tensorhold.v1.store_pb2 import DataPort, Stripes
+from tensorhold_server.auth.guard import Guard
+from tensorhold_server.auth.token import Token
+from tensorhold_server.auth.tokens import Tokens
 from tensorhold_server.memory import Allocator, References
 from tensorhold_server.persistence import CommitLog, Entry
 from tensorhold_server.settings import Settings
@@ -27,14 +30,16 @@ class ServerState:
     disk: CommitLog | None = None  # None if the server has no data directory
     workers: WorkerPool | None = None  # None without --allow-kernels
     socket: str = ""
-    data_port: Callable[[bool], DataPort] | None = None  # describes it, with a ticket if asked; None if there is none
+    # Describes it, with a ticket for that token if one is asked for. None if the server has no data port.
+    data_port: Callable[[bool, Token | None], DataPort] | None = None
+    tokens: Tokens = field(default_factory=Tokens)
     instance: str = field(default_factory=secrets.token_hex)
 
 
 class Call(ABC):
     """A transport's side of one call. Errors in its methods are UnavailableError: the client has gone."""
 
-    __slots__ = ("data", "fds", "owner", "references", "stripes", "unsynced")
+    __slots__ = ("data", "fds", "guard", "owner", "references", "stripes", "token", "unsynced")
 
     transport: str  # its name, for logs and metrics
     lends = False  # whether file descriptors can travel, so that memory can be lent
@@ -42,7 +47,9 @@ class Call(ABC):
     gives_tickets = False  # whether its caller has passed the checks that a ticket for the data port stands for
     references: References
 
-    def __init__(self) -> None:
+    def __init__(self, token: Token | None = None) -> None:
+        self.token = token  # None for the server's own token and the local socket, which may do everything
+        self.guard: Guard | None = None  # with a token: what must check each request, if more follow the first
         self.data: Bytes = b""  # the `data` field of the latest request
         self.fds: list[int] = []  # to go with the next response; the transport closes them
         self.owner = ""  # the owner of a tensor that this call made, if it has one
@@ -64,6 +71,10 @@ class Call(ABC):
     def check(self) -> None:
         """Raise if the client is known to have cancelled the call, hung up or passed its deadline."""
         return
+
+    def visible(self, prefix: str) -> tuple[str, ...]:
+        """Prefixes, in order and with no overlap, for the names under `prefix` that the caller may be shown."""
+        return self.token.within(prefix) if self.token else (prefix,)
 
     def pause(self, seconds: float) -> None:
         """Sleep for a moment between two polls, unless the client has gone."""

@@ -171,4 +171,6 @@ class UploadStream:
         if (raw := self._call.receive()) is None:
             raise InvalidArgumentError("the upload ended without `commit`, so nothing was written")
         self._latest, self._call.data = wire.decode_with_data(pb.CopyFromHostRequest, raw)
+        if self._call.guard:
+            self._call.guard.check(self._latest)
         return self._latest

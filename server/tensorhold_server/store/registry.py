@@ -4,6 +4,7 @@ Readers take a snapshot, which references what it holds. Writers first lock the 
 lock itself is held only for moments, and a long write delays only other writers of the same names.
 """
 
+import bisect
 import dataclasses
 import itertools
 import threading
@@ -90,14 +91,26 @@ class Registry:
     def __len__(self) -> int:
         return len(self._sorted)
 
+    def count(self, prefix: str) -> int:
+        """How many names start with the prefix."""
+        if not prefix:
+            return len(self)
+        with self._lock:
+            start = self._sorted.bisect_left(prefix)
+            return bisect.bisect(self._sorted, prefix, start, key=lambda name: name[: len(prefix)]) - start
+
     def peek(self, name: str) -> Value | None:
         """A name's value, taking no lock. Do not touch its bytes: its buffers are not referenced."""
         return self._values.get(name)
 
-    def page(self, prefix: str, after: str = "", count: int | None = None) -> Page:
-        """The first `count` values under the prefix that sort after `after`. Their buffers are not referenced."""
+    def page(self, prefix: str | tuple[str, ...], after: str = "", count: int | None = None) -> Page:
+        """The first `count` values under the prefix that sort after `after`. Their buffers are not referenced.
+
+        Several prefixes must be in order, with no overlap.
+        """
+        prefixes = (prefix,) if isinstance(prefix, str) else prefix
         with self._lock:
-            names = itertools.islice(self._under(prefix, after), count)
+            names = itertools.islice(itertools.chain(*(self._under(each, after) for each in prefixes)), count)
             return Page({name: self._values[name] for name in names}, self.version)
 
     def snapshot(

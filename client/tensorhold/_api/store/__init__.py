@@ -10,6 +10,7 @@ from tensorhold._api.store.files import FileOperations
 from tensorhold._api.store.groups import GroupOperations
 from tensorhold._api.store.names import NameOperations
 from tensorhold._api.store.server import ServerOperations
+from tensorhold._api.store.tokens import TokenOperations
 from tensorhold._drivers.methods import operation
 from tensorhold._transport.connection import Connection
 from tensorhold._transport.dial import make_endpoint
@@ -33,6 +34,7 @@ class StoreOperations(
     GroupOperations[TensorType],
     FileOperations[TensorType],
     ServerOperations[TensorType],
+    TokenOperations[TensorType],
     Generic[TensorType, KernelType],
 ):
     _kernel_type: type[KernelType]

@@ -15,6 +15,9 @@ from typing import NamedTuple
 from tensorhold._common.errors import FailedPreconditionError, quote
 from tensorhold._common.protocol.addresses import resolve, split_address
 
+FURTHER_TOKEN_MARK = "thscoped_"
+"""How a token from `token create` starts. A client that is given one stays off the local socket, unless asked."""
+
 
 class DiscoveryFile(NamedTuple):
     address: str  # numeric, so that the token goes to no other listener that a name may also stand for

@@ -1,6 +1,7 @@
 """Info: the server's devices, memory and limits."""
 
 from tensorhold._common import limits
+from tensorhold._common.version import VERSION
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.store.registry import MAX_TENSORS
@@ -15,7 +16,7 @@ def info(store: ServerState, call: Call, request: pb.InfoRequest) -> bytes:
     return pb.InfoResponse(
         instance=store.instance,
         version=store.registry.version,
-        tensors=len(store.registry),
+        tensors=sum(map(store.registry.count, call.visible(""))),
         devices=[
             pb.DeviceInfo(
                 name=name,
@@ -29,5 +30,7 @@ def info(store: ServerState, call: Call, request: pb.InfoRequest) -> bytes:
         socket=store.socket,
         data_dir=str(store.settings.data_dir or ""),
         allow_kernels=store.settings.allow_kernels,
-        data_port=store.data_port(request.ticket and call.gives_tickets) if store.data_port else None,
+        data_port=store.data_port(request.ticket and call.gives_tickets, call.token) if store.data_port else None,
+        server_version=VERSION,
+        token=call.token.describe() if call.token else None,
     ).SerializeToString()

@@ -27,7 +27,7 @@ def list_tensors(store: ServerState, call: Call, request: pb.ListRequest) -> byt
         else:
             value = store.registry.peek(ref.name)
         return fields.describe(_TENSORS, ref.name, require(value, ref.name, ref.if_version))
-    found = store.registry.page(request.prefix, request.page_token, _PAGE_TENSORS + 1).values
+    found = store.registry.page(call.visible(request.prefix), request.page_token, _PAGE_TENSORS + 1).values
     page = fields.first_page(_TENSORS, found)[:_PAGE_TENSORS]
     last_name = list(found)[len(page) - 1] if len(page) < len(found) else ""
     return b"".join(page) + pb.ListResponse(next_page_token=last_name).SerializeToString()

@@ -10,15 +10,15 @@ from tensorhold_server.store.watches import CommitEvent
 
 
 def watch(store: ServerState, call: Call, request: pb.WatchRequest) -> wire.Stream:
-    prefix = request.prefix
+    prefixes = call.visible(request.prefix)
     seen = request.since if request.HasField("since") else store.registry.version
-    with store.watches.subscribe([prefix], call.waker(), seen) as subscription:
+    with store.watches.subscribe(prefixes, call.waker(), seen) as subscription:
         assert subscription.log is not None
         yield pb.WatchResponse(version=seen).SerializeToString()
         while True:
             horizon, event = store.watches.next_event(subscription.log)
             if horizon > seen:
-                values, version = store.registry.page(prefix)
+                values, version = store.registry.page(prefixes)
                 changed = [name for name, value in values.items() if value.version > seen]
                 yield from _responses(CommitEvent(version, changed, []), lost=True)
                 seen = version
@@ -27,7 +27,7 @@ def watch(store: ServerState, call: Call, request: pb.WatchRequest) -> wire.Stre
             elif event.version > seen:
                 seen = event.version
                 changed, deleted = (
-                    [name for name in names if name.startswith(prefix)] for names in (event.changed, event.deleted)
+                    [name for name in names if name.startswith(prefixes)] for names in (event.changed, event.deleted)
                 )
                 if changed or deleted:
                     yield from _responses(CommitEvent(seen, changed, deleted))
