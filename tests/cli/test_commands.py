@@ -81,6 +81,8 @@ def test_operations_work_in_place_unless_given_another_name(cli, local_store):
     assert cli.json("reduce", "y", "mean", "--axis", "nhw") == pytest.approx(expected.mean((0, 1, 2)))
     assert cli("reduce", "x", "MAX") == f"{FRAMES.max()}\n"
     assert cli.json("reduce", "x", "sum", "--axis", "-1", "--keepdims", "--into", "z")["shape"] == [2, 4, 5, 1]
+    cli("reorder", "x", "--index", "0,1:,:,::-1", "--dtype", "f8", "--mean", "1,2,3", "--std", "1/2", "--into", "z")
+    assert (local_store.get("z") == (local_store.get("x")[0, 1:, :, ::-1] - np.arange(1.0, 4)) * 2).all()
     assert cli.json("reorder", "x", "--axes", "3,2,1,0")["layout"] == local_store["x"].layout == "CWHN"
     assert cli.json("reshape", "x", "7", "--resize")["shape"] == [7]
 

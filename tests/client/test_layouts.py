@@ -81,6 +81,53 @@ def test_reorder_normalises_per_channel_in_one_call(store):
     assert (result.name, result.metadata, tensor.refresh().layout) == ("input", {"k": "v"}, "NHWC")
 
 
+def test_reorder_crops_turns_bgr_to_rgb_and_normalises(store):
+    frames = sample((2, 9, 11, 3), "uint8")
+    mean, std, key = [0.485, 0.456, 0.406], np.array([0.229, 0.224, 0.225]), np.s_[:, 2:-1, 3:10, ::-1]
+    tensor = store.put("frames", frames, layout="NHWC")
+    result = tensor.reorder("NC4HW4", index=key, dtype="float32", scale=1 / 255, mean=mean, std=std)
+    assert (result.shape, result.layout) == ((2, 3, 6, 7), "NCHW4c")
+    np.testing.assert_allclose(result.view(), stored((frames[key] / 255 - mean) / std, "NHWC", "NCHW4c"), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("layout", "key", "left"),
+    [
+        ("NCHW", np.s_[..., ::-1], "NCHW"),
+        ("NCHW4c", np.s_[1, 4:0:-1], "CHW4c"),
+        ("NCHW4c", np.s_[:, -1, ::2], "NHW"),
+        ("NCHW4c", np.s_[1, 4, 2, 0], None),
+        ("NCHW", np.s_[:, 3:3], "NCHW"),
+        (None, np.s_[None, 0, ..., None, 1:], None),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["int16", "complex128"])
+def test_the_axes_that_an_index_leaves_keep_their_letters(local_store, layout, key, left, dtype):
+    values = sample((2, 6, 3, 4), dtype)
+    result = local_store.put("t", values, layout=layout and "NCHW", store_as=layout).reorder(index=key)
+    assert result.layout == left
+    assert_same_bits(result.copy_to_host(), values[key])
+
+
+def test_layouts_axes_and_channels_refer_to_what_the_index_leaves(local_store):
+    frames = sample((2, 4, 5, 4))
+    tensor = local_store.put("t", frames, layout="NHWC")
+    one = tensor.reorder("channels_first", index=np.s_[1, ..., 2::-1], std=[1, 2, 4])
+    assert_same_bits(one.copy_to_host(), (frames[1, ..., 2::-1] / np.float32([1, 2, 4])).transpose(2, 0, 1))
+    assert_same_bits(tensor.reorder(index=0, axes=(1, 2, 0)).copy_to_host(), frames[0].transpose(1, 2, 0))
+
+
+def test_a_crop_in_place_takes_the_diff_along_without_the_arithmetic(local_store):
+    tensor = local_store.put("t", np.arange(6.0))
+    tensor.diff.copy_from_host(np.arange(6.0))
+    tensor.reorder_(index=np.s_[:2:-1], scale=2, bias=1, mean=3, std=0.5)
+    assert (tensor[:].tolist(), tensor.diff[:].tolist()) == ([16, 12, 8], [5, 4, 3])
+
+
+def test_a_whole_mean_keeps_64_bit_integers_exact(local_store):
+    assert local_store.put("t", [2**61 + 1]).reorder(dtype="int64", mean=2**60).item() == 2**60 + 1
+
+
 def test_axes_permute_and_their_letters_move_with_them(store):
     values = sample((2, 5, 3))
     assert_same_bits(store.put("t", values).reorder(axes=(-1, 0, 1)).copy_to_host(), values.transpose(2, 0, 1))
@@ -133,6 +180,14 @@ def test_reshape_moves_no_data_and_leaves_the_source(store):
         (lambda t: t.reorder(scale=0.5), "need a dtype"),
         (lambda t: t.reorder(dtype="f4", bias=[1, 2]), "it has 3 channels"),
         (lambda t: t.reorder(dtype="f4", bias=np.ones((3, 1, 1))), "a flat list"),
+        (lambda t: t.reorder(mean=128), "need a dtype"),
+        (lambda t: t.reorder(dtype="f4", std=[1, 0, 1]), "cannot reorder 't': std has a 0"),
+        (lambda t: t.reorder(dtype="f4", std=[]), "std is a number or a flat list"),
+        (lambda t: t.reorder(dtype="f4", index=np.s_[..., 1:], mean=[1, 2, 3]), "2 channels, and mean has 3"),
+        (lambda t: t.reorder(index=np.s_[..., [2, 1, 0]]), "use ::-1"),
+        (lambda t: t.reorder(index=[True, False]), "no list, array or mask"),
+        (lambda t: t.reorder(index=np.s_[None, 0]), "no letter for the axis"),
+        (lambda t: t.reorder("NCHW", index=0), "with no N axis"),
         (lambda t: t.offset(0, 1.5), "wrong type"),
         (lambda t: t.view(device="bogus"), "not a device"),
         (lambda t: t.reorder(dtype="complex64"), "not cast"),

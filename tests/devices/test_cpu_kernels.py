@@ -63,6 +63,14 @@ def test_odd_shapes_reorder_bit_for_bit(rig, shape, before, after, dtype):
     assert_same_bits(result, stored(array, "NCHW", after))
 
 
+@pytest.mark.parametrize(
+    ("key", "after"),
+    [(np.s_[:, ::-1, 3:8, 7:231], "NCHW"), (np.s_[:, ::-1, 3:8, 7:231], "NCHW4c"), (np.s_[:, :, ::-1, ::-1], "NCHW")],
+)
+def test_crops_and_flips_run_on_the_kernels(rig, key, after):
+    test_maps.check_crop(rig, sample((2, 3, 9, 250), "uint8"), key, "NHWC", after)
+
+
 @pytest.mark.parametrize(("shape", "after"), [((1, 2048, 32, 64), "NHWC"), ((1, 3, 1201, 1203), "NCHW4c")], ids=str)
 def test_results_too_large_for_the_cache_stream_past_it(rig, shape, after):
     array = noise(shape, "f4")

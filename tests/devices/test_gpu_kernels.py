@@ -17,11 +17,12 @@ from tensorhold_server.devices import open_device
 from tensorhold_server.devices.base import DeviceLostError, Span
 from tensorhold_server.devices.gpu import maps, program, reduce_passes, reductions
 from tensorhold_server.devices.gpu.device import GpuSlab
+from tensorhold_server.devices.gpu.maps import map_launches
 from tensorhold_server.plan.map import Affine, plan_gather, plan_reorder, plan_scatter
 from tensorhold_server.plan.reduce import plan_reduce
 from tests import needs, oracle
 from tests.devices.conftest import Rig, opened, waiting
-from tests.devices.test_maps import LAYOUTS, awkward, spec_of
+from tests.devices.test_maps import LAYOUTS, awkward, check_crop, crops, spec_of
 from tests.devices.test_reductions import check, factors, reduced
 from tests.oracle import assert_same_bits, assert_same_values, noise, sample, stored
 
@@ -109,6 +110,20 @@ def test_slices_at_any_offset_are_exact_and_aligned(gpu, shape, layout, dtype, d
     result = gpu.map(plan_scatter(dense, spec, picked), values, storage)
     assert_same_bits(result, stored(array, layout[:4], layout))
     gpu.release()
+
+
+@settings(max_examples=150)
+@given(shapes, st.sampled_from(LAYOUTS[:3]), st.sampled_from(LAYOUTS[:3]), st.sampled_from(["u1", "f4"]), crops)
+def test_crops_and_flips_are_exact_and_aligned_in_tiles(gpu, shape, before, after, dtype, key):
+    check_crop(gpu, sample(shape, dtype), key, before, after)
+    gpu.release()
+
+
+def test_flipped_channels_are_read_once_by_the_tiled_kernel(specialised):
+    frames = sample((2, 3, 9, 250), "uint8")
+    key = np.s_[:, ::-1, 3:8, 7:231]
+    (launch,), _ = map_launches(check_crop(specialised, frames, key, "NHWC", "NCHW"))
+    assert dict(zip(launch.kernel.settings, launch.settings[1:], strict=True))["columns"] == 3
 
 
 @pytest.mark.slow

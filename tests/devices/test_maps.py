@@ -17,6 +17,8 @@ from tests.oracle import assert_same_bits, assert_same_values, noise, sample, st
 LAYOUTS = ["NCHW", "NHWC", "NCHW4c", "NCHW8c", "NCHW16c", "CNHW4c", "WHCN", "NHWC3w"]
 MOVED = [np.dtype(kind) for kind in ("u1", "f2", "f4", "i8", "c16", "S5", "U3")]
 shapes = st.tuples(st.integers(0, 3), st.integers(1, 37), st.integers(1, 5), st.integers(1, 19))
+cuts = np.s_[:, ::-1, 1:, :-1, -2::-1, ::2, 4:, 2::-1]
+crops = st.tuples(*[st.sampled_from(cuts)] * 4)
 
 
 def spec_of(array, layout):
@@ -85,6 +87,24 @@ def test_scale_and_bias_apply_per_channel_with_two_roundings(rig, shape, before,
     src, dst = spec_of(array, before), spec_of(expected, after)
     plan = plan_reorder(src, dst, None, Affine(scale, bias), before.index("C"))
     assert_same_bits(rig.map(plan, stored(array, "NCHW", before), dst), stored(expected, "NCHW", after))
+
+
+def check_crop(rig, array, key, before, after):
+    """`key` has a slice for each axis of the NCHW array. Returns the plan, which also scales each channel."""
+    part = array[key]
+    scale, bias = sample((2, part.shape[1]), seed=1)
+    expected = part.astype(np.float32) * scale[:, None, None] + bias[:, None, None]
+    src, dst = spec_of(array, before), spec_of(expected, after)
+    picked = select(src.shape, tuple(key["NCHW".index(letter)] for letter in before[:4]))
+    plan = plan_reorder(src, dst, None, Affine(scale, bias), before.index("C"), picked)
+    assert_same_bits(rig.map(plan, stored(array, "NCHW", before), dst), stored(expected, "NCHW", after))
+    return plan
+
+
+@settings(max_examples=60)
+@given(shapes, st.sampled_from(LAYOUTS), st.sampled_from(LAYOUTS), crops)
+def test_a_reorder_crops_and_flips_between_any_layouts(rig, shape, before, after, key):
+    check_crop(rig, sample(shape, "uint8"), key, before, after)
 
 
 @pytest.mark.parametrize("size", [37, 1_200_003])

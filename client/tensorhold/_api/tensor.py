@@ -10,8 +10,9 @@ from tensorhold._arrays.kinds import Kind, check_kind
 from tensorhold._calls import edits, operands, requests, views
 from tensorhold._calls.requests import AxisLike, ShapeLike, ValueOptions
 from tensorhold._common.errors import InvalidArgumentError, attempt
-from tensorhold._common.tensor.channels import channel_axis
+from tensorhold._common.tensor.channels import channel_axis, cropped
 from tensorhold._common.tensor.dtypes import Array
+from tensorhold._common.tensor.index import parse_index
 from tensorhold._drivers.effects import Operation
 from tensorhold._drivers.methods import operation
 from tensorhold.v1 import store_pb2 as pb
@@ -90,9 +91,12 @@ class TensorOperations(Updates[TensorType], Statistics[TensorType]):
         layout: str | None = None,
         *,
         axes: AxisLike | None = None,
+        index: Any = None,
         dtype: Any = None,
         scale: Any = None,
         bias: Any = None,
+        mean: Any = None,
+        std: Any = None,
         device: Any = None,
         into: str | None = None,
         ttl: float | None = None,
@@ -101,14 +105,15 @@ class TensorOperations(Updates[TensorType], Statistics[TensorType]):
         metadata: Mapping[str, str] | None = None,
         if_version: int | None = None,
     ) -> TensorType:
-        """`x * scale + bias`, in another layout (or order of `axes`), dtype and device, in one pass.
+        """`(t[index] * scale + bias - mean) / std`, in another layout (or order of `axes`), dtype and device.
 
-        `scale` and `bias` are numbers, or one for each channel; on integers they need `dtype`. The result is
+        It takes one pass. `index` crops or flips, by basic indexing: `np.s_[:, 8:232, 8:232, ::-1]`. The other four
+        are numbers, or one for each channel that the index leaves; on integers they need `dtype`. The result is
         stored as `reshape`'s is.
         """
         places = self._deriving(into, ValueOptions(ttl, owned, metadata, persist), if_version)
-        request = requests.reorder(*places, layout, axes, dtype, *await self._channel_tables(scale, bias), device)
-        return await self._transform("Reorder", request)
+        tables = await self._channel_tables(index, scale=scale, bias=bias, mean=mean, std=std)
+        return await self._transform("Reorder", requests.reorder(*places, layout, axes, dtype, device, index, tables))
 
     @operation
     async def reorder_(
@@ -116,25 +121,30 @@ class TensorOperations(Updates[TensorType], Statistics[TensorType]):
         layout: str | None = None,
         *,
         axes: AxisLike | None = None,
+        index: Any = None,
         dtype: Any = None,
         scale: Any = None,
         bias: Any = None,
+        mean: Any = None,
+        std: Any = None,
         device: Any = None,
         if_version: int | None = None,
     ) -> TensorType:
-        """`reorder`, in place. The diff follows, without the scale and bias."""
-        tables = await self._channel_tables(scale, bias)
-        request = requests.reorder(self._ref(if_version), None, layout, axes, dtype, *tables, device)
+        """`reorder`, in place. The diff follows, without the arithmetic."""
+        tables = await self._channel_tables(index, scale=scale, bias=bias, mean=mean, std=std)
+        request = requests.reorder(self._ref(if_version), None, layout, axes, dtype, device, index, tables)
         return await self._change("Reorder", request)
 
-    async def _channel_tables(self, scale: Any, bias: Any) -> tuple[Array, Array]:
-        """A long list is slow to send, so one of the wrong length is refused here."""
-        with attempt("reorder", self._cached.info.name):
-            scale, bias = await operands.as_array(scale), await operands.as_array(bias)
-            tables = requests.per_channel(scale), requests.per_channel(bias)
-            if max(map(len, tables)) > _LONG_TABLE:
-                await self._look_up()
-                channel_axis(self._spec, *map(len, tables))
+    async def _channel_tables(self, index: Any, **given: Any) -> dict[str, Array]:
+        """Those that are not None, as arrays. A long one is slow to send, so a wrong length is refused here."""
+        tables = {}
+        for role, values in given.items():
+            if values is not None:
+                with attempt("reorder", self._cached.info.name):
+                    tables[role] = requests.per_channel(role, await operands.as_array(values))
+                    if len(tables[role]) > _LONG_TABLE:
+                        await self._look_up()
+                        channel_axis(cropped(self._spec, () if index is None else parse_index(index))[0], tables)
         return tables
 
     async def _transform(self, method: str, request: pb.ReshapeRequest | pb.ReorderRequest) -> TensorType:

@@ -43,20 +43,26 @@ def reorder(
     name: Name,
     layout: Annotated[str | None, typer.Argument(metavar="LAYOUT", help="Such as NCHW, nhwc or NC4HW4.")] = None,
     axes: Annotated[str | None, option("--axes", "AXES", "Instead of a layout: a permutation, as in 1,0.")] = None,
+    index: Annotated[str | None, option("--index", "INDEX", "Crop or flip first, as in :,8:232,8:232,::-1.")] = None,
     dtype: Dtype = None,
     scale: Annotated[str | None, option("--scale", "X", "Multiply by this, such as 1/255, or one a channel.")] = None,
     bias: Annotated[str | None, option("--bias", "X", "Then add this, or one a channel.")] = None,
+    mean: Annotated[str | None, option("--mean", "X", "Then subtract this, or one a channel.")] = None,
+    std: Annotated[str | None, option("--std", "X", "Then divide by this, or one a channel.")] = None,
     device: Device = None,
     into: Into = None,
     if_version: IfVersion = None,
     as_json: Json = False,
 ) -> None:
-    """Change a tensor's layout, type, scale and device, in one pass."""
+    """Crop and normalise a tensor, and change its layout, type and device, in one pass."""
     changes: dict[str, Any] = {
         "axes": spellings.parse_axes(axes),
+        "index": None if index is None else spellings.parse_index(index),
         "dtype": dtype,
         "scale": spellings.parse_numbers(scale),
         "bias": spellings.parse_numbers(bias),
+        "mean": spellings.parse_numbers(mean),
+        "std": spellings.parse_numbers(std),
         "device": device,
         "if_version": if_version,
     }

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorhold._common.tensor.dtypes import Array, raw_bytes
-from tensorhold._common.tensor.index import select
+from tensorhold._common.tensor.index import Selection, select
 from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold_server.devices.base import Span
 from tensorhold_server.engine.transfers import copied_chunks, host_bytes, write_bytes
@@ -136,18 +136,20 @@ def reorder(
     order: Shape | None = None,
     affine: Affine | None = None,
     channel: int | None = None,
+    picked: Selection | None = None,
     temporary: bool = False,
 ) -> Operand:
     """As `plan_reorder`, onto any device. Where nothing would change, it is the same buffer."""
     pool = pool or src.buffer.pool
-    if (spec is src.spec or spec == src.spec) and affine is None and (order is None or list(order) == sorted(order)):
+    as_it_lies = picked is None and (order is None or list(order) == sorted(order))
+    if as_it_lies and affine is None and (spec is src.spec or spec == src.spec):
         return moved(references, src, pool, temporary=temporary)
     # Transfer whichever form is smaller. If they are the same size, let the GPU do the reorder.
     if (src.spec.nbytes, src.buffer.pool is not references.memory.host) <= (spec.nbytes, False):
         src = moved(references, src, pool, temporary=True)
     here = src.buffer.pool
     buffer = references.allocate(here, spec.nbytes, temporary=temporary or here is not pool)
-    here.device.map(plan_reorder(src.spec, spec, order, affine, channel), src.buffer, buffer)
+    here.device.map(plan_reorder(src.spec, spec, order, affine, channel, picked), src.buffer, buffer)
     return moved(references, Operand(spec, buffer), pool, temporary=temporary)
 
 

@@ -1,13 +1,13 @@
 """Which values may be written where, and in what type arithmetic is done."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
+from operator import sub, truediv
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from tensorhold._common.errors import InvalidArgumentError
-from tensorhold._common.tensor.channels import channel_axis
 from tensorhold._common.tensor.dtypes import (
     BOOL,
     FLOAT16,
@@ -31,6 +31,7 @@ from tensorhold_server.plan.map import Affine
 from tensorhold_server.plan.reduce import plan_reduce
 
 Number: TypeAlias = int | float
+Tables: TypeAlias = Mapping[str, Sequence[Number]]  # any of "scale", "bias", "mean" and "std"; none is empty
 Operator: TypeAlias = Literal["add", "subtract", "multiply", "divide"]  # as NumPy names its functions
 
 _SAFE_FLOAT32 = 3e38  # below which there is no overflow for NumPy to warn of
@@ -126,25 +127,37 @@ def for_operator(operator: Operator, dtype: DType, common: DType) -> Affine:
     return Affine(-one, None) if operator == "subtract" else Affine(one, None, operator)
 
 
-def for_reorder(
-    references: References, src: Operand, dtype: DType, scale: Sequence[Number], bias: Sequence[Number]
-) -> tuple[Affine | None, int | None]:
-    """The affine for `x * scale + bias`, and the axis that its tables run along."""
+def for_reorder(references: References, src: Operand, dtype: DType, tables: Tables) -> Affine | None:
+    """The affine for `(x * scale + bias - mean) / std`, with one entry, or one for each channel."""
     given = src.spec.dtype
     check_cast(given, dtype)
-    if not scale and not bias:
-        return None, None
+    if not tables:
+        return None
     check_computable(dtype)
-    count, channel = max(len(scale), len(bias)), channel_axis(src.spec, len(scale), len(bias))
-    whole = not is_float(given) and not is_float(dtype) and all(type(x) is int for x in (*scale, *bias))
-    tables = [list(table) * (count // len(table)) for table in (scale or [1], bias or [0 if whole else -0.0])]
+    whole = not (is_float(given) or is_float(dtype) or "std" in tables)
+    whole = whole and all(type(x) is int for table in tables.values() for x in table)
+    scale, bias = _folded(tables, 0 if whole else -0.0)
     if whole and 8 in (given.itemsize, dtype.itemsize):
         # Wrapping arithmetic is exact whenever the result fits, whatever happens on the way.
-        compute = _integer_for(_extremes(references, src) if src.spec.size else (0, 0), *tables)
-        factors, terms = (np.array([int(x) % 2**64 for x in table], UINT64).view(compute) for table in tables)
+        compute = _integer_for(_extremes(references, src) if src.spec.size else (0, 0), scale, bias)
+        factors, terms = (np.array([int(x) % 2**64 for x in table], UINT64).view(compute) for table in (scale, bias))
     else:
-        factors, terms = (cast(np.array(table, FLOAT64), _float_for(given, dtype)) for table in tables)
-    return Affine(factors, terms), channel
+        factors, terms = (cast(np.array(table, FLOAT64), _float_for(given, dtype)) for table in (scale, bias))
+    return Affine(factors, terms)
+
+
+def _folded(tables: Tables, no_bias: Number) -> tuple[list[Number], list[Number]]:
+    """An equally long scale and bias that take in the mean and the std, so that a kernel needs no division."""
+    count = max(map(len, tables.values()))
+    full = {role: list(table) * (count // len(table)) for role, table in tables.items()}
+    scale, bias = full.get("scale", [1] * count), full.get("bias", [no_bias] * count)
+    if "mean" in full:
+        bias = list(map(sub, bias, full["mean"]))
+    if "std" in full:
+        if 0 in full["std"]:
+            raise InvalidArgumentError("std has a 0, which nothing can be divided by. Use 1 for a constant channel")
+        scale, bias = (list(map(truediv, table, full["std"])) for table in (scale, bias))
+    return scale, bias
 
 
 def _float_for(*dtypes: DType) -> DType:

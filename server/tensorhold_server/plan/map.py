@@ -67,26 +67,36 @@ class MapPlan:
 
 
 def plan_reorder(
-    src: Spec, dst: Spec, order: Shape | None = None, affine: Affine | None = None, channel: int | None = None
+    src: Spec,
+    dst: Spec,
+    order: Shape | None = None,
+    affine: Affine | None = None,
+    channel: int | None = None,
+    picked: Selection | None = None,
 ) -> MapPlan:
-    """Write all of `dst`, padding included. Its axis i is axis `order[i]` of `src`; by default, the axis
-    of the same letter. `channel` is the axis of `src` along which the affine's tables run."""
-    if order is None:
-        order = _order_by_letters(src, dst)
-    return _plan(src.dtype, dst.dtype, _reorder_axes(src, dst, order, channel), affine, padded=True)
+    """Write all of `dst`, padding included, from `src` or from the elements `picked` of it by a basic index.
 
-
-def _order_by_letters(src: Spec, dst: Spec) -> Shape:
-    if src.layout is None or dst.layout is None:
-        return tuple(range(len(src.shape)))
-    return tuple(map(src.layout.axes.index, dst.layout.axes))
+    Axis i of `dst` is axis `order[i]` of those elements; by default, the axis of the same letter. `channel` is their
+    axis along which the affine's tables run.
+    """
+    return _plan(src.dtype, dst.dtype, _reorder_axes(src, dst, order, channel, picked), affine, padded=True)
 
 
 @lru_cache(maxsize=1024)
-def _reorder_axes(src: Spec, dst: Spec, order: Shape, channel: int | None) -> tuple[Axis, ...]:
-    from_tracks = tracks(src)
-    return tuple(
-        Axis(src.shape[axis], from_tracks[axis], track, Track(1) if axis == channel else STILL)
+def _reorder_axes(
+    src: Spec, dst: Spec, order: Shape | None, channel: int | None, picked: Selection | None
+) -> tuple[Axis, ...]:
+    picked = picked or select(src.shape)
+    if order is None:
+        order = tuple(range(len(dst.shape)))
+        if src.layout and dst.layout:
+            axis_of = dict(zip(src.layout.axes, picked.result_axes, strict=True))
+            order = tuple(axis for letter in dst.layout.axes if (axis := axis_of[letter]) is not None)
+    walks = list(zip(picked.result_axes, tracks(src, picked.ranges), strict=True))
+    dropped = [Axis(1, track, STILL) for axis, track in walks if axis is None]
+    track_of = dict(walks)  # which lacks the axes that the index adds
+    return *dropped, *(
+        Axis(picked.shape[axis], track_of.get(axis, STILL), track, Track(1) if axis == channel else STILL)
         for axis, track in zip(order, tracks(dst), strict=True)
     )
 

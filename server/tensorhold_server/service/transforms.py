@@ -5,8 +5,8 @@ from functools import partial
 from typing import TypeAlias
 
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError
-from tensorhold._common.protocol.messages import parse_dtype, parse_scalar
-from tensorhold._common.tensor.channels import channel_axis
+from tensorhold._common.protocol.messages import parse_dtype, parse_index_message, parse_scalar
+from tensorhold._common.tensor.channels import channel_axis, cropped
 from tensorhold._common.tensor.layout import Layout
 from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
@@ -63,7 +63,7 @@ def new_form(
     *,
     is_diff: bool = False,
 ) -> Operand:
-    """What the request makes of `src`. A diff takes its tensor's new form, but no scale or bias.
+    """What the request makes of `src`. A diff takes its tensor's new form, but none of the arithmetic.
 
     Give the tensor's write `lock` if the result will replace `src`. It may then take over that memory.
     """
@@ -102,7 +102,11 @@ def _reshaped(spec: Spec, shape: Shape, layout: str, resize: bool) -> Spec:
 def _reorder(
     references: References, request: pb.ReorderRequest, src: Operand, pool: Pool | None, is_diff: bool
 ) -> Operand:
-    spec, order = src.spec, None
+    spec, order, picked = src.spec, None, None
+    if request.HasField("index"):
+        spec, picked = cropped(spec, parse_index_message(request.index, spec))
+    given = {role: table for role in ("scale", "bias", "mean", "std") if (table := getattr(request, role))}
+    channel = channel_axis(spec, given)  # before parsing what may be millions
     if request.HasField("axes"):
         order = parse_axes(spec, request.axes)
         spec = _permuted(spec, order)
@@ -110,12 +114,13 @@ def _reorder(
         spec = spec.with_layout(request.layout)
     if request.dtype:
         spec = spec.with_dtype(parse_dtype(request.dtype, 1))
-    elif (request.scale or request.bias) and spec.dtype.kind in "iub":
-        raise InvalidArgumentError(f"it holds {spec.dtype}, so scale and bias need a dtype, such as 'float32'")
-    channel_axis(src.spec, len(request.scale), len(request.bias))  # before parsing what may be millions
-    scale, bias = ([] if is_diff else list(map(parse_scalar, each)) for each in (request.scale, request.bias))
-    affine, channel = numbers.for_reorder(references, src, spec.dtype, scale, bias)
-    return moves.reorder(references, src, spec, pool, order=order, affine=affine, channel=channel)
+    elif given and spec.dtype.kind in "iub":
+        raise InvalidArgumentError(
+            f"it holds {spec.dtype}, so scale, bias, mean and std need a dtype, such as 'float32'"
+        )
+    tables = {} if is_diff else {role: list(map(parse_scalar, table)) for role, table in given.items()}
+    affine = numbers.for_reorder(references, src, spec.dtype, tables)
+    return moves.reorder(references, src, spec, pool, order=order, affine=affine, channel=channel, picked=picked)
 
 
 def _permuted(spec: Spec, order: Shape) -> Spec:

@@ -116,6 +116,11 @@ def _in_wider_words(
 
 
 def _tiled(operation: _ElementOp, origin: Loop, loops: list[Loop], pad: int) -> tuple[Launch, ...]:
+    loops = list(loops)
+    for place, loop in enumerate(loops[:-1]):
+        if loop.src == -1:  # A tile is read forwards, so flipped channels are written backwards instead.
+            origin = _moved(origin, [loop], [loop.extent - 1])
+            loops[place] = Loop(loop.extent, 1, -loop.dst, -loop.tag)
     tiling = tiling_of(origin, loops, pad, operation.src.itemsize, operation.dst.itemsize)
     if tiling is None:
         return ()
