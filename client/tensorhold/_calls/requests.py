@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
-import numpy as np
-
 from tensorhold._arrays.sources import as_numpy, refuse_masked
 from tensorhold._calls import ownership
 from tensorhold._common import limits
@@ -36,7 +34,6 @@ AxisLike: TypeAlias = int | str | Sequence[int | str]
 ShapeLike: TypeAlias = int | Sequence[int]
 
 _MOST_SCALARS = limits.MESSAGE_BYTES // 16  # a Scalar takes up to 13 bytes of a request
-_NO_VALUES = np.empty(0)
 
 
 def builder(build: Callable[Arguments, Request]) -> Callable[Arguments, Request]:
@@ -210,15 +207,16 @@ def reorder(
     layout: str | None,
     axes: AxisLike | None,
     dtype: Any,
-    scale: Array,
-    bias: Array,
     device: Any,
+    where: Any,
+    tables: Mapping[str, Array],
 ) -> pb.ReorderRequest:
+    """`where` is the index, and `tables` has those of the scale, bias, mean and std that are given."""
     if layout is not None and axes is not None:
         raise InvalidArgumentError("give a layout or axes, and not both: a layout's letters move with its axes")
-    if len(scale) + len(bias) > _MOST_SCALARS:
+    if (count := sum(map(len, tables.values()))) > _MOST_SCALARS:
         raise InvalidArgumentError(
-            f"scale and bias have {len(scale) + len(bias)} values, and a request holds {_MOST_SCALARS}: use *= and +="
+            f"{' and '.join(tables)} have {count} values, and a request holds {_MOST_SCALARS}: use *= and +="
         )
     request = pb.ReorderRequest(
         tensor=tensor,
@@ -226,10 +224,11 @@ def reorder(
         axes=_axes(axes),
         dtype=cast_code(dtype),
         device=device_name(device),
+        index=None if where is None else index(where)[0],
         **_result(into),
     )
-    for field, values in ((request.scale, scale), (request.bias, bias)):
-        field.extend(map(scalar_message, values.tolist()))
+    for field, values in tables.items():
+        getattr(request, field).extend(map(scalar_message, values.tolist()))
     return request
 
 
@@ -237,16 +236,14 @@ def _result(into: Target | None) -> dict[str, Any]:
     return {"in_place": True} if into is None else {"into": into}
 
 
-def per_channel(values: Any) -> Array:
-    """A scale or a bias as a flat array, which is empty if there is none."""
-    if values is None:
-        return _NO_VALUES
+def per_channel(role: str, values: Any) -> Array:
+    """A reorder's scale, bias, mean or std as a flat array."""
     if isinstance(values, range):  # which could take any time to write out
-        _at_most(_MOST_SCALARS, values, "scale and bias have at most {} values")
+        _at_most(_MOST_SCALARS, values, role + " has at most {} values")
     array = as_numpy(values)
     if not array.size or (array.size > 1 and array.ndim > 1):
         raise InvalidArgumentError(
-            f"scale and bias are a number or a flat list of one for each channel, not shape {array.shape}"
+            f"{role} is a number or a flat list of one for each channel, not shape {array.shape}"
         )
     return array.reshape(-1)
 

@@ -278,13 +278,16 @@ class Axes(_message.Message):
     def __init__(self, numbers: _Optional[_Iterable[int]] = ..., letters: _Optional[str] = ...) -> None: ...
 
 class ReorderRequest(_message.Message):
-    __slots__ = ("tensor", "layout", "axes", "dtype", "scale", "bias", "device", "into", "in_place")
+    __slots__ = ("tensor", "layout", "axes", "dtype", "scale", "bias", "mean", "std", "index", "device", "into", "in_place")
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     AXES_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
     BIAS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    STD_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     INTO_FIELD_NUMBER: _ClassVar[int]
     IN_PLACE_FIELD_NUMBER: _ClassVar[int]
@@ -294,10 +297,13 @@ class ReorderRequest(_message.Message):
     dtype: _tensor_pb2.DType
     scale: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Scalar]
     bias: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Scalar]
+    mean: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Scalar]
+    std: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Scalar]
+    index: _tensor_pb2.Index
     device: str
     into: _tensor_pb2.Target
     in_place: bool
-    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ..., layout: _Optional[str] = ..., axes: _Optional[_Union[Axes, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., scale: _Optional[_Iterable[_Union[_tensor_pb2.Scalar, _Mapping]]] = ..., bias: _Optional[_Iterable[_Union[_tensor_pb2.Scalar, _Mapping]]] = ..., device: _Optional[str] = ..., into: _Optional[_Union[_tensor_pb2.Target, _Mapping]] = ..., in_place: bool = ...) -> None: ...
+    def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ..., layout: _Optional[str] = ..., axes: _Optional[_Union[Axes, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., scale: _Optional[_Iterable[_Union[_tensor_pb2.Scalar, _Mapping]]] = ..., bias: _Optional[_Iterable[_Union[_tensor_pb2.Scalar, _Mapping]]] = ..., mean: _Optional[_Iterable[_Union[_tensor_pb2.Scalar, _Mapping]]] = ..., std: _Optional[_Iterable[_Union[_tensor_pb2.Scalar, _Mapping]]] = ..., index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., device: _Optional[str] = ..., into: _Optional[_Union[_tensor_pb2.Target, _Mapping]] = ..., in_place: bool = ...) -> None: ...
 
 class ReorderResponse(_message.Message):
     __slots__ = ("tensor",)

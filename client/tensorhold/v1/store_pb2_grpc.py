@@ -199,7 +199,7 @@ class TensorStoreServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Reorder(self, request, context):
-        """Changes layout, dtype and device, with a scale and a bias, in one pass.
+        """Crops, normalises, and changes layout, dtype and device, in one pass.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
