@@ -12,6 +12,8 @@ from tensorhold._cli.options import Json, Prefix, Server, name_argument, option
 from tensorhold._common.errors import InvalidArgumentError, NotFoundError, quote
 from tensorhold._common.sizes import format_size
 
+_SPARE = ("version", "written", "device", "layout", "lifetime", "size", "dtype")
+
 
 def ls(server: Server, prefix: Prefix = "", as_json: Json = False) -> None:
     """List tensors."""
@@ -23,7 +25,7 @@ def ls(server: Server, prefix: Prefix = "", as_json: Json = False) -> None:
         output.say(f"No tensor's name starts with {quote(prefix)}." if prefix else "The store is empty.")
     else:
         rows = list(map(words.summary, infos))
-        output.table(words.COLUMNS, rows, right=["size"], spare=["version", "device", "layout", "size", "dtype"])
+        output.table(words.COLUMNS, rows, right=["size"], spare=_SPARE)
         output.say((f"{words.counted(len(infos), 'tensor')}, {format_size(sum(i.nbytes for i in infos))}", "dim"))
 
 

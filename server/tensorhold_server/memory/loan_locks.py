@@ -15,6 +15,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from tensorhold._common.system import locks
+from tensorhold_server.process.peers import Peer
 
 NEIGHBOUR_BYTES = 2 << 20  # that one view may keep in use besides its own
 _SMALL_VIEW = NEIGHBOUR_BYTES // 8
@@ -34,6 +35,7 @@ class LoanLock:
     temporary: bool  # its borrower only copies, and then lets go
     key: Hashable = None  # in `_joinable`, while more views may join it
     held: bool = True  # when last asked
+    borrowers: dict[Peer, float] = field(default_factory=dict)  # who was sent it, and when by time.monotonic()
 
     def is_held(self) -> bool:
         """Ask the OS. The caller must hold a buffer in the file, to keep it open. A joinable lock counts as held."""

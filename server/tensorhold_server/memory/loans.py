@@ -1,6 +1,7 @@
 """Lending buffers to other processes: which of them share a mapping, and where each lies in it."""
 
 import threading
+import time
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from tensorhold.v1.tensor_pb2 import Loan
 from tensorhold_server.memory import loan_locks
 from tensorhold_server.memory.buffer import Buffer
 from tensorhold_server.memory.loan_locks import NEIGHBOUR_BYTES, LoanLock
+from tensorhold_server.process.peers import Peer
 
 _FEW_PAGES = 64 << 10  # bytes
 # Views of different classes of size never share a mapping. Each class has its largest size, and a share of the
@@ -30,19 +32,28 @@ class _MappingGroup(NamedTuple):
     starts: dict[Buffer, int]  # in the file, or in the GPU slab
 
 
-def lend(buffers: Sequence[Buffer], fds: list[int], shared: Container[Buffer] = (), *, temporary: bool = False) -> Loan:
+def lend(
+    buffers: Sequence[Buffer],
+    fds: list[int],
+    shared: Container[Buffer] = (),
+    *,
+    temporary: bool = False,
+    to: Peer | None = None,
+) -> Loan:
     """Lend referenced buffers in as few mappings as will do, those in `shared` for writing.
 
     With `temporary`, the borrower only copies them. The loan's descriptors are added to `fds`, for the caller to send
-    and close.
+    and close. If the loan outlasts the call that makes it, say who it is `to`, so that `holders` can.
     """
-    return _loan(buffers, _groups(buffers, shared), fds, temporary=temporary, views=False)
+    return _loan(buffers, _groups(buffers, shared), fds, to, temporary=temporary, views=False)
 
 
-def lend_views(buffers: Sequence[Buffer], fds: list[int], shared: Container[Buffer] = ()) -> Loan:
+def lend_views(
+    buffers: Sequence[Buffer], fds: list[int], shared: Container[Buffer] = (), *, to: Peer | None = None
+) -> Loan:
     """As `lend`, in so many mappings that a view which outlives the others keeps little besides itself in use."""
     groups = _groups(buffers, shared) if len(buffers) == 1 else _split_groups(buffers, shared)
-    return _loan(buffers, groups, fds, temporary=False, views=True)
+    return _loan(buffers, groups, fds, to, temporary=False, views=True)
 
 
 def _groups(buffers: Iterable[Buffer], shared: Container[Buffer]) -> Iterable[_MappingGroup]:
@@ -92,7 +103,13 @@ def _split(group: _MappingGroup, budget: int) -> Iterator[_MappingGroup]:
 
 
 def _loan(
-    buffers: Sequence[Buffer], groups: Iterable[_MappingGroup], fds: list[int], *, temporary: bool, views: bool
+    buffers: Sequence[Buffer],
+    groups: Iterable[_MappingGroup],
+    fds: list[int],
+    to: Peer | None,
+    *,
+    temporary: bool,
+    views: bool,
 ) -> Loan:
     loan = Loan()
     places: dict[Buffer, tuple[int, int]] = {}
@@ -106,6 +123,8 @@ def _loan(
             else:
                 lock, fd = loan_locks.take(first.slab.file, writable=writable, temporary=temporary)
             fds.append(fd)
+            if to is not None:
+                lock.borrowers.setdefault(to, time.monotonic())
             _record(lock, starts)
             if (memory := first.device.export(first.slab)) is not None:
                 fds.append(memory)

@@ -96,7 +96,7 @@ class Checkpoints:
 
     def _sync_live_files(self, *, checksums: bool = False) -> bool:
         """Sync the live tensors that are files. Returns whether views have changed any other live tensor."""
-        with References(self._registry.memory) as references:
+        with References(self._registry.memory, label="checkpoint") as references:
             values = self._registry.snapshot(references, list(self._dirty.live)).values()
             buffers = [
                 buffer for value in values if value.live and value.attributes.persists for buffer in value.buffers

@@ -30,6 +30,7 @@ class TensorRecord(NamedTuple):
     spec: Spec
     device: str
     version: int
+    written: int
     live: bool
     metadata: Mapping[str, str]
     places: Sequence[Any]  # of its data, and of its diff if it has one
@@ -37,7 +38,7 @@ class TensorRecord(NamedTuple):
     def value(self, buffers: Sequence[Buffer]) -> Value:
         attributes = Attributes(self.metadata) if self.metadata else _PLAIN
         diff = buffers[1] if len(buffers) > 1 else None
-        return Value(self.spec, buffers[0], diff, attributes, self.live, self.version)
+        return Value(self.spec, buffers[0], diff, attributes, self.live, self.version, written=self.written)
 
 
 def record_json(value: Value, places: Sequence[int | str]) -> str:
@@ -48,7 +49,7 @@ def record_json(value: Value, places: Sequence[int | str]) -> str:
     """
     text = _common_members(value.spec, value.data.pool.device.name)
     if value.version:
-        text += f',"version":{value.version}'
+        text += f',"version":{value.version},"written":{value.written}'
     if value.live:
         text += ',"live":true'
     if value.attributes.metadata:
@@ -61,14 +62,15 @@ def parse_record(fields: dict[str, Any]) -> TensorRecord:
     spec = _spec(fields["dtype"], tuple(fields["shape"]), fields.get("layout"))
     places = [fields[part] for part in PARTS if part in fields]
     live, metadata = fields.get("live", False), fields.get("metadata", {})
-    return TensorRecord(spec, fields["device"], fields.get("version", 0), live, metadata, places)
+    version, written = fields.get("version", 0), fields.get("written", 0)
+    return TensorRecord(spec, fields["device"], version, written, live, metadata, places)
 
 
 def record_weight(name: str, value: Value) -> int:
     """About how many bytes of a file's header the value's record and its arrays' entries take."""
     metadata = value.attributes.metadata
     text = sum(len(key) + len(text) + 10 for key, text in metadata.items()) if metadata else 0
-    return 32 + (64 + len(name)) * (3 if value.diff else 2) + text
+    return 64 + (64 + len(name)) * (3 if value.diff else 2) + text
 
 
 def as_metadata(records: Iterable[tuple[str, str]]) -> dict[str, str]:

@@ -26,7 +26,7 @@ _RAW = pb.CopyToHostResponse(raw=True).SerializeToString()
 
 def lend(call: Call, heads: list[bytes], buffers: Sequence[Buffer], shared: Collection[Buffer]) -> wire.Stream:
     """Lend buffers as views, those in `shared` for writing. `heads` are the serialized messages that describe them."""
-    return _lending(heads, partial(loans.lend_views, buffers, call.fds, shared))
+    return _lending(heads, partial(loans.lend_views, buffers, call.fds, shared, to=call.peer()))
 
 
 def deliver(call: Call, heads: list[bytes], items: Sequence[Item]) -> wire.Stream:
@@ -51,7 +51,7 @@ def deliver(call: Call, heads: list[bytes], items: Sequence[Item]) -> wire.Strea
     if not all(buffer.slab.host is not None for buffer in buffers):
         return _in_pieces(call, heads, buffers, {})
     if call.lends:
-        return _lending(heads, partial(loans.lend, buffers, call.fds, temporary=True))
+        return _lending(heads, partial(loans.lend, buffers, call.fds, temporary=True, to=call.peer()))
     if (count := stripes.worth_using(nbytes, call.stripes)) > 1:
         return _striped(call, heads, list(_chunks(buffers, {})), count)
     return _raw(call, heads, [_chunks(buffers, {})])

@@ -13,6 +13,7 @@ from tensorhold._common.protocol.messages import NAMELESS, check_name, if_versio
 from tensorhold._common.tensor.spec import Shape, Spec
 from tensorhold.v1 import store_pb2
 from tensorhold.v1 import tensor_pb2 as pb
+from tensorhold_server.process.peers import Peer
 from tensorhold_server.service.call import Call
 from tensorhold_server.store.value import Attributes, Value
 
@@ -50,7 +51,9 @@ def parse_attributes(call: Call, parent: Any) -> Attributes:
     if len(message.owner.encode()) > _OWNER_BYTES:
         raise InvalidArgumentError(f"an owner has at most {_OWNER_BYTES} bytes")
     call.owner = message.owner or call.owner
-    return Attributes(metadata, expires, message.owner, not (message.transient or message.owner or expires))
+    if message.owner or expires:
+        return Attributes(metadata, expires, message.owner, False, call.peer())
+    return Attributes(metadata, persists=not message.transient)
 
 
 def result_name(target: pb.Target) -> str:
@@ -86,15 +89,28 @@ def describe(field_number: int, name: str, value: Value) -> bytes:
     description that many tensors share is serialized only once.
     """
     common = _common_info(value.spec, value.data.pool.device.name, value.live, value.diff is not None)
-    own = pb.TensorInfo(name=name, version=value.version)
-    if value.attributes.metadata:
-        own.metadata.update(value.attributes.metadata)
+    own = pb.TensorInfo(name=name, version=value.version, written_micros=value.written)
+    metadata, expires, owner, persists, writer = value.attributes
+    if metadata:
+        own.metadata.update(metadata)
+    if not persists:
+        own.transient = True
+        if expires is not None:
+            own.ttl_seconds = max(expires - time.monotonic(), 0)
+        if owner:
+            own.owner = _owner_in_words(owner, writer)
     return wire.nested(field_number, own.SerializeToString() + common)
 
 
 @lru_cache(maxsize=4096)
 def _common_info(spec: Spec, device: str, live: bool, has_diff: bool) -> bytes:
     return pb.TensorInfo(spec=spec_message(spec), device=device, live=live, has_diff=has_diff).SerializeToString()
+
+
+@lru_cache(maxsize=4096)
+def _owner_in_words(owner: str, writer: Peer) -> str:
+    """The owner is part of the key, since a later process may get the same pid."""
+    return str(writer)
 
 
 def describe_upload(name: str, value: Value) -> bytes:

@@ -1,5 +1,6 @@
 """What a name points to."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -7,6 +8,7 @@ from typing import NamedTuple
 
 from tensorhold._common.tensor.spec import Spec
 from tensorhold_server.memory import Buffer
+from tensorhold_server.process.peers import Peer
 
 # Heap bytes, measured on CPython 3.11: for a name's value, buffer and index entries; a dict; and one entry of it.
 _NAME_OVERHEAD, _METADATA_OVERHEAD, _ENTRY_OVERHEAD = 1024, 192, 160
@@ -17,11 +19,12 @@ class Attributes(NamedTuple):
     expires: float | None = None  # by time.monotonic()
     owner: str = ""
     persists: bool = True  # whether it is saved to disk. One that expires or has an owner never is
+    writer: Peer = Peer()  # of one that expires or has an owner. Others are shown this, since `owner` is a secret
 
 
 @dataclass(slots=True)
 class Value:
-    """One version of a tensor. Its commit sets `version`, and after that only `described_at` changes."""
+    """One version of a tensor. Its commit sets `version` and `written`, and after that only `described_at` changes."""
 
     spec: Spec
     data: Buffer
@@ -32,6 +35,7 @@ class Value:
     created: int = 0  # the version that put it under its name, once a later write has changed it in place
     # A download without `own_versions` may describe it at its group's later version, which `if_version` then accepts.
     described_at: int | None = None
+    written: int = 0  # microseconds since 1970, or 0 if it was saved with no time
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -43,6 +47,11 @@ class Value:
     def successor(self, spec: Spec, data: Buffer, diff: Buffer | None) -> "Value":
         """The next version of the same tensor, as a write in place leaves it."""
         return Value(spec, data, diff, self.attributes, self.live, created=self.created or self.version)
+
+
+def now() -> int:
+    """The time, as `Value.written` has it."""
+    return time.time_ns() // 1000
 
 
 def heap_bytes(name: str, value: Value | None) -> int:

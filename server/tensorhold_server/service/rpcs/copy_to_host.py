@@ -58,6 +58,7 @@ def _views(call: Call, parts: list[bytes], found: _Found, view: pb.CopyToHostReq
         if diff or homes[buffer.pool] is not buffer.pool:
             with attempt("view", name):
                 buffer = _viewed(call.references, value, diff, homes[buffer.pool])
+            buffer.last_name = name, value.version  # no name holds a mirror, so none would be known for it
         if value.live:
             live.add(buffer)
         parts.append(describe(_TENSORS, name, value) + reads.array_head(value.spec))
