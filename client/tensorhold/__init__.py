@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from tensorhold._api.blocking.kernel import Event, Kernel
 from tensorhold._api.blocking.store import Store, Watch, connect, embedded
 from tensorhold._api.blocking.tensor import Tensor
+from tensorhold._api.store.memory import Holder, Usage
 from tensorhold._calls.results import Commit, DeviceInfo, ServerInfo, Snapshot, Stats, TensorInfo, TokenInfo
 from tensorhold._common.errors import (
     AlreadyExistsError,
@@ -52,6 +53,7 @@ __all__ = [
     "Event",
     "FailedPreconditionError",
     "ForbiddenError",
+    "Holder",
     "In",
     "InOut",
     "InvalidArgumentError",
@@ -71,6 +73,7 @@ __all__ = [
     "TensorholdError",
     "TokenInfo",
     "UnavailableError",
+    "Usage",
     "VersionConflictError",
     "Watch",
     "connect",

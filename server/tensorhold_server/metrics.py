@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from tensorhold._common.errors import FailedPreconditionError, TensorholdError, status_of
 from tensorhold._common.protocol import wire
 from tensorhold.v1.store_pb2 import Stripes
+from tensorhold_server.process.peers import Peer
 from tensorhold_server.service import Call, ServerState, serve
 from tensorhold_server.transports.access import Port
 
@@ -49,6 +50,9 @@ class _Counted(Call):
 
     def will_block(self) -> None:
         self._call.will_block()
+
+    def peer(self) -> Peer:
+        return self._call.peer()
 
     def pidfd(self) -> int | None:
         return self._call.pidfd()

@@ -1,5 +1,6 @@
 """Tensors in words, for terminals and notebooks. Whatever a name holds, it stays text."""
 
+import time
 from collections.abc import Sequence
 
 from tensorhold._calls.handle import Handle
@@ -7,7 +8,7 @@ from tensorhold._calls.results import TensorInfo, TokenInfo
 from tensorhold._common.sizes import format_size
 from tensorhold._common.tensor.dtypes import dtype_name
 
-COLUMNS = ("name", "shape", "dtype", "layout", "size", "device", "version")
+COLUMNS = ("name", "shape", "dtype", "layout", "size", "device", "version", "written", "lifetime")
 
 
 def visible(text: str) -> str:
@@ -25,10 +26,25 @@ def shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def lifetime(info: TensorInfo) -> str:
+    """What ends the value, apart from a delete or an overwrite."""
+    ends = [f"{duration(info.ttl)} left"] if info.ttl is not None else []
+    ends += [f"owned by {info.owner}"] if info.owner else []
+    return ", ".join(ends) or ("persistent" if info.persist else "until restart")
+
+
 def summary(info: TensorInfo) -> tuple[str, ...]:
     """A text for each of `COLUMNS`."""
     spec = shape_text(info.shape), dtype_name(info.dtype), info.layout or "-"
-    return info.name, *spec, format_size(info.nbytes), info.device, str(info.version)
+    written = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(info.written)) if info.written else "-"
+    return info.name, *spec, format_size(info.nbytes), info.device, str(info.version), written, lifetime(info)
 
 
 def tensor_facts(info: TensorInfo) -> list[tuple[str, str]]:

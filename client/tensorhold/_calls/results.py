@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from tensorhold.v1 import store_pb2, tensor_pb2, tokens_pb2
 
 @dataclass(frozen=True, slots=True)
 class TensorInfo:
-    """One version of one name. The fields are those of a `Tensor`."""
+    """One version of one name. The fields up to `has_diff` are those of a `Tensor`."""
 
     name: str
     shape: Shape
@@ -27,6 +27,10 @@ class TensorInfo:
     nbytes: int
     live: bool
     has_diff: bool
+    written: float | None = None  # as time.time() gives it. None if the first release saved it
+    persist: bool = True
+    ttl: float | None = field(default=None, compare=False)  # the seconds that were left
+    owner: str | None = None  # the process that it ends with, such as "python train.py (pid 4242)"
 
     @property
     def ndim(self) -> int:
@@ -53,6 +57,10 @@ def parse_info(message: tensor_pb2.TensorInfo) -> TensorInfo:
         spec.nbytes,
         message.live,
         message.has_diff,
+        message.written_micros / 1e6 or None,
+        not message.transient,
+        message.ttl_seconds if message.transient and message.HasField("ttl_seconds") else None,
+        message.owner or None,
     )
 
 
@@ -151,7 +159,7 @@ class ServerInfo:
 
 def parse_server_info(message: store_pb2.InfoResponse) -> ServerInfo:
     devices = {
-        device.name: DeviceInfo(*(getattr(device, field) for field in DeviceInfo.__match_args__))
+        device.name: DeviceInfo(*(getattr(device, each) for each in DeviceInfo.__match_args__))
         for device in message.devices
     }
     limits = dict(sorted(message.limits.items()))

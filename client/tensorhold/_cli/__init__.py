@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from tensorhold._cli import demo, files, operations, server, show, tensors, tokens
+from tensorhold._cli import demo, files, memory, operations, server, show, tensors, tokens
 from tensorhold._cli.failures import Commands
 from tensorhold._cli.options import connected
 
@@ -28,5 +28,5 @@ app.command()(demo.demo)
 _add("Tensors", tensors.ls, show.show, files.put, files.get, tensors.rm, tensors.watch)
 _add("Operations", operations.reshape, ignore_unknown_options=True)  # a shape may start with -1
 _add("Operations", operations.reorder, operations.reduce)
-_add("The server", server.info, server.flush, server.health)
 app.add_typer(tokens.app, name="token", rich_help_panel="The server")
+_add("The server", server.info, memory.du, memory.holders, server.flush, server.health)

@@ -1,6 +1,7 @@
 from tensorhold.v1 import kernel_pb2 as _kernel_pb2
 from tensorhold.v1 import tensor_pb2 as _tensor_pb2
 from tensorhold.v1 import tokens_pb2 as _tokens_pb2
+from tensorhold.v1 import usage_pb2 as _usage_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor

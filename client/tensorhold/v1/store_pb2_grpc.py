@@ -6,6 +6,7 @@ import warnings
 from tensorhold.v1 import kernel_pb2 as tensorhold_dot_v1_dot_kernel__pb2
 from tensorhold.v1 import store_pb2 as tensorhold_dot_v1_dot_store__pb2
 from tensorhold.v1 import tokens_pb2 as tensorhold_dot_v1_dot_tokens__pb2
+from tensorhold.v1 import usage_pb2 as tensorhold_dot_v1_dot_usage__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
 GRPC_VERSION = grpc.__version__
@@ -142,6 +143,16 @@ class TensorStoreServiceStub(object):
                 '/tensorhold.v1.TensorStoreService/RevokeToken',
                 request_serializer=tensorhold_dot_v1_dot_tokens__pb2.RevokeTokenRequest.SerializeToString,
                 response_deserializer=tensorhold_dot_v1_dot_tokens__pb2.RevokeTokenResponse.FromString,
+                _registered_method=True)
+        self.Usage = channel.unary_unary(
+                '/tensorhold.v1.TensorStoreService/Usage',
+                request_serializer=tensorhold_dot_v1_dot_usage__pb2.UsageRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_usage__pb2.UsageResponse.FromString,
+                _registered_method=True)
+        self.Holders = channel.unary_unary(
+                '/tensorhold.v1.TensorStoreService/Holders',
+                request_serializer=tensorhold_dot_v1_dot_usage__pb2.HoldersRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_usage__pb2.HoldersResponse.FromString,
                 _registered_method=True)
 
 
@@ -293,6 +304,20 @@ class TensorStoreServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Usage(self, request, context):
+        """Adds up memory by prefix and device, at one moment.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Holders(self, request, context):
+        """Says who keeps old or nameless values in memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TensorStoreServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -380,6 +405,16 @@ def add_TensorStoreServiceServicer_to_server(servicer, server):
                     servicer.RevokeToken,
                     request_deserializer=tensorhold_dot_v1_dot_tokens__pb2.RevokeTokenRequest.FromString,
                     response_serializer=tensorhold_dot_v1_dot_tokens__pb2.RevokeTokenResponse.SerializeToString,
+            ),
+            'Usage': grpc.unary_unary_rpc_method_handler(
+                    servicer.Usage,
+                    request_deserializer=tensorhold_dot_v1_dot_usage__pb2.UsageRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_usage__pb2.UsageResponse.SerializeToString,
+            ),
+            'Holders': grpc.unary_unary_rpc_method_handler(
+                    servicer.Holders,
+                    request_deserializer=tensorhold_dot_v1_dot_usage__pb2.HoldersRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_usage__pb2.HoldersResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -863,6 +898,60 @@ class TensorStoreService(object):
             '/tensorhold.v1.TensorStoreService/RevokeToken',
             tensorhold_dot_v1_dot_tokens__pb2.RevokeTokenRequest.SerializeToString,
             tensorhold_dot_v1_dot_tokens__pb2.RevokeTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Usage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/Usage',
+            tensorhold_dot_v1_dot_usage__pb2.UsageRequest.SerializeToString,
+            tensorhold_dot_v1_dot_usage__pb2.UsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Holders(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/Holders',
+            tensorhold_dot_v1_dot_usage__pb2.HoldersRequest.SerializeToString,
+            tensorhold_dot_v1_dot_usage__pb2.HoldersResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,11 +11,13 @@ from tensorhold._common.tensor.devices import canonical_name
 from tensorhold_server.devices.base import Device, DeviceSlab
 from tensorhold_server.memory import loan_locks
 from tensorhold_server.memory.buffer import Buffer, room_for
+from tensorhold_server.memory.loan_locks import LoanLock
 from tensorhold_server.memory.pool import OVERDRAFT, Pool
 from tensorhold_server.memory.reference_counts import ReferenceCounts
 from tensorhold_server.memory.reserve import Reserve
 from tensorhold_server.process import heap
 from tensorhold_server.process.alarm import Alarm
+from tensorhold_server.process.peers import Peer
 
 IDLE_SECONDS = 5.0  # that freed memory waits for reuse
 _WORTH_A_HEAP_TRIM = 16 << 20  # bytes
@@ -39,6 +41,9 @@ class Requester(Protocol):
     """The work that asks for memory."""
 
     pause: Callable[[float], None]
+    label: str
+    peer: Callable[[], Peer]
+    since: float  # by time.monotonic()
 
     def held(self) -> Collection[Buffer]:
         """The buffers that it holds itself, whose release it must not wait for."""
@@ -51,6 +56,7 @@ class Allocator(ReferenceCounts):
         self.pools = {device.name: Pool(device, limit or device.capacity) for device in devices}
         self.default, self.host = self.pools[devices[0].name], self.pools["cpu"]
         self._reserves = {pool: Reserve(pool, self._lock) for pool in self.pools.values()}
+        self.work: set[Requester] = set()  # all that is under way and has a label
         self._next_compaction = 0.0
         self._freed_name_bytes = 0  # since the heap was last trimmed for them
 
@@ -68,6 +74,16 @@ class Allocator(ReferenceCounts):
             mirrored = total_bytes(pool.mirrors)
             reserved = pool.slabs.reserved + pool.adopted + pool.name_charge(0)
             return Usage(pool.limit, pool.used, pool.held, mirrored, pool.used - pool.held - mirrored, reserved)
+
+    def unnamed(self) -> tuple[list[tuple[Buffer, LoanLock]], set[Buffer]]:
+        """The loans of buffers that no name holds, and the buffers that only reads and saves under way keep."""
+        self._reclaim()
+        with self._lock:
+            leaving = {buffer for pool in self.pools.values() for buffer in pool.leaving}
+            buffers = leaving.union(*self._only_lent.values())
+            loans = [(buffer, lock) for buffer in buffers for lock in tuple(buffer.loans or ())]
+            held = {lock for lock in {lock for _, lock in loans} if lock.is_held()}
+        return [(buffer, lock) for buffer, lock in loans if lock in held], leaving
 
     def allocate(
         self, pool: Pool, sizes: Sequence[int], work: Requester, *, temporary: bool = False, scratch: bool = False

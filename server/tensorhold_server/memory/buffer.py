@@ -45,6 +45,7 @@ class Buffer(Span):
     base: "Buffer | None" = None
     prefix: "Buffer | None" = None
     on_free: Callable[[], None] | None = None  # set if its slab is not the pool's, but was adopted
+    last_name: tuple[str, int] = ("", 0)  # the latest name to let go of it, and that name's version, for reports
     # Identifies its contents: a write in place changes it, except through a live view.
     stamp: int = field(default_factory=stamps.__next__)
 

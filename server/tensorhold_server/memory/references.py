@@ -8,25 +8,36 @@ from tensorhold_server.devices.base import DeviceSlab
 from tensorhold_server.memory.allocator import Allocator
 from tensorhold_server.memory.buffer import Buffer
 from tensorhold_server.memory.pool import Pool
+from tensorhold_server.process.peers import Peer
 
 
 class References:
     """The buffers that one piece of work holds. All are let go when it ends, however it ends.
 
     While an allocation waits for room it calls `pause`, which sleeps for that many seconds, or raises to give up.
+    Work with a `label` is listed by Holders until it ends, under that label and as the server's own or as a `peer`'s.
     """
 
-    __slots__ = ("_referenced", "_retained", "memory", "pause")
+    __slots__ = ("_referenced", "_retained", "label", "memory", "pause", "peer", "since")
 
-    def __init__(self, memory: Allocator, pause: Callable[[float], None] = time.sleep) -> None:
-        self.memory, self.pause = memory, pause
+    def __init__(
+        self,
+        memory: Allocator,
+        pause: Callable[[float], None] = time.sleep,
+        label: str = "",
+        peer: Callable[[], Peer] = Peer.server,
+    ) -> None:
+        self.memory, self.pause, self.label, self.peer, self.since = memory, pause, label, peer, time.monotonic()
         self._referenced: list[Buffer] = []
         self._retained: list[Buffer] = []
+        if label:
+            memory.work.add(self)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.memory.work.discard(self)
         if self._referenced:
             self.memory.drop_references(self._referenced)
             self._referenced = []

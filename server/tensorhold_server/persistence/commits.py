@@ -130,7 +130,8 @@ class CommitLog:
                 # An overwrite's buffers are new or belong to its locked names, so no other commit can outdate it.
                 assumed = None if overwrite else saved_as
                 seconds = builder.zeroed_bytes / _ZEROED_A_SECOND
-                return lock.commit(changes, partial(self._append, builder, assumed, seconds, ())), builder.entry
+                append = partial(self._append, builder, assumed, seconds, ())
+                return lock.commit(changes, append, builder.written), builder.entry
             except _OutdatedError:
                 continue
             finally:
@@ -155,7 +156,7 @@ class CommitLog:
             )
             try:
                 read = _buffers_read(operation, replaced.get(name), value)
-                lock.commit({name: value}, partial(self._append, builder, saved_as, seconds, read))
+                lock.commit({name: value}, partial(self._append, builder, saved_as, seconds, read), builder.written)
                 return builder.entry
             except _OutdatedError:
                 continue
@@ -184,7 +185,7 @@ class CommitLog:
 
             def commit(value: Value) -> Entry:
                 seconds, read = time.perf_counter() - started, _buffers_read(operation, old, value)
-                lock.commit({name: value}, partial(self._append, builder, None, seconds, read))
+                lock.commit({name: value}, partial(self._append, builder, None, seconds, read), builder.written)
                 return builder.entry
 
             with self._dirty.writing_in_place(name):

@@ -22,7 +22,7 @@ from tensorhold_server.persistence.packing import NewArray, NewFile, Packer
 from tensorhold_server.persistence.records import PARTS, ArrayPlace, json_string, record_json, to_json
 from tensorhold_server.persistence.writing import create_file, header_of, write_file
 from tensorhold_server.store.registry import Changes
-from tensorhold_server.store.value import Value
+from tensorhold_server.store.value import Value, now
 
 _FILE_RECORD_BYTES = 256  # the most that the record of one new file takes
 _FREED_BYTES = 128  # the most that one replaced value adds to the record of freed files
@@ -69,7 +69,7 @@ class EntryBuilder:
         background: BufferSnapshots | None = None,
     ) -> None:
         """With `background`, files are written later, from snapshots."""
-        self.entry = Entry()
+        self.entry, self.written = Entry(), now()
         self.files: list[NewFile] = []
         self.origins: dict[Buffer, Block] = {}  # the buffers that now have a file to themselves
         self.mapped: dict[Buffer, Buffer] = {}  # live files, by the buffers that they are to replace
@@ -172,7 +172,7 @@ class EntryBuilder:
         else:
             self._create_files()
         buffers = [f'["{each.pool.device.name}",{each.nbytes},{self._sources[each]}]' for each in self.places]
-        self._last = make_record(kind, f'{{{members},"buffers":[{",".join(buffers)}]}}', blob)
+        self._last = make_record(kind, f'{{{members},"written":{self.written},"buffers":[{",".join(buffers)}]}}', blob)
 
     def _create_files(self) -> None:
         packer = Packer()

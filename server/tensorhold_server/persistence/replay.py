@@ -97,7 +97,7 @@ class Replay:
         buffers, origins = self._buffers(references, log, version, min(head["tensors"]), head["buffers"], blob)
         changes = {name: None if each is None else _value(each, buffers) for name, each in head["tensors"].items()}
         with self._registry.write_lock(changes) as lock:
-            self._commit(lock, version, changes, ())
+            self._commit(lock, version, head, changes, ())
         self._dirty.origins.blocks.update(origins)
 
     def _operation(
@@ -115,9 +115,11 @@ class Replay:
         with self._registry.write_lock((name,)) as lock:
             value = self._redo(references, lock, operation, partial(self._loader.pool, name=name))
             read = {*(old.buffers if old else ())} - {value.buffer(operation.diff)}
-            self._commit(lock, version, {name: value}, [*read, *buffers])
+            self._commit(lock, version, head, {name: value}, [*read, *buffers])
 
-    def _commit(self, lock: WriteLock, version: int, changes: Changes, read: Sequence[Buffer]) -> None:
+    def _commit(
+        self, lock: WriteLock, version: int, head: dict[str, Any], changes: Changes, read: Sequence[Buffer]
+    ) -> None:
         def note(version: int, changes: Changes, replaced: Mapping[str, Value]) -> None:
             self._dirty.origins.note_reads(read, version)
             self._dirty.gain += sum(file.size or 0 for file in self._dirty.note(changes, replaced))
@@ -125,7 +127,7 @@ class Replay:
         if version <= self._registry.version:
             raise ValueError("its version is out of order")
         self._registry.version = version - 1
-        lock.commit(changes, note)
+        lock.commit(changes, note, int(head.get("written", 0)))
 
     def _buffers(
         self,

@@ -17,6 +17,7 @@ from tensorhold_server.service.rpcs.copy_from_host import copy_from_host
 from tensorhold_server.service.rpcs.copy_to_host import copy_to_host
 from tensorhold_server.service.rpcs.create import create
 from tensorhold_server.service.rpcs.flush import flush
+from tensorhold_server.service.rpcs.holders import holders
 from tensorhold_server.service.rpcs.info import info
 from tensorhold_server.service.rpcs.launch import launch
 from tensorhold_server.service.rpcs.list import list_tensors
@@ -26,7 +27,9 @@ from tensorhold_server.service.rpcs.reorder import reorder
 from tensorhold_server.service.rpcs.reshape import reshape
 from tensorhold_server.service.rpcs.tokens import create_token, list_tokens, revoke_token
 from tensorhold_server.service.rpcs.update import update
+from tensorhold_server.service.rpcs.usage import usage
 from tensorhold_server.service.rpcs.watch import watch
+from tensorhold_server.store.holders import largest_holders
 
 __all__ = ["Call", "Serve", "ServerState", "redo", "serve"]
 
@@ -53,13 +56,15 @@ _HANDLERS: dict[str, Callable[[ServerState, Call, Any], Any]] = {
     "CreateToken": create_token,
     "ListTokens": list_tokens,
     "RevokeToken": revoke_token,
+    "Usage": usage,
+    "Holders": holders,
 }
 
 
 def serve(store: ServerState, method: wire.Method, call: Call) -> wire.Stream:
     """Run one call, for any transport. It raises only TensorholdError, and holds no buffer by its last response."""
     try:
-        with References(store.memory, call.pause) as call.references:
+        with References(store.memory, call.pause, method.name, call.peer) as call.references:
             if (raw := call.receive()) is None:
                 raise InvalidArgumentError(f"the {method.name} call sent no request")
             if method.uploads:
@@ -76,6 +81,9 @@ def serve(store: ServerState, method: wire.Method, call: Call) -> wire.Stream:
         if call.owner and (pidfd := call.pidfd()) is not None:
             store.lifetimes.bind(call.owner, pidfd)
         return last
+    except OutOfMemoryError as error:
+        error.args = (f"{error}{largest_holders(store.registry)}",)
+        raise
     except TensorholdError:
         raise
     except DeviceLostError as error:

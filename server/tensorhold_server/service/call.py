@@ -13,6 +13,7 @@ from tensorhold_server.auth.token import Token
 from tensorhold_server.auth.tokens import Tokens
 from tensorhold_server.memory import Allocator, References
 from tensorhold_server.persistence import CommitLog, Entry
+from tensorhold_server.process.peers import Peer
 from tensorhold_server.settings import Settings
 from tensorhold_server.store.lifetimes import Lifetimes
 from tensorhold_server.store.registry import Registry
@@ -83,6 +84,10 @@ class Call(ABC):
 
     def will_block(self) -> None:  # noqa: B027
         """It is about to wait for the disk or for a commit, so it should have a thread to itself."""
+
+    def peer(self) -> Peer:
+        """Who is calling. It may be asked from any thread."""
+        return Peer()
 
     def pidfd(self) -> int | None:
         """A pidfd of the client's process, if the client sent one."""

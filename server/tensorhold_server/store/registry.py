@@ -17,9 +17,10 @@ from sortedcontainers import SortedList
 from tensorhold._common.errors import NotFoundError, OutOfMemoryError, VersionConflictError, quote
 from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold_server.memory import Allocator, Buffer, References
+from tensorhold_server.memory.allocator import Usage
 from tensorhold_server.store import deletions
 from tensorhold_server.store.name_cover import NameCover
-from tensorhold_server.store.value import Value, heap_bytes
+from tensorhold_server.store.value import Value, heap_bytes, now
 from tensorhold_server.store.write_locks import Caller, InternalCaller, Scope, WriteLockTable
 
 MAX_TENSORS = 2_000_000
@@ -35,6 +36,12 @@ Observer: TypeAlias = Callable[[int, Changes, Mapping[str, Value]], None]
 class Page(NamedTuple):
     values: dict[str, Value]
     store_version: int
+
+
+class Census(NamedTuple):
+    values: dict[str, Value]
+    nameless: dict[str, Value]
+    usage: dict[str, Usage]  # by device
 
 
 class Group(NamedTuple):
@@ -81,6 +88,7 @@ class Registry:
         self.observers: list[Observer] = []
         self._values: dict[str, Value] = {}
         self._sorted: SortedList[str] = SortedList()  # without the nameless
+        self._nameless: set[str] = set()
         self._deletions = deletions.Deletions(self._sorted)
         self._write_locks = WriteLockTable()
         self._lock = threading.Lock()
@@ -112,6 +120,17 @@ class Registry:
         with self._lock:
             names = itertools.islice(itertools.chain(*(self._under(each, after) for each in prefixes)), count)
             return Page({name: self._values[name] for name in names}, self.version)
+
+    def nameless(self) -> dict[str, Value]:
+        """The nameless results. Their buffers are not referenced."""
+        with self._lock:
+            return self._find(self._nameless, None)
+
+    def census(self, prefix: str) -> Census:
+        """The values under the prefix, the nameless ones and each device's usage, with no commit between them."""
+        with self._lock:
+            usage = {name: self.memory.usage(pool) for name, pool in self.memory.pools.items()}
+            return Census(self._find((), prefix), self._find(self._nameless, None), usage)
 
     def snapshot(
         self, references: References, names: Collection[str] = (), prefix: str | None = None
@@ -237,17 +256,19 @@ class Registry:
         lost: list[Buffer] = []
         added: list[str] = []  # This and `deleted` leave out nameless results, which are never listed.
         deleted: list[str] = []
+        nameless: list[str] = []  # those that are added or deleted
         growth = 0
         for name, value in changes.items():
             if (old := values.get(name)) is not None:
                 replaced[name] = old
-                lost += old.buffers
+                for buffer in old.buffers:
+                    buffer.last_name = name, old.version
+                    lost.append(buffer)
             if value is not None:
                 gained += value.buffers
             if old is None or value is None:
                 growth += 1 if old is None else -1
-                if not name.startswith(NAMELESS):
-                    (added if old is None else deleted).append(name)
+                (nameless if name.startswith(NAMELESS) else added if old is None else deleted).append(name)
             if old is None or value is None or old.attributes is not value.attributes:
                 name_bytes += heap_bytes(name, value) - heap_bytes(name, old)
         if admit:
@@ -266,6 +287,8 @@ class Registry:
             self._sorted.add(name)
         for name in deleted:
             self._sorted.remove(name)
+        if nameless:
+            self._nameless.symmetric_difference_update(nameless)
         self._deletions.record(version, changes, deleted)
         self.memory.rename(gained, lost, name_bytes)
         return replaced
@@ -338,20 +361,22 @@ class WriteLock(Scope):
             self.caller.check()
             self.confirmed = True
 
-    def commit(self, changes: Changes, record: Observer | None = None) -> int:
+    def commit(self, changes: Changes, record: Observer | None = None, written: int | None = None) -> int:
         """Make the changes at one new version. Each value must be new, and each name that is deleted must exist.
 
         `record` is called once nothing else can refuse the commit, and before anything has changed.
+        `written` is the commit's time, if the log states one.
         """
         registry = self._registry
         if not changes:
             return registry.version
         self.confirm()
+        written = now() if written is None else written
         with registry._lock:
             version = registry.version + 1
             for value in changes.values():
                 if value is not None:
-                    value.version = version
+                    value.version, value.written = version, written
             replaced = registry._apply(changes, version, record, admit=True)
             for observer in registry.observers:
                 observer(version, changes, replaced)

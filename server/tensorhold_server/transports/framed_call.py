@@ -10,6 +10,7 @@ from tensorhold._common.errors import InvalidArgumentError, UnavailableError
 from tensorhold._common.protocol import framing, wire
 from tensorhold._common.protocol.framing import LAST, MORE, Frame, FramedConnection
 from tensorhold_server.auth.token import Token
+from tensorhold_server.process.peers import Peer
 from tensorhold_server.service import Call, Serve, ServerState
 
 log = logging.getLogger(__name__)
@@ -106,6 +107,9 @@ class FramedCall(Call):
 
     def will_block(self) -> None:
         self.blocked = True
+
+    def peer(self) -> Peer:
+        return Peer.of(self._connection.socket)
 
     def pidfd(self) -> int | None:
         return self._received[0] if self._received else None

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 import grpc
 
@@ -26,6 +27,7 @@ from tensorhold._common.protocol.discovery import FURTHER_TOKEN_MARK
 from tensorhold._common.protocol.grpc_options import GRPC_OPTIONS, KEEPALIVE_MS
 from tensorhold_server.auth.token import Token
 from tensorhold_server.process.alarm import Alarm, LeaseClock
+from tensorhold_server.process.peers import Peer
 from tensorhold_server.service import Call, Serve, ServerState
 from tensorhold_server.transports import reflection
 from tensorhold_server.transports.access import Port
@@ -69,6 +71,10 @@ class _GrpcCall(Call):
             raise UnavailableError("the client went away") from None
         finally:
             self.due = math.inf
+
+    def peer(self) -> Peer:
+        """gRPC writes an address as "ipv4:10.0.0.5:41234" or "ipv6:%5B::1%5D:41234"."""
+        return Peer(0, unquote(self.context.peer()).partition(":")[2].rpartition(":")[0].strip("[]"))
 
     def paced(self, responses: Iterator[bytes]) -> Iterator[bytes]:
         for response in responses:

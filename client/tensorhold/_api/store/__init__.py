@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 from tensorhold._api.elements import TensorType
 from tensorhold._api.store.files import FileOperations
 from tensorhold._api.store.groups import GroupOperations
+from tensorhold._api.store.memory import MemoryOperations
 from tensorhold._api.store.names import NameOperations
 from tensorhold._api.store.server import ServerOperations
 from tensorhold._api.store.tokens import TokenOperations
@@ -33,6 +34,7 @@ class StoreOperations(
     NameOperations[TensorType],
     GroupOperations[TensorType],
     FileOperations[TensorType],
+    MemoryOperations[TensorType],
     ServerOperations[TensorType],
     TokenOperations[TensorType],
     Generic[TensorType, KernelType],
