@@ -56,6 +56,7 @@ def test_sixteen_writers_share_a_sync(server, transport, names):
 
 SMALL_WRITES = {
     "row": lambda store: store["table"].assign_([3, 900], np.ones((2, 1024), np.float32)),
+    "append_": lambda store: store["table"].append_(np.ones((2, 1024), np.float32)),
     "rename": lambda store: store.rename("table", "other"),
     "copy": lambda store: store.copy("table", "other"),
     "put of a tensor": lambda store: store.put("other", store["table"]),
@@ -73,7 +74,7 @@ SMALL_WRITES = {
 def test_the_disk_pays_only_for_what_a_write_says(saving, folder, kind):
     store, _ = saving
     store.create("table", (1024, 1024)).diff.fill_(1)
-    rows = 2 * 4096 if kind == "row" else 0
+    rows = 2 * 4096 if kind in ("row", "append_") else 0
     assert rows < bytes_written(folder, lambda: SMALL_WRITES[kind](store)) < rows + 512
 
 

@@ -175,6 +175,21 @@ class Workload:
         after = held._replace(data=data, diff=diff)
         return not held.live and (lambda store: store[name].resize_(shape), {name: after})
 
+    def append(self, state, name, held):
+        rows = self._like((self._chance.choice((1, 2, 20)), held.data.shape[1]))
+        return self._appending(name, held, rows, lambda _: rows)
+
+    def append_tensor(self, state, name, held):
+        alike = [each for each in sorted(state) if state[each].data.shape[1] == held.data.shape[1]]
+        other = self._chance.choice(alike)
+        return self._appending(name, held, state[other].data, lambda store: store[other])
+
+    def _appending(self, name, held, rows, operand):
+        data, diff = _parts(held)
+        after = held._replace(data=np.concatenate([data, rows]), diff=np.concatenate([diff, np.zeros_like(rows)]))
+        grows = not held.live and len(after.data) <= 3 * max(self._sides)
+        return grows and (lambda store: store[name].append_(operand(store)), {name: after})
+
     def fill(self, state, name, held):
         number = self._chance.randrange(99)
         return self._in_part(name, held, lambda tensor: tensor.fill_(number), lambda old: np.full_like(old, number))
@@ -236,6 +251,6 @@ _NEW = ("put", "put_unsaved", "put_live", "create", "put_batch")
 KINDS = (
     *_NEW,
     *("put", "delete", "delete_batch", "copy", "copy_unsaved", "rename", "put_tensor"),
-    *("reshape_into", "reorder_into", "reduce_into", "reorder", "resize"),
+    *("reshape_into", "reorder_into", "reduce_into", "reorder", "resize", "append", "append_tensor"),
     *("fill", "scale", "add_array", "overwrite", "add_row", "set_row", "add_tensor", "add_tensor", "step"),
 )

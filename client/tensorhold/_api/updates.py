@@ -1,4 +1,4 @@
-"""The part of a Tensor that does arithmetic in place, each change as one commit on the server."""
+"""The part of a Tensor that does arithmetic in place and appends, each change as one commit on the server."""
 
 from numbers import Real
 from typing import Any
@@ -59,6 +59,14 @@ class Updates(Elements[TensorType]):
     async def update_(self, rate: float = 1, *, zero_diff: bool = False, if_version: int | None = None) -> TensorType:
         """`t -= rate * t.diff`. `zero_diff` clears the diff in the same commit, so that no gradient is lost."""
         return await self._update(if_version, step=Update.Step(rate=requests.scalar(rate), zero_diff=bool(zero_diff)))
+
+    @operation
+    async def append_(self, rows: Any, *, if_version: int | None = None) -> TensorType:
+        """Add rows to the end of the first axis: an array or a Tensor of several, or of one without that axis.
+
+        It is atomic, and its cost follows the rows. Views stay as they were. A diff gets rows of zeros.
+        """
+        return await self._upload(rows, if_version, append=True)
 
     def _update(self, if_version: int | None, **change: Any) -> Operation[TensorType]:
         return self._change("Update", Update(tensor=self._ref(if_version), **change))

@@ -40,7 +40,16 @@ class DeviceSlab:
         return False
 
     def discard(self, start: int, end: int) -> None:
-        """Give back the whole pages from `start` to `end`, which are never used again."""
+        """Give back the whole pages from `start` to `end`, which are not used again unless they are populated."""
+        raise NotImplementedError
+
+    @property
+    def capacity(self) -> int:
+        """The size that it can grow to where it lies. What is past `nbytes` is only addresses, and takes no memory."""
+        return self.nbytes
+
+    def populate(self, start: int, end: int) -> None:
+        """Really reserve these unused pages of its capacity, or raise MemoryError. It grows to include them."""
         raise NotImplementedError
 
 
@@ -66,6 +75,10 @@ class Device(ABC):
     @abstractmethod
     def allocate(self, nbytes: int) -> DeviceSlab:
         """Really reserve at least `nbytes`, with any contents, or raise MemoryError."""
+
+    def allocate_sparse(self, capacity: int) -> DeviceSlab | None:
+        """An empty slab that can be populated up to `capacity`, if this device has such slabs."""
+        return None
 
     @abstractmethod
     def free(self, slab: DeviceSlab) -> None: ...

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from tensorhold._common.errors import InvalidArgumentError, OutOfMemoryError
 from tensorhold._common.protocol.wire import total_bytes
@@ -11,10 +11,10 @@ from tensorhold._common.tensor.devices import canonical_name
 from tensorhold_server.devices.base import Device, DeviceSlab
 from tensorhold_server.memory import loan_locks
 from tensorhold_server.memory.buffer import Buffer, room_for
+from tensorhold_server.memory.growth import GrowingReserve
 from tensorhold_server.memory.loan_locks import LoanLock
 from tensorhold_server.memory.pool import OVERDRAFT, Pool
 from tensorhold_server.memory.reference_counts import ReferenceCounts
-from tensorhold_server.memory.reserve import Reserve
 from tensorhold_server.process import heap
 from tensorhold_server.process.alarm import Alarm
 from tensorhold_server.process.peers import Peer
@@ -24,6 +24,8 @@ _WORTH_A_HEAP_TRIM = 16 << 20  # bytes
 _COLLECTED_PER_ALLOCATION = 8  # loans
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02  # seconds between polls, since nothing signals the end of a loan
 _MOST_SECONDS_FOR_READS = 120.0  # a client that was stopped in the middle of a read may never end it
+
+Taken = TypeVar("Taken")
 
 
 class Usage(NamedTuple):
@@ -55,7 +57,7 @@ class Allocator(ReferenceCounts):
         super().__init__(on_free=partial(self._trimmer.within, IDLE_SECONDS))
         self.pools = {device.name: Pool(device, limit or device.capacity) for device in devices}
         self.default, self.host = self.pools[devices[0].name], self.pools["cpu"]
-        self._reserves = {pool: Reserve(pool, self._lock) for pool in self.pools.values()}
+        self._reserves = {pool: GrowingReserve(pool, self._lock) for pool in self.pools.values()}
         self.work: set[Requester] = set()  # all that is under way and has a label
         self._next_compaction = 0.0
         self._freed_name_bytes = 0  # since the heap was last trimmed for them
@@ -116,6 +118,39 @@ class Allocator(ReferenceCounts):
                 pool.count(-sum(sizes[len(buffers) :]), temporary=temporary)
             self.drop_references(buffers)
             raise
+
+    def grow(self, buffer: Buffer, nbytes: int, work: Requester, own_retains: int) -> bool:
+        """Make the buffer longer, with any contents in its new bytes, unless it should be copied instead.
+
+        It may move if no view maps it, and nothing but this work retains it.
+        """
+        if buffer.on_free:  # its slab is not the pool's
+            return False
+        pool, more = buffer.pool, nbytes - buffer.nbytes
+        if not self._charge(pool, more, False, False):
+            self._charge_when_free(pool, more, work)
+        try:
+            for _ in _attempts(work):
+                with self._lock:
+                    copy_fits, viewed = pool.fits(buffer.nbytes, temporary=False), buffer.loan() is not None
+                    worth_a_slab = nbytes >= pool.slabs.least_growing or not copy_fits
+                    may_move = worth_a_slab and not viewed and buffer.retains <= own_retains
+                attempt = partial(self._reserves[pool].grow, buffer, nbytes, may_move=may_move)
+                if self._from_device(pool, more, more, attempt, work, []):
+                    more = 0
+                    return True
+                if copy_fits or viewed:  # otherwise a save is reading it, which will end
+                    break
+        finally:
+            if more:
+                with self._lock:
+                    pool.count(-more, temporary=False)
+        return False
+
+    def shrink(self, buffer: Buffer, nbytes: int) -> None:
+        """Undo a `grow`, for a write that has failed."""
+        with self._lock:
+            buffer.pool.shrink(buffer, nbytes)
 
     def adopt(
         self, slab: DeviceSlab, nbytes: int, on_free: Callable[[], None], work: Requester, replacing: Buffer | None
@@ -202,32 +237,35 @@ class Allocator(ReferenceCounts):
         raise OutOfMemoryError(pool.shortage(nbytes))
 
     def _in_new_slab(self, pool: Pool, nbytes: int, work: Requester, fresh: list[Buffer]) -> Buffer:
-        reserve, size = self._reserves[pool], pool.slabs.size_for(room_for(nbytes))
-        if pool.slabs.reserved + size > pool.limit:
-            reserve.trim()
-        slab = reserve.new_slab(size) or self._slab_after_compaction(pool, size, work, fresh)
-        if slab is None:
-            in_gaps = pool.slabs.reserved + size > pool.reserve_limit
-            cause = (
-                "in gaps between tensors that views keep in place" if in_gaps else "more than the device can give now"
-            )
-            raise OutOfMemoryError(f"{pool.shortage(nbytes, nbytes)}; what is free is {cause}")
+        size = pool.slabs.size_for(room_for(nbytes))
+        slab = self._from_device(pool, nbytes, size, partial(self._reserves[pool].new_slab, size), work, fresh)
         with self._lock:
             return pool.slabs.take_from(slab, nbytes)
 
-    def _slab_after_compaction(self, pool: Pool, size: int, work: Requester, fresh: list[Buffer]) -> DeviceSlab | None:
+    def _from_device(
+        self, pool: Pool, nbytes: int, size: int, take: Callable[[], Taken | None], work: Requester, fresh: list[Buffer]
+    ) -> Taken:
+        """Call `take`, which reserves about `size` bytes for `nbytes`, and compact for as long as it gives None."""
         reserve = self._reserves[pool]
+        if pool.slabs.reserved + size > pool.limit:
+            reserve.trim()
+        if (taken := take()) is not None:
+            return taken
         for _ in _attempts(work):
             self._reclaim(pool)
             reserve.trim()
-            if slab := reserve.new_slab(size):
-                return slab
+            if (taken := take()) is not None:
+                return taken
             # Asked first, since a reader that keeps a buffer from moving may have gone by the end of the compaction.
             worth_retrying = reserve.awaits_readers([*work.held(), *fresh])
             reserve.compact_for(size, set(fresh))
-            if (slab := reserve.new_slab(size)) or not worth_retrying:
-                return slab
-        return None
+            if (taken := take()) is not None:
+                return taken
+            if not worth_retrying:
+                break
+        in_gaps = pool.slabs.reserved + size > pool.reserve_limit
+        cause = "in gaps between tensors that views keep in place" if in_gaps else "more than the device can give now"
+        raise OutOfMemoryError(f"{pool.shortage(nbytes, nbytes)}; what is free is {cause}")
 
     def _return_unused(self) -> None:
         now = time.monotonic()

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from tensorhold._common.system.libc import PAGE
 from tensorhold_server.devices.base import ALIGNMENT, Device, Span
-from tensorhold_server.memory.loan_locks import LoanLock
+from tensorhold_server.memory.loan_locks import NEIGHBOUR_BYTES, LoanLock
 
 if TYPE_CHECKING:
     from tensorhold_server.memory.pool import Pool
@@ -30,6 +30,7 @@ class Buffer(Span):
     """It is freed once no name holds it, nothing references or retains it, and no process maps it.
 
     While only names hold it, compaction may move it. So reference or retain it before touching its bytes.
+    While nothing references it, an append may make it longer.
     """
 
     pool: "Pool"
@@ -40,6 +41,7 @@ class Buffer(Span):
     temporary: bool = False  # it may overdraw the quota, so no name may hold it until it is admitted
     moving: bool = False  # compaction is copying it; whoever references or retains it calls the move off
     loans: list[LoanLock] | None = None  # some of these may have ended, which only the OS knows
+    lent_sizes: dict[LoanLock, int] | None = None  # if it has grown since some of those were made: its size then
     mirrors: "dict[Pool, Buffer] | None" = None
     # A prefix lies over the front of its base, and takes that memory over when the base is freed.
     base: "Buffer | None" = None
@@ -64,6 +66,10 @@ class Buffer(Span):
                 return lock
             self.loans.pop()
         return None
+
+    def lent_size(self, lock: LoanLock) -> int:
+        """The bytes that the loan's views may see. Later views may join a small buffer's loan, so there is a floor."""
+        return max((self.lent_sizes or {}).get(lock, self.nbytes), min(self.nbytes, NEIGHBOUR_BYTES))
 
     def is_read(self) -> bool:
         return self.references > 0 or any(lock.temporary and lock.is_held() for lock in reversed(self.loans or ()))

@@ -93,6 +93,17 @@ class Pool:
         buffer.temporary = True
         self.leaving.add(buffer)
 
+    def resize(self, buffer: Buffer, nbytes: int) -> None:
+        """Change a buffer's size where it lies. The caller counts the difference as used."""
+        if buffer.names:
+            self.held += nbytes - buffer.nbytes
+        self.slabs.resize(buffer, nbytes)
+
+    def shrink(self, buffer: Buffer, nbytes: int) -> None:
+        """Take back what a buffer has grown by since it had that size."""
+        self.count(nbytes - buffer.nbytes, temporary=False)
+        self.resize(buffer, nbytes)
+
     def give(self, buffer: Buffer) -> None:
         """Take back a buffer that nothing holds."""
         self.leaving.discard(buffer)

@@ -127,7 +127,11 @@ class ReferenceCounts:
             self._drop_mirrors(buffer)
         if buffer.loans:
             loan_locks.settle(buffer.nbytes, buffer.loans)
+            if buffer.lent_sizes:
+                buffer.loans.sort(key=buffer.lent_size)  # so that the loan to wait for is the one that sees the most
             if lock := buffer.loan(self._only_lent):
+                if (seen := buffer.lent_size(lock)) < buffer.nbytes:  # no view has the rows appended since
+                    buffer.pool.shrink(buffer, seen)
                 self._only_lent.setdefault(lock, []).append(buffer)
                 if lock.temporary:
                     buffer.pool.leaving.add(buffer)

@@ -57,6 +57,16 @@ class References:
         self._referenced += buffers
         return buffers
 
+    def allocate_growing(self, pool: Pool, nbytes: int) -> Buffer:
+        """A buffer that is likely to grow, and so has room to."""
+        if nbytes >= pool.slabs.least_growing and self.grow(buffer := self.allocate(pool, 0), nbytes):
+            return buffer
+        return self.allocate(pool, nbytes)
+
+    def grow(self, buffer: Buffer, nbytes: int) -> bool:
+        """Make the buffer longer, or return False if it should be copied instead. Only views may see it meanwhile."""
+        return self.memory.grow(buffer, nbytes, self, self._retained.count(buffer))
+
     def scratch(self, pool: Pool, sizes: Sequence[int]) -> list[Buffer]:
         """Temporary buffers for a transfer that needs no more memory to finish, so others may wait for their room."""
         buffers = self.memory.allocate(pool, sizes, self, temporary=True, scratch=True)

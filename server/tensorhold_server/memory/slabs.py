@@ -69,6 +69,8 @@ class Slabs:
         self.reserved = 0
         self.padding = 0  # the bytes by which buffers are rounded up
         self.arenas: dict[DeviceSlab, Arena] = {}
+        # A smaller buffer is copied when it grows, since a slab of its own would be mostly waste.
+        self.least_growing = pool.device.slab_bytes // 256
         self._pool = pool
         self._largest_shared = pool.device.slab_bytes // 4
         self._largest_tiny = _LARGEST_TINY if pool.device.uuid else 0
@@ -116,7 +118,8 @@ class Slabs:
             self._shared[arena.origin] = arena
         return arena
 
-    def give(self, buffer: Buffer) -> None:
+    def give(self, buffer: Buffer, since: float | None = None) -> None:
+        """If that empties the slab, it has been idle from now, or from `since`."""
         arena, room = self.arenas[buffer.slab], room_for(buffer.nbytes)
         arena.buffers.remove(buffer)
         arena.occupied -= room
@@ -124,7 +127,7 @@ class Slabs:
         if arena.open and arena.free:
             arena.free.give(arena.origin + buffer.offset, room)
         if not arena.buffers:
-            self.end(arena, time.monotonic())
+            self.end(arena, time.monotonic() if since is None else since)
 
     def hand_over(self, base: Buffer, prefix: Buffer) -> None:
         """Give the front of one buffer's room to another, and take the rest back."""
@@ -149,6 +152,20 @@ class Slabs:
         buffer.slab, buffer.offset, buffer.place = to.slab, offset, to.place(offset)
         if not arena.buffers:
             self.end(arena, -math.inf)
+
+    def move_to_own_slab(self, buffer: Buffer, slab: DeviceSlab) -> None:
+        """Record that a buffer has moved in order to grow. If it had a slab to itself, that one is not kept."""
+        self.give(buffer, -math.inf if buffer.place is None else None)
+        buffer.slab, buffer.offset, buffer.place = slab, 0, None
+        self._add(self.begin(slab, None), buffer, buffer.room)
+
+    def resize(self, buffer: Buffer, nbytes: int) -> None:
+        """Change a buffer's size, within its room or within a slab that it has to itself."""
+        more_room = room_for(nbytes) - buffer.room
+        assert buffer.place is None or not more_room
+        self.arenas[buffer.slab].occupied += more_room
+        self.padding += more_room - (nbytes - buffer.nbytes)
+        buffer.nbytes = nbytes
 
     def open(self, arena: Arena) -> None:
         if arena.free and arena.is_whole and arena.buffers:

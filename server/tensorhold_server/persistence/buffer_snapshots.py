@@ -49,10 +49,11 @@ class BufferSnapshots:
 
 
 class BufferSnapshot:
-    __slots__ = ("_all", "_copy", "_old", "_plan", "_read", "buffer", "stamp")
+    __slots__ = ("_all", "_copy", "_old", "_plan", "_read", "buffer", "nbytes", "stamp")
 
     def __init__(self, snapshots: BufferSnapshots, buffer: Buffer) -> None:
         self.buffer, self.stamp = buffer, buffer.stamp
+        self.nbytes = buffer.nbytes  # an append may make the buffer longer
         self._all = snapshots
         self._copy: Buffer | None = None  # which stands in for the buffer after a write to most of it
         self._old: dict[int, list[tuple[Array, Array]]] | None = {}  # by piece: pages, and their bytes; None if closed
@@ -61,7 +62,7 @@ class BufferSnapshot:
 
     def pieces(self) -> Iterator[memoryview]:
         """The snapshot's bytes in order. Call it only once. Each piece is overwritten by the next."""
-        nbytes = self.buffer.nbytes
+        nbytes = self.nbytes
         bounce = page_aligned(min(round_up(nbytes, _PAGE), _PIECE_PAGES * _PAGE))
         while (start := self._read * _PAGE) < nbytes:
             source, piece = self._copy or self.buffer, bounce[: nbytes - start]
@@ -94,7 +95,7 @@ class BufferSnapshot:
         if self._copy is None and plan is not self._plan:
             pages = _written_pages(plan, min(self.buffer.nbytes, _MOST_SET_ASIDE) // 4)
             try:
-                self._copy_whole() if pages is None else self._set_aside(pages[pages >= self._read])
+                self._copy_whole() if pages is None else self._set_aside(pages)
             except OutOfMemoryError:
                 with self._all.changed:
                     self._all.changed.wait_for(lambda: self._old is None)
@@ -109,6 +110,7 @@ class BufferSnapshot:
                     self._copy = copy
 
     def _set_aside(self, pages: Array) -> None:
+        pages = pages[(pages >= self._read) & (pages * _PAGE < self.nbytes)]
         if not len(pages):
             return
         old, snapshots = _read_pages(self._all.memory, self.buffer, pages), self._all

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from tensorhold._common.errors import FailedPreconditionError
-from tensorhold._common.protocol.wire import total_bytes
 from tensorhold_server.memory import Buffer
 from tensorhold_server.persistence.buffer_snapshots import BufferSnapshots
 from tensorhold_server.persistence.file_index import ALONE_BYTES, DataFile, FileIndex
@@ -37,7 +36,7 @@ class DirtySet:
         self.delete_bytes = 0  # the log that deleting every saved name, one by one, would take
         self._registry, self._index = registry, index
         self._costs: dict[str, int] = {}  # of each name's record
-        self._unwritten: set[Buffer] = set()  # the buffers of those names that no data file holds
+        self._unwritten: dict[Buffer, int] = {}  # their buffers that no data file holds, with the sizes in `cost`
         self._in_place: set[str] = set()  # names that are being written
         self._late_one_ended = threading.Condition(self.lock)
         self._timeout = _FIRST_TIMEOUT_SECONDS
@@ -61,9 +60,8 @@ class DirtySet:
                 self._mark(name, value, before, after)
                 lost += before
         unsaved = {*lost}.difference(self.names.first)
-        for buffer in unsaved & self._unwritten:
-            self._unwritten.remove(buffer)
-            self.cost -= buffer.nbytes
+        for buffer in unsaved:
+            self.cost -= self._unwritten.pop(buffer, 0)
         freed, later = self.origins.release(unsaved)
         self.gain += later
         return freed
@@ -108,7 +106,7 @@ class DirtySet:
         with self._registry.between_commits, self.lock:
             self._include((*self.live, *self._in_place))
             costs, unwritten, gain = self._costs, self._unwritten, self.gain
-            self._costs, self._unwritten, self.cost, self.gain = {}, set(), 0, 0
+            self._costs, self._unwritten, self.cost, self.gain = {}, {}, 0, 0
             version, deletions = self._registry.version, self._registry.saved_deletions()
             state = self._store_snapshot = StoreSnapshot(
                 version, deletions, costs, set(self._in_place), self.origins, self.snapshots
@@ -117,11 +115,11 @@ class DirtySet:
             self._keep_all(state)
             yield state
             with self.lock:  # A commit may have given another name to a buffer that has been written since.
-                self._recount({buffer for buffer in self._unwritten if buffer.stamp not in self._index.blocks})
+                self._recount(buffer for buffer in self._unwritten if buffer.stamp not in self._index.blocks)
         except BaseException:
             with self.lock:
                 self._costs = costs | self._costs
-                self._recount({buffer for buffer in unwritten if buffer in self.names.first} | self._unwritten)
+                self._recount(buffer for buffer in unwritten | self._unwritten if buffer in self.names.first)
                 self.gain += gain
             raise
         finally:
@@ -129,8 +127,9 @@ class DirtySet:
                 self._store_snapshot = None
             state.close()
 
-    def _recount(self, unwritten: set[Buffer]) -> None:
-        self._unwritten, self.cost = unwritten, sum(self._costs.values()) + total_bytes(unwritten)
+    def _recount(self, unwritten: Iterable[Buffer]) -> None:
+        self._unwritten = {buffer: buffer.nbytes for buffer in unwritten}
+        self.cost = sum(self._costs.values()) + sum(self._unwritten.values())
 
     def _include(self, names: Iterable[str]) -> None:
         for name in names:
@@ -150,9 +149,9 @@ class DirtySet:
 
     def _mark(self, name: str, value: Value | None, before: tuple[Buffer, ...], after: tuple[Buffer, ...]) -> None:
         for buffer in after:
-            if not (buffer.stamp in self._index.blocks or buffer in self._unwritten or is_mapped(buffer)):
-                self._unwritten.add(buffer)
-                self.cost += buffer.nbytes
+            if not (buffer.stamp in self._index.blocks or is_mapped(buffer)):
+                self.cost += buffer.nbytes - self._unwritten.get(buffer, 0)  # an append has made it longer
+                self._unwritten[buffer] = buffer.nbytes
         if before and name not in self._costs:  # its record, and its arrays if they are small, lie in a shared file
             self.gain += sum(buffer.nbytes for buffer in before if buffer.nbytes < ALONE_BYTES)
         cost = record_weight(name, value) if value else 0

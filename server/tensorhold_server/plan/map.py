@@ -65,6 +65,12 @@ class MapPlan:
             return "affine"
         return "copy" if self.src_dtype == self.dst_dtype else "convert"
 
+    def shifted(self, nbytes: int) -> "MapPlan":
+        """The same plan, writing that much further into `dst`."""
+        step = nbytes // self.dst_dtype.itemsize
+        boxes = tuple(box._replace(dst=Walk(box.dst.offset + step, box.dst.strides)) for box in self.boxes)
+        return MapPlan(self.src_dtype, self.dst_dtype, boxes, self.affine, self.rows)
+
 
 def plan_reorder(
     src: Spec,

@@ -15,7 +15,7 @@ from tensorhold_server.engine.patches import Patch
 from tensorhold_server.memory import References
 from tensorhold_server.persistence import LoggedOperation, Overwrite, is_mapped
 from tensorhold_server.plan.map import plan_bytes
-from tensorhold_server.service import operands, writes
+from tensorhold_server.service import appends, operands, writes
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.fields import Ref
 from tensorhold_server.store.registry import WriteLock
@@ -80,6 +80,9 @@ def apply(
     """
     if isinstance(request, pb.UpdateRequest) and request.HasField("step"):
         return _stepped(references, lock, ref, value, request.step, preserve)
+    if isinstance(request, Assign) and request.append:
+        assert operand is not None
+        return appends.appended(references, lock, ref, value, operand)
     patch = _patch(references, value, request, operand)
     if operand and patch.src is value.buffer(ref.diff):
         # The operand is the buffer being written. That is safe only if each element reads just itself.

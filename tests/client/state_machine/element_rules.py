@@ -90,6 +90,29 @@ class ElementRules(Steps):
             new = part.becoming(same.astype(array.dtype), tensor.layout)
             self.replace_elements(name, diff, new.clone() if source.live else new, lambda: tensor.copy_from_host(x))
 
+    @rule(data=st.data(), count=st.sampled_from([0, 1, 1, 3, None]), seed=SEEDS)
+    def append(self, data, count, seed):
+        """With no count, the rows are a stored tensor."""
+        name, tensor, array = self.pick(data)
+        value = self.model.values[name]
+        if count is None:
+            _, rows, part = self.pick_operand(data, name)
+            same = part.ordered_as(tensor.layout)
+        else:
+            rows = same = whole_numbers((count, *array.shape[1:]), array.dtype, seed)
+        if value.live or tensor.layout == "CNHW4c":
+            error = th.FailedPreconditionError if value.live else th.InvalidArgumentError
+            self.harness.refused(error, lambda: tensor.append_(rows))
+        elif np.can_cast(same.dtype, array.dtype, "same_kind") and array.size < 1 << 19:
+            viewed = any(view.lent for view in self.model.views)
+            if viewed:  # whether a viewed tensor grows where it lies, or is copied, is the store's choice
+                self.harness.leave_room(None)
+            longer = self.model.appended(name, same.astype(array.dtype))
+            self.guarded(data, name, {name: longer}, partial(tensor.append_, rows))
+            if viewed:
+                self.harness.check(self.model)
+                self.harness.drop_views()
+
     @rule(data=st.data(), rate=SMALL, zero_diff=st.booleans())
     def update(self, data, rate, zero_diff):
         name, tensor, array = self.pick(data)

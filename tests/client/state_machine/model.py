@@ -112,6 +112,16 @@ class Model:
         stays = value.live or self.is_private(old)
         return value.with_part(diff, replace(old, array=array) if stays else Part(array, old.layout))
 
+    def appended(self, name, rows):
+        """The value after an append, which needs memory only for the rows unless something else can see the old."""
+
+        def longer(part, rows):
+            array = np.concatenate([part.array, rows])
+            return replace(part, array=array) if self.is_private(part) or not rows.size else Part(array, part.layout)
+
+        value = self.values[name]
+        return replace(value, data=longer(value.data, rows), diff=value.diff and longer(value.diff, rows * 0))
+
     def is_private(self, part):
         return [each.place for each in self._parts() + self._lent()].count(part.place) == 1
 
@@ -148,4 +158,7 @@ class Model:
 
 
 def _nbytes(parts):
-    return sum({part.place: part.storage.nbytes for part in parts}.values())
+    """A place that has grown counts at its largest."""
+    return sum(
+        {part.place: part.storage.nbytes for part in sorted(parts, key=lambda part: part.storage.nbytes)}.values()
+    )

@@ -42,6 +42,9 @@ class CpuDevice(Device):
     def allocate(self, nbytes: int) -> DeviceSlab:
         return self._memory.allocate(nbytes)
 
+    def allocate_sparse(self, capacity: int) -> DeviceSlab:
+        return self._memory.allocate_sparse(capacity)
+
     def free(self, slab: DeviceSlab) -> None:
         if slab.unlock:
             slab.unlock()

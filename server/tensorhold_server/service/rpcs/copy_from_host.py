@@ -9,7 +9,7 @@ from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, patches
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pool, References
-from tensorhold_server.service import fields, in_place, live_edits, operands, puts, reads, writes
+from tensorhold_server.service import appends, fields, in_place, live_edits, operands, puts, reads, writes
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.in_place import Assign
 from tensorhold_server.service.upload_stream import UploadStream
@@ -27,7 +27,7 @@ def copy_from_host(store: ServerState, call: Call, request: pb.CopyFromHostReque
         raise InvalidArgumentError(f"an upload into a tensor has one array, not {len(upload.names)}")
     array = upload.arrays[0]
     ref = fields.Ref(upload.names[0], array.diff, array.if_version)
-    with attempt("write to" if mode == "assign" else "edit", ref.name):
+    with attempt("edit" if mode != "assign" else "append to" if request.assign.append else "write to", ref.name):
         seen = require(store.registry.peek(ref.name), ref.name, ref.if_version)
         if mode == "assign":
             value = _assign(store, call, upload, ref, seen, request.assign)
@@ -48,7 +48,12 @@ def _assign(
     if assign.operator and (indexed or assign.HasField("add")):
         raise InvalidArgumentError("an `operator` is for the whole tensor, and takes neither `index` nor `add`")
     whole = not (indexed or assign.operator or assign.HasField("add"))
-    like = None if indexed or array.shape else seen.spec
+    if assign.append:
+        if not whole:
+            raise InvalidArgumentError("an `append` takes no `index`, `add` or `operator`")
+        appends.check(ref, seen)  # refuse it before the transfer
+        whole = False
+    like = None if indexed or assign.append or array.shape else seen.spec
     if array.source is None:
         spec = array.spec(like)
         if whole:
