@@ -12,6 +12,7 @@ NAMES = [
     "cpu-reduce",
     "in-place",
     "rows",
+    "appends",
     "launch",
     "files",
     "footprint",

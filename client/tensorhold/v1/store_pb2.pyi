@@ -125,14 +125,16 @@ class CopyFromHostRequest(_message.Message):
         if_version: int
         def __init__(self, device: _Optional[str] = ..., live: bool = ..., attributes: _Optional[_Union[_tensor_pb2.Attributes, _Mapping]] = ..., store_as: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., prefix: _Optional[str] = ..., replace: bool = ..., if_version: _Optional[int] = ...) -> None: ...
     class Assign(_message.Message):
-        __slots__ = ("index", "add", "operator")
+        __slots__ = ("index", "add", "operator", "append")
         INDEX_FIELD_NUMBER: _ClassVar[int]
         ADD_FIELD_NUMBER: _ClassVar[int]
         OPERATOR_FIELD_NUMBER: _ClassVar[int]
+        APPEND_FIELD_NUMBER: _ClassVar[int]
         index: _tensor_pb2.Index
         add: _tensor_pb2.Scalar
         operator: Operator
-        def __init__(self, index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., add: _Optional[_Union[_tensor_pb2.Scalar, _Mapping]] = ..., operator: _Optional[_Union[Operator, str]] = ...) -> None: ...
+        append: bool
+        def __init__(self, index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., add: _Optional[_Union[_tensor_pb2.Scalar, _Mapping]] = ..., operator: _Optional[_Union[Operator, str]] = ..., append: bool = ...) -> None: ...
     class Edit(_message.Message):
         __slots__ = ("keep",)
         KEEP_FIELD_NUMBER: _ClassVar[int]

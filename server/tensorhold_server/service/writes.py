@@ -105,7 +105,13 @@ def patched(
 
 
 def exclusive_or_copied(
-    references: References, lock: WriteLock, name: str, buffer: Buffer, copy: Callable[[], Buffer]
+    references: References,
+    lock: WriteLock,
+    name: str,
+    buffer: Buffer,
+    copy: Callable[[], Buffer],
+    *,
+    despite_views: bool = False,
 ) -> Buffer:
     """The buffer itself if nobody else can see it, and else `copy()`. With no room for that, wait for reads to end.
 
@@ -114,12 +120,12 @@ def exclusive_or_copied(
     """
     started = time.monotonic()
     hold = min(buffer.nbytes / _COPY_BYTES_A_SECOND, _MOST_SECONDS_TO_SPARE_A_COPY)
-    while not lock.make_exclusive(name, buffer, hold):
+    while not lock.make_exclusive(name, buffer, hold, despite_views=despite_views):
         try:
             return copy()
         except OutOfMemoryError as error:
             waited = time.monotonic() - started
-            if obstacle := _lasting_obstacle(references, buffer, waited):
+            if obstacle := _lasting_obstacle(references, buffer, waited, despite_views):
                 raise OutOfMemoryError(f"{obstacle}, so it must be copied first, but {error}") from None
         until = time.monotonic() + 3 * hold
         while references.memory.holders(buffer).reads and time.monotonic() < until:
@@ -129,9 +135,9 @@ def exclusive_or_copied(
     return buffer
 
 
-def _lasting_obstacle(references: References, buffer: Buffer, waited: float) -> str | None:
+def _lasting_obstacle(references: References, buffer: Buffer, waited: float, despite_views: bool) -> str | None:
     holders = references.memory.holders(buffer)
-    if holders.views:
+    if holders.views and not despite_views:
         return "a view of it is open, which must not change"
     if holders.names:
         return "it shares its memory with another name, or between its data and its diff"

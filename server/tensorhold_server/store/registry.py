@@ -327,11 +327,11 @@ class WriteLock(Scope):
         with self._registry._lock:
             return self._registry._find(sorted(self.names), self.prefix)
 
-    def make_exclusive(self, name: str, buffer: Buffer, timeout: float) -> bool:
+    def make_exclusive(self, name: str, buffer: Buffer, timeout: float, *, despite_views: bool = False) -> bool:
         """Try to become the only one who can see the buffer, waiting up to `timeout` for its readers to finish.
 
         New readers of the name wait meanwhile. If this succeeds, they wait until the write lock is released.
-        A write lock can make only one name exclusive.
+        A write lock can make only one name exclusive. `despite_views` is for a write past the end of every view.
         """
         registry, had_it = self._registry, self._exclusive is not None
         if not had_it:
@@ -342,15 +342,18 @@ class WriteLock(Scope):
                 registry._being_written.add(name)
                 self._exclusive = name
         started = time.monotonic()
-        while any(holders := registry.memory.holders(buffer)):
+        while True:
+            holders = registry.memory.holders(buffer)
+            lasting = holders.names or (holders.views and not despite_views)
+            if not (lasting or holders.reads):
+                return True
             waited = time.monotonic() - started
-            if holders.names or holders.views or waited >= timeout:
+            if lasting or waited >= timeout:
                 if not had_it:
                     self._let_readers_in()
                 return False
             self.caller.check()
             time.sleep(max(_POLL_SECONDS, waited / 16))
-        return True
 
     def confirm(self) -> None:
         """Raise if the caller has given up. After this the commit goes ahead even if it does.
