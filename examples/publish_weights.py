@@ -1,4 +1,4 @@
-"""A trainer publishes each step's weights as one version. Consumers wake for it, and never see half of one."""
+"""A trainer publishes nested parameters, as JAX has them, as fast as it can. No consumer ever sees half a version."""
 
 from concurrent.futures import ProcessPoolExecutor
 
@@ -12,10 +12,9 @@ STEPS = 50
 def consume(store: th.Store) -> int:
     version = seen = step = 0
     while step < STEPS:
-        weights = store.view_many("policy/", newer_than=version, timeout=60)  # the old views stay valid meanwhile
-        version, step, seen = weights.version, int(weights["step"]), seen + 1
-        assert (weights["dense.weight"] == step).all()
-        assert (weights["dense.bias"] == -step).all()
+        state, version = store.get_tree("policy/", view=True, newer_than=version, timeout=60, with_version=True)
+        step, seen = state["step"], seen + 1
+        assert all((weight == step).all() and (bias == -step).all() for weight, bias in state["layers"])
     return seen
 
 
@@ -23,8 +22,8 @@ def main() -> None:
     with th.embedded() as store, ProcessPoolExecutor(3) as pool:
         consumers = [pool.submit(consume, store) for _ in range(3)]
         for step in range(1, STEPS + 1):
-            weights = {"dense.weight": np.full((512, 512), step, np.float32), "dense.bias": np.full(512, -step)}
-            store.put_many({**weights, "step": step}, prefix="policy/", replace=True)
+            layers = [(np.full((512, width), step, np.float32), np.full(width, -step)) for width in (512, 10)]
+            store.put_tree("policy/", {"layers": layers, "step": step})
         for consumer in consumers:
             print(f"a consumer saw {consumer.result()} of {STEPS} versions, each of them whole")
 

@@ -6,6 +6,7 @@ It needs torch, transformers, fastapi, uvicorn and httpx, and downloads distilbe
 """
 
 import asyncio
+import copy
 import gc
 import os
 import re
@@ -37,23 +38,24 @@ class Worker:
 
     def __init__(self) -> None:
         with torch.device("meta"):
-            self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL)).eval()
-        self.thread = ThreadPoolExecutor(1)  # only one, since functional_call changes the model while it runs
-        self.weights: th.Snapshot
+            self.skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
+        self.version, self.model = 0, self.skeleton
+        self.thread = ThreadPoolExecutor(1)
         self.longest_stall, self.private_at_start = 0.0, private_bytes()
 
+    async def attach(self, store: th.aio.Store) -> None:
+        """Each version gets a module of its own. So a request under way keeps the old one, which is freed after it."""
+        model = await asyncio.to_thread(copy.deepcopy, self.skeleton)
+        self.version, self.model = await th.torch.attach_model(store, PREFIX, model, newer_than=self.version), model
+
     async def follow(self, store: th.aio.Store) -> None:
-        """A swap is one assignment. A request under way keeps the old version, which is freed after it."""
         while True:
-            self.weights = await store.view_many(PREFIX, "torch", newer_than=self.weights.version)
+            await self.attach(store)
 
     async def predict(self, tokens: list[int]) -> dict[str, Any]:
-        return await asyncio.get_running_loop().run_in_executor(self.thread, self.infer, self.weights, tokens)
-
-    @torch.inference_mode()
-    def infer(self, weights: th.Snapshot, tokens: list[int]) -> dict[str, Any]:
-        output = torch.func.functional_call(self.model, weights, torch.tensor([tokens]), tie_weights=False, strict=True)
-        return {"version": weights.version, "next": likeliest(output.logits)}
+        version, model = self.version, self.model
+        output = await asyncio.get_running_loop().run_in_executor(self.thread, model, torch.tensor([tokens]))
+        return {"version": version, "next": likeliest(output.logits)}
 
     async def time_the_loop(self) -> None:
         while True:
@@ -77,7 +79,7 @@ def private_bytes() -> int:
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     async with await th.aio.connect() as store, asyncio.TaskGroup() as background:
         worker = app.state.worker = Worker()
-        worker.weights = await store.view_many(PREFIX, "torch", newer_than=0, timeout=60)
+        await asyncio.wait_for(worker.attach(store), 60)
         await worker.predict([0])  # the first run imports more of torch
         gc.freeze()  # or a full collection would stall the loop, to walk all that was imported
         tasks = [background.create_task(each) for each in (worker.follow(store), worker.time_the_loop())]
@@ -127,7 +129,6 @@ def train(model: torch.nn.Module) -> list[list[Any]]:
 
 
 async def demonstrate(store: th.aio.Store, model: torch.nn.Module, url: str) -> None:
-    weights = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
     expected, answers, latest = {}, [], {}  # by version; all; by worker
 
     async def send_requests(client: httpx.AsyncClient) -> None:
@@ -140,7 +141,7 @@ async def demonstrate(store: th.aio.Store, model: torch.nn.Module, url: str) -> 
         senders = [group.create_task(send_requests(client)) for _ in range(CLIENTS)]
         for _ in range(VERSIONS):
             answer = await asyncio.to_thread(train, model)
-            expected[version := await store.put_many(weights, prefix=PREFIX, replace=True)] = answer
+            expected[version := await th.torch.put_model(store, PREFIX, model)] = answer
             while [each["version"] for each in latest.values()] != [version] * WORKERS:
                 await asyncio.sleep(0.05)
         for sender in senders:

@@ -13,11 +13,16 @@ import tensorhold as th
 from tests import needs
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def program_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+
+
+def as_case(page):
+    is_slow = page.parent.name == "guides" or "import torch" in program_of(page)
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * is_slow)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -45,7 +50,7 @@ def test_an_example_runs(script, tmp_path, machine):
     run(script, tmp_path, machine)
 
 
-@pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda path: path.stem)
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if program_of(page)])
 def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, machine):
     script = tmp_path / "page.py"
     script.write_text(program_of(page))

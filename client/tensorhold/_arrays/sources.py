@@ -2,7 +2,7 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from tensorhold._common.tensor.dtypes import (
     DType,
     as_dtype,
     is_extended,
+    is_float,
     is_packed,
     is_text,
     raw_bytes,
@@ -114,6 +115,14 @@ def as_source(x: Any) -> Source:
     return GpuSource(x) if not hasattr(x, "copy_to_host") and _gpu.is_gpu_array(x) else HostSource(as_numpy(x))
 
 
+def holds_floats(x: Any) -> bool:
+    """False too for a dtype that cannot be stored, which `as_source` then refuses with the array's name."""
+    try:
+        return is_float(as_dtype(x.dtype) if hasattr(x, "dtype") else as_source(x).spec.dtype)
+    except InvalidArgumentError:
+        return False
+
+
 def on_host(x: Any) -> Array:
     """As `as_numpy`, but an array on a GPU is copied."""
     source = as_source(x)
@@ -147,6 +156,8 @@ def as_numpy(x: Any) -> Array:
             return np.asarray(x.numpy(force=True)).view(dtype)
         if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
             return np.from_dlpack(x)
+        if isinstance(x, Mapping):  # NumPy would read some as an array of their keys
+            raise InvalidArgumentError(f"a {type(x).__name__} is not an array")
         refuse_masked(x)
         array = np.asanyarray(x)
         refuse_masked(array)  # a netCDF variable, for one, becomes a masked array only now

@@ -187,6 +187,12 @@ def download(what: TensorRef | str | Iterable[str], dtype: Any = None, **fields:
     return pb.CopyToHostRequest(dtype=cast_code(dtype), own_versions=True, **fields)
 
 
+def wait_if_asked(newer_than: int | None, timeout: float | None) -> pb.Wait | None:
+    if newer_than is None and timeout is not None:
+        raise InvalidArgumentError("timeout is for a wait: give newer_than= too, 0 for any version")
+    return None if newer_than is None else wait(newer_than, timeout)
+
+
 @builder
 def reshape(
     tensor: TensorRef, into: Target | None, shape: ShapeLike, layout: str | None, resize: bool
@@ -281,6 +287,21 @@ def delete_many(names: str | Iterable[str], if_version: int | None) -> pb.Commit
     if isinstance(names, str):
         return pb.CommitRequest(delete_prefix=names, if_version=if_version)
     return pb.CommitRequest(deletes=_refs(names), if_version=if_version)
+
+
+@builder
+def copy_many(
+    src: str, dst: str, if_version: int | None, options: ValueOptions, *, rename: bool, replace: bool
+) -> pb.CommitRequest:
+    copy = pb.CommitRequest.PrefixCopy(
+        source=text(src, "a prefix"),
+        into=text(dst, "a prefix"),
+        rename=rename,
+        replace=bool(replace),
+        if_version=if_version,
+        attributes=options.message(),
+    )
+    return pb.CommitRequest(prefix_copy=copy)
 
 
 @builder

@@ -1,7 +1,7 @@
 """CopyFromHost: one copy straight into store memory on the same host, and a stream of chunks otherwise."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from itertools import chain, starmap
 from operator import methodcaller
@@ -12,7 +12,7 @@ import numpy as np
 from tensorhold._arrays import gpu as _gpu
 from tensorhold._arrays import mappings
 from tensorhold._arrays.gpu_mappings import GpuMapping
-from tensorhold._arrays.sources import GpuSource, HostSource, Source, as_source, on_host
+from tensorhold._arrays.sources import GpuSource, HostSource, Source, as_source, holds_floats, on_host
 from tensorhold._calls import operands, ownership, requests, staging
 from tensorhold._calls.handle import Handle
 from tensorhold._calls.operands import Fetched
@@ -170,6 +170,28 @@ def putting(options: ValueOptions, device: Any, live: bool, store_as: str | None
     return Upload(pb.CopyFromHostRequest(put=put), device or "", options.owned)
 
 
+async def replace_prefix(
+    connection: Connection,
+    prefix: str,
+    arrays: Mapping[str, Any],
+    *,
+    dtype: Any = None,
+    if_version: int | None = None,
+    device: Any = None,
+    live: bool = False,
+    ttl: float | None = None,
+    owned: bool = False,
+    persist: bool = True,
+    metadata: Mapping[str, str] | None = None,
+) -> int:
+    """Put a model's or a tree's arrays. `dtype` casts only the floats, since the others are counts and indices."""
+    options, prefix = ValueOptions(ttl, owned, metadata, persist), requests.text(prefix, "a prefix")
+    upload = putting(options, device, live, None, dtype, prefix=prefix, replace=True, if_version=if_version)
+    uncast = set() if dtype is None else {key for key, array in arrays.items() if not holds_floats(array)}
+    await declare_many(connection, upload, arrays, dtype, None, uncast)
+    return (await upload.send(connection)).version
+
+
 async def declare_one(
     connection: Connection,
     upload: Upload,
@@ -190,14 +212,21 @@ async def declare_one(
 
 
 async def declare_many(
-    connection: Connection, upload: Upload, arrays: Mapping[str, Any], dtype: Any, layout: Layouts
+    connection: Connection,
+    upload: Upload,
+    arrays: Mapping[str, Any],
+    dtype: Any,
+    layout: Layouts,
+    uncast: Container[str] = (),
 ) -> None:
+    """`dtype` does not apply to the keys in `uncast`."""
     listed = _listed(arrays, layout)
     for position, (name, array, own_layout) in enumerate(listed):
         if isinstance(array, Handle):
             with attempt("put", requests.text(name)):
-                listed[position] = name, await _resolve(connection, array, dtype, own_layout), own_layout
-    declarations = starmap(partial(_declare_in_batch, upload, {}, dtype), enumerate(listed))
+                resolved = await _resolve(connection, array, None if name in uncast else dtype, own_layout)
+            listed[position] = name, resolved, own_layout
+    declarations = starmap(partial(_declare_in_batch, upload, {}, dtype, uncast), enumerate(listed))
     await (in_slices(declarations) if dtype is None else Offload(partial(list, declarations)))  # a cast may be slow
 
 
@@ -212,17 +241,24 @@ def _listed(arrays: Mapping[str, Any], layout: Layouts) -> list[tuple[str, Any, 
 
 @builder
 def _declare_in_batch(
-    upload: Upload, first_of: dict[object, int], dtype: Any, position: int, item: tuple[str, Any, str | None]
+    upload: Upload,
+    first_of: dict[object, int],
+    dtype: Any,
+    uncast: Container[str],
+    position: int,
+    item: tuple[str, Any, str | None],
 ) -> None:
     """`first_of` has the position of each array so far, so that tied arrays are sent once."""
     name, array, layout = item
+    if keep_dtype := name in uncast:
+        dtype = None
     with attempt("put", requests.text(name)):
         if isinstance(array, TensorRef | Fetched):
-            _declare(upload, name, array, dtype, layout)
+            _declare(upload, name, array, dtype, layout, keep_dtype=keep_dtype)
             return
         source = _new_source(array, dtype)
     first = first_of.setdefault((source.identity(), layout), position)
-    upload.declare(name, source if first == position else first, layout=layout)
+    upload.declare(name, source if first == position else first, layout=layout, keep_dtype=keep_dtype)
 
 
 @builder
@@ -234,13 +270,14 @@ def _declare(
     layout: str | None,
     shape: Shape | None = None,
     if_version: int | None = None,
+    **fields: Any,
 ) -> None:
     metadata = None
     if isinstance(array, Fetched):
         metadata = None if upload.has_metadata else array.metadata
         array, layout, shape = array.array, array.layout, shape or array.shape
     source = array if isinstance(array, TensorRef) else _new_source(array, dtype)
-    upload.declare(name, source, layout=layout, shape=shape, if_version=if_version, metadata=metadata)
+    upload.declare(name, source, layout=layout, shape=shape, if_version=if_version, metadata=metadata, **fields)
 
 
 async def _resolve(connection: Connection, tensor: Handle, dtype: Any, layout: str | None) -> TensorRef | Fetched:
@@ -250,7 +287,12 @@ async def _resolve(connection: Connection, tensor: Handle, dtype: Any, layout: s
 
 
 def _new_source(array: Any, dtype: Any) -> Source:
-    source = as_source(array)
+    try:
+        source = as_source(array)
+    except InvalidArgumentError as error:
+        if array is None or isinstance(array, Mapping | list | tuple):
+            raise InvalidArgumentError(f"{error}. For nested values, use put_tree") from None
+        raise
     if _is_cast_here(source.spec.dtype, dtype):
         return HostSource(to_stored_only(on_host(source), as_dtype(dtype)))
     return source

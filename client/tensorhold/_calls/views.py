@@ -1,7 +1,8 @@
 """Views: the server's own memory where this process can map it, and copies where it cannot."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any, TypeAlias
 
 from tensorhold._arrays import gpu as _gpu
@@ -10,7 +11,7 @@ from tensorhold._arrays.kinds import check_kind, copied_as_kind, on_gpu
 from tensorhold._calls import downloads, live_views, requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Download, Head
 from tensorhold._common.errors import FailedPreconditionError, quote
-from tensorhold._drivers.effects import Operation, in_slices, offload
+from tensorhold._drivers.effects import Operation, Result, in_slices, offload
 from tensorhold._transport import Transport
 from tensorhold._transport.connection import Connection
 from tensorhold.v1 import store_pb2 as pb
@@ -23,9 +24,17 @@ _NO_GPU = "this process can map no GPU of the server's that would do"
 
 
 def views(
-    connection: Connection, request: pb.CopyToHostRequest, kind: str, device: Any, copy: bool | None
+    connection: Connection,
+    request: pb.CopyToHostRequest,
+    kind: str,
+    device: Any,
+    copy: bool | None,
+    only: Container[str] | None = None,
 ) -> Operation[Download]:
-    """`device` is in this process's own numbering of the GPUs."""
+    """`device` is in this process's own numbering of the GPUs.
+
+    Tensors whose names are not in `only` are left out, so it does not matter whether `kind` can hold them.
+    """
     place = requests.device_name(device)
     kind, ordinal = check_kind(kind, place), None
     if kind == "cupy" or (place and on_gpu(place)):
@@ -42,20 +51,22 @@ def views(
             request.view.CopyFrom(view)
             with await downloads.ask(transport, request, deadline) as exchange:
                 head = await downloads.read_head(exchange, COPY_TO_HOST)
+                wanted = None if only is None else [tensor.name in only for tensor in head.tensors]
+                tensors = list(_those(head.tensors, wanted))
                 if head.loan is None or view is _COPY:  # an unwritten diff, for one, is sent and not lent
-                    tensors, arrays, version = await downloads.copied(exchange, COPY_TO_HOST, head)
+                    arrays = list(_those((await downloads.copied(exchange, COPY_TO_HOST, head)).arrays, wanted))
                     break
                 # A GPU's driver is slow to map even a little, and torch may have yet to start CUDA.
                 cost = math.inf if not on_host and _gpus_of(head.loan) else 0
-                if lent := await offload(cost, _mapped, connection, request, head, exchange.fds, kind):
+                if lent := await offload(cost, _mapped, connection, request, head, exchange.fds, kind, wanted):
                     arrays = await (offload(cost, list, lent) if cost or len(head.specs) == 1 else in_slices(lent))
-                    return Download(head.tensors, arrays, head.version)
+                    return Download(tensors, arrays, head.version)
         if lends:
             _refuse_live(tensors)
         if kind == "numpy" and not copy:  # a write to a view must not look as if it reached the store
             await in_slices(array.setflags(write=False) for array in arrays)
         homes = ["cpu"] * len(tensors) if on_host else await in_slices(tensor.device for tensor in tensors)
-        return Download(tensors, await copied_as_kind(arrays, kind, ordinal, homes), version)
+        return Download(tensors, await copied_as_kind(arrays, kind, ordinal, homes), head.version)
 
     return downloads.run_read(connection, request, transfer)
 
@@ -73,7 +84,12 @@ def _lenders(server: pb.InfoResponse, ordinal: int | None, named: bool) -> Itera
 
 
 def _mapped(
-    connection: Connection, request: pb.CopyToHostRequest, head: Head, fds: list[int], kind: str
+    connection: Connection,
+    request: pb.CopyToHostRequest,
+    head: Head,
+    fds: list[int],
+    kind: str,
+    wanted: list[bool] | None,
 ) -> Iterator[Any] | None:
     """Maps the loan, and gives its arrays lazily. None if the loan is on a GPU that this process cannot map."""
     loan = head.loan
@@ -83,8 +99,12 @@ def _mapped(
     mapped = mappings.map_loan(loan, fds)
     if any(each.shared for each in loan.mappings):
         live_views.track(connection, request, head, fds, mapped)
-    lent = zip(mappings.places(loan, mapped), head.specs, strict=True)
+    lent = _those(zip(mappings.places(loan, mapped), head.specs, strict=True), wanted)
     return (mapping.array(offset, spec.dtype, spec.shape, kind) for (mapping, offset), spec in lent)
+
+
+def _those(items: Iterable[Result], wanted: list[bool] | None) -> Iterable[Result]:
+    return items if wanted is None else compress(items, wanted)
 
 
 def _gpus_of(loan: Loan) -> set[bytes]:

@@ -82,7 +82,7 @@ def _receive(
             except InvalidArgumentError:
                 with attempt("put", names[place]):
                     raise
-            stored.append(_stored_spec(spec, options))
+            stored.append(_stored_spec(spec, array, options))
         elif array.same_as >= place:
             raise InvalidArgumentError(f"array {place} is the same as array {array.same_as}, not an earlier one")
 
@@ -126,7 +126,7 @@ def _from_source(references: References, lock: WriteLock, array: HostArray, opti
     source = writes.locked_value(references, lock, array.source)
     operand = operands.as_declared(references, reads.operand_of(references, source, array.source.diff), array)
     pool = references.memory.pool(options.device, source.data.pool)
-    spec, buffer = moves.reorder(references, operand, _stored_spec(operand.spec, options), pool)
+    spec, buffer = moves.reorder(references, operand, _stored_spec(operand.spec, array, options), pool)
     # A live tensor is written in place, so it cannot share memory with another.
     if (source.live or options.live) and buffer in source.buffers:
         buffer = moves.clone(references, buffer)
@@ -158,13 +158,12 @@ def _new_values(
     return values
 
 
-def _stored_spec(spec: Spec, options: _Options) -> Spec:
-
+def _stored_spec(spec: Spec, array: HostArray, options: _Options) -> Spec:
     if options.store_as:
         if spec.layout is None:
             raise InvalidArgumentError("store_as needs the array's own layout too, as in layout='NHWC'")
         spec = spec.with_layout(options.store_as)
-    if options.dtype:
+    if options.dtype and not array.keep_dtype:
         dtype = parse_dtype(options.dtype, 1)
         numbers.check_cast(spec.dtype, dtype)
         spec = spec.with_dtype(dtype)

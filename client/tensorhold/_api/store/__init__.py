@@ -12,6 +12,7 @@ from tensorhold._api.store.memory import MemoryOperations
 from tensorhold._api.store.names import NameOperations
 from tensorhold._api.store.server import ServerOperations
 from tensorhold._api.store.tokens import TokenOperations
+from tensorhold._api.store.trees import TreeOperations
 from tensorhold._drivers.methods import operation
 from tensorhold._transport.connection import Connection
 from tensorhold._transport.dial import make_endpoint
@@ -33,6 +34,7 @@ async def open_connection(
 class StoreOperations(
     NameOperations[TensorType],
     GroupOperations[TensorType],
+    TreeOperations[TensorType],
     FileOperations[TensorType],
     MemoryOperations[TensorType],
     ServerOperations[TensorType],

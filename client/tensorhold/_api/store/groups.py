@@ -9,10 +9,10 @@ from typing import Any
 from tensorhold._api.elements import TensorType
 from tensorhold._api.store.base import StoreBase
 from tensorhold._arrays.kinds import Kind
-from tensorhold._calls import downloads, requests, uploads, views
+from tensorhold._calls import downloads, ownership, requests, uploads, views
 from tensorhold._calls.requests import ValueOptions
 from tensorhold._calls.results import Snapshot, TensorInfo, parse_info
-from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.errors import FailedPreconditionError
 from tensorhold._drivers.effects import TENSOR_COST, Operation, Result, in_slices, offload
 from tensorhold._drivers.methods import operation
 from tensorhold.v1 import store_pb2 as pb
@@ -52,6 +52,7 @@ class GroupOperations(StoreBase[TensorType]):
 
         `replace` also deletes the prefix's other names. `if_version` is compared with the `version` that
         `get_many` gives for the prefix, or with no prefix for these names. `layout` may be given by key.
+        A value may be a Tensor, which then shares its memory as a `copy` does.
         """
         options = ValueOptions(ttl, owned, metadata, persist)
         upload = uploads.putting(
@@ -75,7 +76,7 @@ class GroupOperations(StoreBase[TensorType]):
 
         With `newer_than`, first wait up to `timeout` for a later version than that.
         """
-        wait = _waiting(newer_than, timeout)
+        wait = requests.wait_if_asked(newer_than, timeout)
         request = await _naming(requests.download, prefix, dtype=dtype, layout=layout, wait=wait, if_version=if_version)
         return Snapshot(*await downloads.copies(self._connection, request), request.prefix)
 
@@ -92,7 +93,9 @@ class GroupOperations(StoreBase[TensorType]):
         if_version: int | None = None,
     ) -> Snapshot:
         """As `get_many`, but views. One that is kept does not keep the others, but for a few small ones."""
-        request = await _naming(requests.download, prefix, wait=_waiting(newer_than, timeout), if_version=if_version)
+        request = await _naming(
+            requests.download, prefix, wait=requests.wait_if_asked(newer_than, timeout), if_version=if_version
+        )
         return Snapshot(*await views.views(self._connection, request, kind, device, copy), request.prefix)
 
     @operation
@@ -102,13 +105,42 @@ class GroupOperations(StoreBase[TensorType]):
         deleted: int = (await self._connection.call("Commit", request)).deleted
         return deleted
 
+    @operation
+    async def copy_many(
+        self,
+        src: str,
+        dst: str,
+        *,
+        replace: bool = False,
+        if_version: int | None = None,
+        ttl: float | None = None,
+        owned: bool = False,
+        persist: bool = True,
+        metadata: Mapping[str, str] | None = None,
+    ) -> int:
+        """`copy` everything under one prefix to another, at one version, which is returned. No bytes move.
+
+        `replace` also deletes the other names under `dst`. `if_version` is compared with the version of `dst`.
+        """
+        options = ValueOptions(ttl, owned, metadata, persist)
+        request = requests.copy_many(src, dst, if_version, options, rename=False, replace=replace)
+        return await self._copy_prefix(request, owned)
+
+    @operation
+    async def rename_many(self, src: str, dst: str, *, replace: bool = False, if_version: int | None = None) -> int:
+        """As `copy_many`, but the values move, with their lifetimes. `src` must end in "/"."""
+        request = requests.copy_many(src, dst, if_version, ValueOptions(), rename=True, replace=replace)
+        return await self._copy_prefix(request, False)
+
+    async def _copy_prefix(self, request: pb.CommitRequest, owned: bool) -> int:
+        response: pb.CommitResponse = await self._connection.call("Commit", request, owned=owned)
+        if not response.copied:  # protobuf passes over a field that it does not know, so the commit was empty
+            raise FailedPreconditionError("this server is too old to copy or rename a prefix: upgrade it")
+        if owned:
+            ownership.keep_alive(self._connection)
+        return response.version
+
 
 def _naming(build: Callable[..., Result], names: str | Iterable[str], **fields: Any) -> Operation[Result]:
     """Build a request for a prefix or for some names. A long list of names takes long enough to stall a loop."""
     return offload(0 if isinstance(names, str) else length_hint(names) * TENSOR_COST, partial(build, names, **fields))
-
-
-def _waiting(newer_than: int | None, timeout: float | None) -> pb.Wait | None:
-    if newer_than is None and timeout is not None:
-        raise InvalidArgumentError("timeout is for a wait: give newer_than= too, 0 for any version")
-    return None if newer_than is None else requests.wait(newer_than, timeout)
