@@ -1,5 +1,6 @@
 """Same host: the local socket, on the CPU."""
 
+import copy
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from benchmarks.bench import Bench
 from benchmarks.data import GIB, KIB, MIB, Array, noise, prime, resnet50, same, stamp, touch
 from benchmarks.peers import Client
 from benchmarks.processes import talking_to
-from benchmarks.rows import OURS, Figures, Row, Target
+from benchmarks.rows import OURS, Figures, Row, Skip, Target
 from benchmarks.timing import Side, Timed
 from benchmarks.transfers import Batch, copying, putting, putting_many, transfer_row
 
@@ -28,6 +29,7 @@ def rows(bench: Bench) -> Iterator[Row]:
     yield Row("attach 256 MiB and touch", lambda: _attach(bench, {"x": noise((256 * MIB,))}), [Target(("Ray",), 8)])
     yield Row("put_many ResNet-50", partial(_put_model, bench), [Target(_SHARING, 3)])
     yield Row("view_many ResNet-50 and touch", lambda: _attach(bench, resnet50()), [Target(_SHARING, 3)])
+    yield Row("attach_model distilgpt2", partial(_attach_model, bench), [Target(("safetensors",), 10)])
     yield Row("commit to wake-up", partial(_wake_up, bench), [Target(("Redis",))])
 
 
@@ -72,6 +74,38 @@ def _attach(bench: Bench, arrays: Batch) -> Figures:
 
     clients = bench.clients("local", "ray", "vineyard")
     return bench.race({label: side(client) for label, client in clients.items()}, rounds=2 if bench.quick else 5)
+
+
+def _attach_model(bench: Bench) -> Figures:
+    """Random weights in distilgpt2's shapes. We attach a new skeleton. safetensors fills a model from a warm file."""
+    torch, transformers = bench.optional("torch"), bench.optional("transformers")
+    if not (torch and transformers):
+        raise Skip("it needs torch and transformers")
+    from safetensors.torch import load_model, save_model
+
+    build = partial(transformers.GPT2LMHeadModel, transformers.GPT2Config(n_layer=6))
+    store, path, model = bench.store(), str(bench.folder() / "model.safetensors"), build()
+    save_model(model, path)
+    store.load(path, prefix="gpt2/")
+    loaded, skeletons, expected = copy.deepcopy(model), [model], model.state_dict()
+
+    def new_skeleton() -> None:
+        with torch.device("meta"):
+            skeletons[0] = build()
+
+    def attach(*, touching: bool) -> None:
+        th.torch.attach_model(store, "gpt2/", skeletons[0])
+        if touching:
+            touch(*(parameter.numpy() for parameter in skeletons[0].parameters()))
+
+    def has_the_weights(module: Any) -> bool:
+        return all(torch.equal(tensor, expected[name]) for name, tensor in module.state_dict().items())
+
+    ours = Side(partial(attach, touching=False), lambda _: has_the_weights(skeletons[0]), new_skeleton)
+    blank = loaded.lm_head.weight.detach().zero_
+    theirs = Side(partial(load_model, loaded, path), lambda _: has_the_weights(loaded), blank)
+    touching = ours._replace(run=partial(attach, touching=True))
+    return bench.race({OURS: ours, "tensorhold and touch": touching, "safetensors": theirs})
 
 
 def _wake_up(bench: Bench) -> Figures:

@@ -33,13 +33,14 @@ from tensorhold._user_kernels.signature import In, InOut, Local, Out
 
 if TYPE_CHECKING:
     from tensorhold import aio as aio
+    from tensorhold import torch as torch
 else:
 
     def __getattr__(name):
-        """`aio` is imported when it is first used, since asyncio is slow to import."""
-        if name != "aio":
+        """`aio` and `torch` are imported when they are first used, since asyncio and PyTorch are slow to import."""
+        if name not in ("aio", "torch"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return import_module("tensorhold.aio")
+        return import_module(f"tensorhold.{name}")
 
 
 __version__ = VERSION

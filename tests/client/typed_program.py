@@ -12,6 +12,7 @@ def blocking(store: th.Store) -> None:
     assert_type(store.exists("t"), bool)
     assert_type(store.kernel("", "f", [])(tensor, global_size=1), th.Event)
     assert_type(next(store.watch()), th.Commit)
+    assert_type(th.torch.attach_model(store, "m/", None), int)
     tensor += 1
     assert_type(tensor.stats(), th.Stats)
     store.put("t", [1], colour="red")  # type: ignore[call-arg]
@@ -25,6 +26,7 @@ async def asynchronous() -> None:
         assert_type(await store.view_many("m/", "torch"), th.Snapshot)
         event = assert_type(await (await store.kernel("", "f", []))(tensor, global_size=1), th.aio.Event)
         assert_type(await event.elapsed, float)
+        assert_type(await th.torch.put_model(store, "m/", None), int)
         async for commit in store.watch():
             assert_type(commit, th.Commit)
         await store.put("t", [1], colour="red")  # type: ignore[call-arg]

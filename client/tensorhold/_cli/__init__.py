@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from tensorhold._cli import demo, files, memory, operations, server, show, tensors, tokens
+from tensorhold._cli import copies, demo, files, memory, operations, server, show, tensors, tokens
 from tensorhold._cli.failures import Commands
 from tensorhold._cli.options import connected
 
@@ -25,7 +25,7 @@ def _add(panel: str, *commands: Callable[..., None], **settings: Any) -> None:
 
 app.callback()(server.version_option)
 app.command()(demo.demo)
-_add("Tensors", tensors.ls, show.show, files.put, files.get, tensors.rm, tensors.watch)
+_add("Tensors", tensors.ls, show.show, files.put, files.get, copies.copy, copies.rename, tensors.rm, tensors.watch)
 _add("Operations", operations.reshape, ignore_unknown_options=True)  # a shape may start with -1
 _add("Operations", operations.reorder, operations.reduce)
 app.add_typer(tokens.app, name="token", rich_help_panel="The server")

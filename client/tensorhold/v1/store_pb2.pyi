@@ -78,7 +78,7 @@ class CreateResponse(_message.Message):
 class CopyFromHostRequest(_message.Message):
     __slots__ = ("put", "assign", "edit", "merge", "arrays", "commit", "lend_on", "raw", "stripes", "data")
     class HostArray(_message.Message):
-        __slots__ = ("name", "spec", "layout", "shape", "diff", "if_version", "same_as", "metadata", "source")
+        __slots__ = ("name", "spec", "layout", "shape", "diff", "if_version", "same_as", "metadata", "source", "keep_dtype")
         class MetadataEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -95,6 +95,7 @@ class CopyFromHostRequest(_message.Message):
         SAME_AS_FIELD_NUMBER: _ClassVar[int]
         METADATA_FIELD_NUMBER: _ClassVar[int]
         SOURCE_FIELD_NUMBER: _ClassVar[int]
+        KEEP_DTYPE_FIELD_NUMBER: _ClassVar[int]
         name: str
         spec: _tensor_pb2.TensorSpec
         layout: str
@@ -104,7 +105,8 @@ class CopyFromHostRequest(_message.Message):
         same_as: int
         metadata: _containers.ScalarMap[str, str]
         source: _tensor_pb2.TensorRef
-        def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., layout: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., diff: bool = ..., if_version: _Optional[int] = ..., same_as: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., source: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ...) -> None: ...
+        keep_dtype: bool
+        def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., layout: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., diff: bool = ..., if_version: _Optional[int] = ..., same_as: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., source: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ..., keep_dtype: bool = ...) -> None: ...
     class Put(_message.Message):
         __slots__ = ("device", "live", "attributes", "store_as", "dtype", "prefix", "replace", "if_version")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -394,7 +396,7 @@ class UpdateResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ...) -> None: ...
 
 class CommitRequest(_message.Message):
-    __slots__ = ("copies", "deletes", "missing_ok", "delete_prefix", "if_version")
+    __slots__ = ("copies", "deletes", "missing_ok", "delete_prefix", "if_version", "prefix_copy")
     class Copy(_message.Message):
         __slots__ = ("source", "into", "rename")
         SOURCE_FIELD_NUMBER: _ClassVar[int]
@@ -404,27 +406,46 @@ class CommitRequest(_message.Message):
         into: _tensor_pb2.Target
         rename: bool
         def __init__(self, source: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ..., into: _Optional[_Union[_tensor_pb2.Target, _Mapping]] = ..., rename: bool = ...) -> None: ...
+    class PrefixCopy(_message.Message):
+        __slots__ = ("source", "into", "rename", "replace", "if_version", "attributes")
+        SOURCE_FIELD_NUMBER: _ClassVar[int]
+        INTO_FIELD_NUMBER: _ClassVar[int]
+        RENAME_FIELD_NUMBER: _ClassVar[int]
+        REPLACE_FIELD_NUMBER: _ClassVar[int]
+        IF_VERSION_FIELD_NUMBER: _ClassVar[int]
+        ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
+        source: str
+        into: str
+        rename: bool
+        replace: bool
+        if_version: int
+        attributes: _tensor_pb2.Attributes
+        def __init__(self, source: _Optional[str] = ..., into: _Optional[str] = ..., rename: bool = ..., replace: bool = ..., if_version: _Optional[int] = ..., attributes: _Optional[_Union[_tensor_pb2.Attributes, _Mapping]] = ...) -> None: ...
     COPIES_FIELD_NUMBER: _ClassVar[int]
     DELETES_FIELD_NUMBER: _ClassVar[int]
     MISSING_OK_FIELD_NUMBER: _ClassVar[int]
     DELETE_PREFIX_FIELD_NUMBER: _ClassVar[int]
     IF_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_COPY_FIELD_NUMBER: _ClassVar[int]
     copies: _containers.RepeatedCompositeFieldContainer[CommitRequest.Copy]
     deletes: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorRef]
     missing_ok: bool
     delete_prefix: str
     if_version: int
-    def __init__(self, copies: _Optional[_Iterable[_Union[CommitRequest.Copy, _Mapping]]] = ..., deletes: _Optional[_Iterable[_Union[_tensor_pb2.TensorRef, _Mapping]]] = ..., missing_ok: bool = ..., delete_prefix: _Optional[str] = ..., if_version: _Optional[int] = ...) -> None: ...
+    prefix_copy: CommitRequest.PrefixCopy
+    def __init__(self, copies: _Optional[_Iterable[_Union[CommitRequest.Copy, _Mapping]]] = ..., deletes: _Optional[_Iterable[_Union[_tensor_pb2.TensorRef, _Mapping]]] = ..., missing_ok: bool = ..., delete_prefix: _Optional[str] = ..., if_version: _Optional[int] = ..., prefix_copy: _Optional[_Union[CommitRequest.PrefixCopy, _Mapping]] = ...) -> None: ...
 
 class CommitResponse(_message.Message):
-    __slots__ = ("version", "tensor", "deleted")
+    __slots__ = ("version", "tensor", "deleted", "copied")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     DELETED_FIELD_NUMBER: _ClassVar[int]
+    COPIED_FIELD_NUMBER: _ClassVar[int]
     version: int
     tensor: _tensor_pb2.TensorInfo
     deleted: int
-    def __init__(self, version: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., deleted: _Optional[int] = ...) -> None: ...
+    copied: int
+    def __init__(self, version: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., deleted: _Optional[int] = ..., copied: _Optional[int] = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("prefix", "tensor", "wait", "page_token")

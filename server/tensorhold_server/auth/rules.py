@@ -69,6 +69,8 @@ FIELDS: dict[str, Rule] = {
     "UpdateRequest.Add.tensor": Use.READS,
     "UpdateRequest.Arithmetic.tensor": Use.READS,
     "CommitRequest.Copy.source": lambda copy: Use.WRITES if copy.rename else Use.READS,
+    "CommitRequest.PrefixCopy.source": lambda copy: Use.WRITES_PREFIX if copy.rename else Use.READS_PREFIX,
+    "CommitRequest.PrefixCopy.into": Use.WRITES_PREFIX,
     "CommitRequest.deletes": Use.WRITES,
     "CommitRequest.delete_prefix": Use.WRITES_PREFIX,
     "ListRequest.prefix": lambda request: None if request.HasField("tensor") else Use.LISTS,

@@ -31,6 +31,7 @@ class HostArray(NamedTuple):
     same_as: int | None
     metadata: Mapping[str, str]
     source: fields.Ref | None
+    keep_dtype: bool
 
     def spec(self, like: Spec | None = None) -> Spec:
         """The spec of the tensor that this array is the storage of.
@@ -77,7 +78,9 @@ def _parse_array(serialized: bytes) -> HostArray:
     if source and (plain or same_as is not None):
         raise InvalidArgumentError("an array with a `source` has neither `spec` nor `same_as`")
     required, metadata = if_version(array), fields.parse_metadata(array)
-    return HostArray(plain, array.layout, tuple(array.shape), array.diff, required, same_as, metadata, source)
+    return HostArray(
+        plain, array.layout, tuple(array.shape), array.diff, required, same_as, metadata, source, array.keep_dtype
+    )
 
 
 _parse_common_array = lru_cache(maxsize=4096)(_parse_array)

@@ -21,7 +21,7 @@ from tensorhold_server.memory.allocator import Usage
 from tensorhold_server.store import deletions
 from tensorhold_server.store.name_cover import NameCover
 from tensorhold_server.store.value import Value, heap_bytes, now
-from tensorhold_server.store.write_locks import Caller, InternalCaller, Scope, WriteLockTable
+from tensorhold_server.store.write_locks import Caller, InternalCaller, Prefixes, Scope, WriteLockTable
 
 MAX_TENSORS = 2_000_000
 ONE_NAME = "This call takes one name, and not a prefix"
@@ -165,9 +165,9 @@ class Registry:
             return Group(values, self._group_version(values, names, prefix))
 
     def write_lock(
-        self, names: Collection[str] = (), prefix: str | None = None, caller: Caller | None = None
+        self, names: Collection[str] = (), prefix: Prefixes = None, caller: Caller | None = None
     ) -> "WriteLock":
-        """Wait for the write lock on the names and the prefix, and use it in a `with`.
+        """Wait for the write lock on the names and the prefixes, and use it in a `with`.
 
         The wait ends if the caller gives up.
         """
@@ -299,9 +299,9 @@ class WriteLock(Scope):
 
     __slots__ = ("_exclusive", "_registry", "caller", "confirmed")
 
-    def __init__(self, registry: Registry, names: Collection[str], prefix: str | None, caller: Caller) -> None:
-        self._registry, self.names, self.prefix, self.caller = registry, frozenset(names), prefix, caller
-        self.confirmed = False
+    def __init__(self, registry: Registry, names: Collection[str], prefix: Prefixes, caller: Caller) -> None:
+        Scope.__init__(self, names, prefix)
+        self._registry, self.caller, self.confirmed = registry, caller, False
         self._exclusive: str | None = None
 
     def __enter__(self) -> Self:
@@ -323,9 +323,9 @@ class WriteLock(Scope):
         return value
 
     def group(self) -> dict[str, Value]:
-        """The values under the locked prefix, or else those of the locked names that exist."""
+        """The values under the first locked prefix, or else those of the locked names that exist."""
         with self._registry._lock:
-            return self._registry._find(sorted(self.names), self.prefix)
+            return self._registry._find(sorted(self.names), next(iter(self.prefixes), None))
 
     def make_exclusive(self, name: str, buffer: Buffer, timeout: float, *, despite_views: bool = False) -> bool:
         """Try to become the only one who can see the buffer, waiting up to `timeout` for its readers to finish.

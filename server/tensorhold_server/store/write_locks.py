@@ -9,7 +9,9 @@ each time that this happens.
 import threading
 import time
 from collections.abc import Callable, Collection
-from typing import Protocol
+from typing import Protocol, TypeAlias
+
+Prefixes: TypeAlias = str | tuple[str, ...] | None
 
 _FIRST_RESERVATION_SECONDS = 0.02
 
@@ -40,27 +42,24 @@ class InternalCaller:
 
 
 class Scope:
-    """Some names, and perhaps all that start with a prefix."""
+    """Some names, and perhaps all that start with some prefixes."""
 
-    __slots__ = ("names", "prefix")
+    __slots__ = ("names", "prefixes")
 
-    def __init__(self, names: Collection[str], prefix: str | None = None) -> None:
-        self.names, self.prefix = frozenset(names), prefix
+    def __init__(self, names: Collection[str], prefix: Prefixes = None) -> None:
+        self.names, self.prefixes = frozenset(names), (prefix,) if isinstance(prefix, str) else prefix or ()
 
     def has(self, name: str) -> bool:
-        return name in self.names or (self.prefix is not None and name.startswith(self.prefix))
+        return name in self.names or name.startswith(self.prefixes)
 
     def has_any(self, names: Collection[str]) -> bool:
-        prefix = self.prefix
-        return not self.names.isdisjoint(names) or (prefix is not None and any(n.startswith(prefix) for n in names))
+        prefixes = self.prefixes
+        return not self.names.isdisjoint(names) or (bool(prefixes) and any(n.startswith(prefixes) for n in names))
 
     def overlaps(self, other: "Scope") -> bool:
-        if self.prefix is None and other.prefix is None:
+        if not (self.prefixes or other.prefixes):
             return not self.names.isdisjoint(other.names)
-        return any(
-            one.has_any(two.names) or (two.prefix is not None and one.has(two.prefix))
-            for one, two in ((self, other), (other, self))
-        )
+        return any(one.has_any(two.names) or one.has_any(two.prefixes) for one, two in ((self, other), (other, self)))
 
 
 class _Waiter:
@@ -140,7 +139,7 @@ class WriteLockTable:
 
     def _reserve(self, waiter: _Waiter, holders: set[Scope]) -> None:
         # A writer of one name needs no reservation, since the name comes to it in its turn.
-        if waiter.scope.prefix is not None or len(waiter.scope.names) > 1:
+        if waiter.scope.prefixes or len(waiter.scope.names) > 1:
             waiter.in_the_way = holders
             waiter.reserved_until = time.monotonic() + waiter.reservation_seconds
             waiter.reservation_seconds *= 2
