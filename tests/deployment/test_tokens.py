@@ -142,6 +142,7 @@ PLACES = [
     ("List", False, lambda name: {"tensor": ref(name), "wait": {}}),
     ("List", False, lambda name: {"prefix": name}),
     ("Watch", False, lambda name: {"prefix": name}),
+    ("Usage", False, lambda name: {"prefix": name}),
 ]  # None is for a name that is read by a request that writes another
 
 
@@ -218,6 +219,20 @@ def test_lists_watches_and_counts_leave_out_other_names(admin, guest):
         assert sorted(next(watch).deleted) == ["models/x", "models/y", "z/x"]
     with pytest.raises(th.ForbiddenError):
         store.get_many("")  # a snapshot that left some out would not be that of the prefix
+
+
+def test_a_token_with_prefixes_learns_of_no_holder(admin, guest):
+    store, view = guest(prefixes="models/"), admin.put("secret/old", np.ones(1 << 20)).view()
+    admin.delete("secret/old")
+    assert "secret/old" in [holder.name for holder in guest(read_only=True).holders()]
+    assert [(entry.name, entry.tensors) for entry in store.usage()] == [("models/", 2)]
+    with pytest.raises(th.ForbiddenError):
+        store.holders()
+    for caller in (admin, store):
+        with pytest.raises(th.OutOfMemoryError) as refused:
+            caller.create("models/huge", 1 << 46)
+        assert ("largest holder" in str(refused.value)) == (caller is admin)
+    del view
 
 
 def test_nameless_results_and_owners_belong_to_their_token(admin, stub):

@@ -71,7 +71,7 @@ class Guard:
             return text and hashlib.sha256(token.digest + text.encode()).hexdigest()[:32]
         if use is Use.LISTS:
             if not token.within(text):
-                raise token.out_of_reach("list or watch", text)
+                raise token.out_of_reach("look under", text)
             return text
         name = f"{self._put_prefix}{text}" if use is Use.UPLOADS else text
         if use not in (Use.READS_PREFIX, Use.WRITES_PREFIX):

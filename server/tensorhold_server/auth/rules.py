@@ -46,6 +46,8 @@ RPCS = {
     "Info": Needs.FIELDS,
     "Flush": Needs.FIELDS,
     "Launch": Needs.NO_LIMITS,  # a kernel runs as the server's user, so no limit would hold it
+    "Usage": Needs.FIELDS,
+    "Holders": Needs.ALL_NAMES,
     "CreateToken": Needs.OWN_TOKEN,
     "ListTokens": Needs.OWN_TOKEN,
     "RevokeToken": Needs.OWN_TOKEN,
@@ -76,6 +78,7 @@ FIELDS: dict[str, Rule] = {
     "ListRequest.prefix": lambda request: None if request.HasField("tensor") else Use.LISTS,
     "ListRequest.tensor": Use.READS,
     "WatchRequest.prefix": Use.LISTS,
+    "UsageRequest.prefix": Use.LISTS,
     "RenewRequest.owner": Use.OWNS,
 }
 
