@@ -7,9 +7,9 @@ import warnings
 from typing import Any
 
 import typer
-from typer.core import TyperGroup
 
 from tensorhold._api.words import visible
+from tensorhold._cli.help import PlainHelp
 from tensorhold._common import errors
 
 FAILED, BAD_INPUT, NOT_FOUND, UNAVAILABLE, DENIED, CONFLICT, NO_ROOM = range(1, 8)
@@ -26,7 +26,7 @@ _CODES: dict[int, tuple[type[BaseException], ...]] = {
 }
 
 
-class Commands(TyperGroup):
+class Commands(PlainHelp):
     def invoke(self, ctx: Any) -> Any:
         warnings.formatwarning = lambda message, *_, **__: _line(f"warning: {message}")
         try:

@@ -8,12 +8,13 @@ import typer
 
 from tensorhold._api.words import token_limits, visible
 from tensorhold._cli import output
+from tensorhold._cli.help import PlainHelp
 from tensorhold._cli.options import Address, Json, Server, connected, option
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError, quote
 from tensorhold._common.protocol import discovery
 from tensorhold._transport.dial import make_endpoint
 
-app = typer.Typer(subcommand_metavar="[COMMAND]")
+app = typer.Typer(cls=PlainHelp, subcommand_metavar="[COMMAND]")
 
 TokenName = Annotated[str, typer.Argument(metavar="NAME", help="Whom or what it is for.", show_default=False)]
 
