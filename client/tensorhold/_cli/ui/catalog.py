@@ -28,7 +28,7 @@ class SeenCommit(NamedTuple):
     lost: bool
 
 
-class Listing(NamedTuple):
+class PrefixContents(NamedTuple):
     folders: list[tuple[str, int]]  # each prefix, and how many names it has
     tensors: list[str]
 
@@ -47,17 +47,17 @@ class Catalog:
         with self._lock:
             return list(self._commits)
 
-    def listing(self, prefix: str, search: str) -> Listing:
+    def listing(self, prefix: str, search: str) -> PrefixContents:
         """What lies just under the prefix. With a search, all the names under it that have each word, in any case."""
         with self._lock:
             names = list(itertools.takewhile(lambda name: name.startswith(prefix), self._names.irange(prefix)))
         if words := set(search.casefold().split()):
             for word in words:
                 names = [name for name in names if word in name.casefold()]
-            return Listing([], names)
+            return PrefixContents([], names)
         ends = [name.find("/", len(prefix)) + 1 for name in names]
         folders = Counter(name[:end] for name, end in zip(names, ends, strict=True) if end)
-        return Listing(list(folders.items()), [name for name, end in zip(names, ends, strict=True) if not end])
+        return PrefixContents(list(folders.items()), [name for name, end in zip(names, ends, strict=True) if not end])
 
     def _follow(self) -> None:
         while True:
