@@ -10,6 +10,7 @@ RUN python3 -m venv /opt/tensorhold
 WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY client client
+COPY protos protos
 COPY server server
 RUN /opt/tensorhold/bin/pip install .
 

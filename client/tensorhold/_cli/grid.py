@@ -23,11 +23,17 @@ def draw(tensor: Tensor, path: Path) -> str:
     with attempt("draw", tensor.name or ""):
         if path.suffix.lower() != ".png":
             raise InvalidArgumentError("the picture's name must end in .png")
-        planes, columns, total = _planes(tensor)
-        grid = _tiled(_greys(planes), columns)
+        image, drawn = picture(tensor, _LARGEST)
         with replacing(path) as file:
-            Image.fromarray(grid).save(file, "PNG")
-    return words.counted(total, "plane") if len(planes) == total else f"the first {len(planes)} of {total:,} planes"
+            image.save(file, "PNG")
+    return drawn
+
+
+def picture(tensor: Tensor, pixels: int) -> tuple[Image.Image, str]:
+    """The grid, thinned to about that many pixels along a side, and what it shows in words."""
+    planes, columns, total = _planes(tensor, pixels)
+    drawn = words.counted(total, "plane") if len(planes) == total else f"the first {len(planes)} of {total:,} planes"
+    return Image.fromarray(_tiled(_greys(planes), columns)), drawn
 
 
 def _picture_axes(tensor: Tensor) -> tuple[int, int]:
@@ -40,7 +46,7 @@ def _picture_axes(tensor: Tensor) -> tuple[int, int]:
     return len(shape) - 2 - channels_last, len(shape) - 1 - channels_last
 
 
-def _planes(tensor: Tensor) -> tuple[Array, int, int]:
+def _planes(tensor: Tensor, pixels: int) -> tuple[Array, int, int]:
     """The first planes, thinned to fit the grid; how many go in a row; and how many there are."""
     shape, picture = tensor.shape, _picture_axes(tensor)
     others = [axis for axis in range(len(shape)) if axis not in picture]
@@ -53,7 +59,7 @@ def _planes(tensor: Tensor) -> tuple[Array, int, int]:
     columns = math.ceil(math.sqrt(count))
     if channels <= _MOST_COLUMNS:
         columns = channels * max(columns // channels, 1)  # whole images to a row
-    step = -(-max(shape[picture[0]] * -(-count // columns), shape[picture[1]] * columns) // _LARGEST)
+    step = -(-max(shape[picture[0]] * -(-count // columns), shape[picture[1]] * columns) // pixels)
     for axis in picture:
         index[axis] = slice(None, None, step)
     values = tensor.read(tuple(index)).transpose(*others, *picture).astype(np.float64)

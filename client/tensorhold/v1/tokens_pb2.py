@@ -24,13 +24,14 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atensorhold/v1/tokens.proto\x12\rtensorhold.v1\"R\n\tTokenInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tread_only\x18\x02 \x01(\x08\x12\x10\n\x08prefixes\x18\x03 \x03(\t\x12\x12\n\ncreated_at\x18\x04 \x01(\x01\"=\n\x12\x43reateTokenRequest\x12\'\n\x05token\x18\x01 \x01(\x0b\x32\x18.tensorhold.v1.TokenInfo\"%\n\x13\x43reateTokenResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x13\n\x11ListTokensRequest\">\n\x12ListTokensResponse\x12(\n\x06tokens\x18\x01 \x03(\x0b\x32\x18.tensorhold.v1.TokenInfo\"\"\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13RevokeTokenResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atensorhold/v1/tokens.proto\x12\rtensorhold.v1\"R\n\tTokenInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tread_only\x18\x02 \x01(\x08\x12\x10\n\x08prefixes\x18\x03 \x03(\t\x12\x12\n\ncreated_at\x18\x04 \x01(\x01\"=\n\x12\x43reateTokenRequest\x12\'\n\x05token\x18\x01 \x01(\x0b\x32\x18.tensorhold.v1.TokenInfo\"%\n\x13\x43reateTokenResponse\x12\x0e\n\x06secret\x18\x01 \x01(\t\"\x13\n\x11ListTokensRequest\">\n\x12ListTokensResponse\x12(\n\x06tokens\x18\x01 \x03(\x0b\x32\x18.tensorhold.v1.TokenInfo\"\"\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13RevokeTokenResponseB+\n\rtensorhold.v1Z\x1atensorhold/v1;tensorholdv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorhold.v1.tokens_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\rtensorhold.v1Z\032tensorhold/v1;tensorholdv1'
   _globals['_TOKENINFO']._serialized_start=45
   _globals['_TOKENINFO']._serialized_end=127
   _globals['_CREATETOKENREQUEST']._serialized_start=129

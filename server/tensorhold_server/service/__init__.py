@@ -82,7 +82,8 @@ def serve(store: ServerState, method: wire.Method, call: Call) -> wire.Stream:
             store.lifetimes.bind(call.owner, pidfd)
         return last
     except OutOfMemoryError as error:
-        error.args = (f"{error}{largest_holders(store.registry)}",)
+        if not (call.token and call.token.prefixes):  # such a caller may not ask for Holders either
+            error.args = (f"{error}{largest_holders(store.registry)}",)
         raise
     except TensorholdError:
         raise

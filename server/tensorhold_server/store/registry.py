@@ -126,11 +126,12 @@ class Registry:
         with self._lock:
             return self._find(self._nameless, None)
 
-    def census(self, prefix: str) -> Census:
-        """The values under the prefix, the nameless ones and each device's usage, with no commit between them."""
+    def census(self, prefixes: Collection[str]) -> Census:
+        """The values under the prefixes, the nameless ones and each device's usage, with no commit between them."""
         with self._lock:
             usage = {name: self.memory.usage(pool) for name, pool in self.memory.pools.items()}
-            return Census(self._find((), prefix), self._find(self._nameless, None), usage)
+            values = {name: self._values[name] for prefix in prefixes for name in self._under(prefix)}
+            return Census(values, self._find(self._nameless, None), usage)
 
     def snapshot(
         self, references: References, names: Collection[str] = (), prefix: str | None = None

@@ -40,14 +40,14 @@ class _Group:
 
 def usage(store: ServerState, call: Call, request: UsageRequest) -> bytes:
     store.memory.collect_loans()
-    census = store.registry.census(request.prefix)
+    census = store.registry.census(prefixes := call.visible(request.prefix))
     counted: set[Buffer] = set()
     groups = _largest(_by_prefix(census.values, request.prefix, request.depth, counted), request.prefix)
-    if not request.prefix:
+    if is_whole := prefixes == ("",):
         for value in census.nameless.values():
             groups[_Key(UsageEntry.KIND_NAMELESS, "", value.data.device.name)].add(value, counted)
     entries = [group.entry(key) for key, group in groups.items()]
-    for device, memory in () if request.prefix else census.usage.items():
+    for device, memory in census.usage.items() if is_whole else ():
         tensors = sum(entry.nbytes for entry in entries if entry.device == device)
         entries += _unnamed(device, memory.held - tensors, memory.mirrored, memory.pinned)
     entries.sort(key=lambda entry: -entry.nbytes)
