@@ -4,6 +4,7 @@ import resource
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 from safetensors.numpy import load_file
 
 from tensorhold._cli import spellings
@@ -20,6 +21,13 @@ def test_ls_has_a_row_a_tensor_with_human_sizes(cli, local_store):
     assert row.split()[:8] == ["m/" + "long" * 40, "512x3", "float32", "NC4c", "8.0", "KiB", "cpu", str(version)]
     assert total == "1 tensor, 8.0 KiB"
     assert [(info["shape"], info["dtype"]) for info in cli.json("ls")] == [([512, 3], "float32"), ([], "int64")]
+
+
+def test_put_resizes_and_crops_a_folder_of_images(cli, local_store, tmp_path):
+    for name, size in ("wide", (9, 4)), ("tall", (5, 8)):
+        Image.new("RGB", size).save(tmp_path / f"{name}.png")
+    cli("put", tmp_path, "--name", "x", "--resize", "6", "--crop", "4x5")
+    assert (local_store["x"].shape, local_store.get("x.files").tolist()) == ((2, 4, 5, 3), ["tall.png", "wide.png"])
 
 
 def test_names_and_metadata_stay_text(cli, local_store):

@@ -144,6 +144,59 @@ def test_a_folder_is_one_batch_in_natural_order(host_store, tmp_path):
     (folder / "._frame10.png").write_text("as macOS leaves")
     assert host_store.load(folder, store_as="NCHW") == ["clip.v2"]
     assert_equal(host_store.get("clip.v2"), frames.transpose(0, 3, 1, 2))
+    assert host_store.get("clip.v2.files").tolist() == ["Frame2.png", "frame10.BMP", "frame11.png"]
+
+
+def test_the_files_names_share_their_batchs_commit_and_lifetime_but_not_its_conversions(store, tmp_path):
+    for file in ("b\N{SNOWMAN}.png", "a.png"):
+        write(tmp_path / file, RGB)
+    store.load(tmp_path, prefix="in/", name="x", dtype="float16", store_as="NC4HW4", metadata={"k": "v"})
+    batch, files = store["in/x"], store["in/x.files"]
+    assert (files[:].tolist(), files.version, batch.layout) == (["a.png", "b\N{SNOWMAN}.png"], batch.version, "NCHW4c")
+    store.load(tmp_path, prefix="in/", name="y", file_names=False, replace=True)
+    assert list(store) == ["in/y"]
+
+
+def test_photographs_of_mixed_sizes_are_resized_and_cropped_into_one_batch(host_store, tmp_path):
+    expected = []
+    for number, (size, resized, corner) in enumerate(
+        [((90, 50), (36, 20), (10, 2)), ((7, 10), (20, 28), (2, 6)), ((20, 21), (20, 21), (2, 2))]
+    ):
+        image = Image.fromarray(np.random.default_rng(number).integers(0, 256, (*size[::-1], 3), "u1"))
+        (image := image.convert("L" if number == 1 else "RGB")).save(tmp_path / f"{number}.png")
+        box = (*corner, corner[0] + 16, corner[1] + 16)
+        expected.append(np.asarray(image.resize(resized, Image.Resampling.BILINEAR).crop(box).convert("RGB")))
+    host_store.load(tmp_path, name="x", resize=20, crop=16)
+    assert_equal(host_store.get("x"), np.stack(expected))
+
+
+def test_a_pair_is_a_height_and_a_width_and_deep_images_keep_their_depth(local_store, tmp_path):
+    (name,) = local_store.load(write(tmp_path / "a.png", RGB), crop=(3, 5))
+    assert_equal(local_store.get(name), RGB[1:4, 1:6])
+    stripes = np.tile(np.uint16([[1000], [60001]]), (2, 1, 3)).reshape(4, 3)[:, :2].repeat(3, 1)
+    (name,) = local_store.load(write(tmp_path / "b.png", stripes), resize=[4, 2])
+    assert_equal(local_store.get(name), stripes[:, :2, None])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"crop": 6}, "5 high and 7 wide, which is too small for a crop 6 high and 6 wide"),
+        ({"resize": 10, "crop": (2, 15)}, "10 high and 14 wide once resized"),
+        ({"resize": 10**9}, "over the limit"),
+    ],
+)
+def test_a_size_that_cannot_be_made_is_refused(refused, tmp_path, options, cause):
+    refused(write(tmp_path / "a.png", RGB), cause, **options)
+
+
+def test_resize_and_crop_take_only_sizes_and_only_images(local_store, tmp_path):
+    for size in (0, 0.5, "224", (1, 2, 3), (), (4, -4)):
+        with pytest.raises(th.InvalidArgumentError, match="resize is a positive number of pixels"):
+            local_store.load(write(tmp_path / "a.png", RGB), resize=size)
+    np.save(tmp_path / "b.npy", RGB)
+    with pytest.raises(th.InvalidArgumentError, match="resize and crop are for images"):
+        local_store.load(tmp_path / "b.npy", crop=2)
 
 
 def test_grey_among_colour_is_repeated_and_missing_alpha_is_opaque(loaded, tmp_path):

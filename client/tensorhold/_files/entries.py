@@ -1,7 +1,7 @@
 """What the formats share: a tensor in a file, and what is noted beside it."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,6 +19,7 @@ class Incoming(NamedTuple):
     layout: str | None = None
     metadata: Mapping[str, str] = MappingProxyType({})
     diff: FileSource | None = None
+    files: Sequence[str] = ()  # for a folder of images, the name of each
 
 
 class Outgoing(NamedTuple):

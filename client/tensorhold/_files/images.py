@@ -10,7 +10,7 @@ from tensorhold._common.system import parallel
 from tensorhold._common.tensor.dtypes import Array
 from tensorhold._common.tensor.spec import make_spec
 from tensorhold._files.entries import Incoming
-from tensorhold._files.pictures import Picture, channels_for, decode, describe, with_channels
+from tensorhold._files.pictures import Fit, Picture, channels_for, decode, describe, with_channels
 from tensorhold._files.sources import FileSource
 
 
@@ -41,25 +41,27 @@ class _Frames(FileSource):
         return (with_channels(frame, self._channels) for frame in decode(picture))
 
 
-def read(path: Path, stack: ExitStack) -> list[Incoming]:
-    picture = describe(path)
+def read(path: Path, stack: ExitStack, fit: Fit | None = None) -> list[Incoming]:
+    picture = describe(path, fit)
     batch = picture.frames > 1
     return [Incoming(None, _Frames(path, [picture], batch=batch), "NHWC" if batch else "HWC")]
 
 
-def read_batch(folder: Path, paths: Sequence[Path]) -> list[Incoming]:
+def read_batch(folder: Path, paths: Sequence[Path], fit: Fit | None) -> list[Incoming]:
     described: dict[Path, Picture] = {}
-    parallel.run(lambda path: described.setdefault(path, describe(path)), paths)
+    parallel.run(lambda path: described.setdefault(path, describe(path, fit)), paths)
     first, *_ = pictures = [described[path] for path in paths]
     has_bands = any(picture.bands for picture in pictures)
     for picture in pictures:
         name = quote(picture.path.name)
         if picture.frames > 1:
             raise InvalidArgumentError(f"{name} has {picture.frames} frames, and is a batch by itself. Load it alone")
-        alike = (picture.height, picture.width, picture.dtype) == (first.height, first.width, first.dtype)
+        sized_alike = (picture.height, picture.width) == (first.height, first.width)
+        alike = sized_alike and picture.dtype == first.dtype
         if not alike or (has_bands and picture.channels != first.channels):
+            advice = "Name" if sized_alike else "Resize and crop them, as resize=256 with crop=224 does, or name"
             raise InvalidArgumentError(
                 f"a batch needs images of one size and depth, but {quote(first.path.name)} is {first} and "
-                f"{name} is {picture}. Name the files instead of the folder, to make a tensor of each"
+                f"{name} is {picture}. {advice} the files instead of the folder, to make a tensor of each"
             )
-    return [Incoming(None, _Frames(folder, pictures, batch=True), "NHWC")]
+    return [Incoming(None, _Frames(folder, pictures, batch=True), "NHWC", files=[path.name for path in paths])]

@@ -7,8 +7,11 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from tensorhold._arrays.sources import HostSource
 from tensorhold._calls import requests, uploads
 from tensorhold._calls.requests import ValueOptions, builder
 from tensorhold._common import limits
@@ -21,6 +24,11 @@ from tensorhold._files.paths import as_path
 from tensorhold._files.sources import FileSource
 from tensorhold._transport.connection import Connection
 
+if TYPE_CHECKING:
+    from tensorhold._files.pictures import Fit
+
+_FILES_SUFFIX = ".files"  # of the tensor that names the images of a folder's batch
+
 
 async def load(
     connection: Connection,
@@ -29,6 +37,9 @@ async def load(
     prefix: str = "",
     name: str | None = None,
     variant: str | None = None,
+    resize: int | Sequence[int] | None = None,
+    crop: int | Sequence[int] | None = None,
+    file_names: bool = True,
     replace: bool = False,
     layout: str | Mapping[str, str] | None = None,
     store_as: str | None = None,
@@ -49,13 +60,15 @@ async def load(
     prefix = requests.text(prefix, "a prefix")
     variant = None if variant is None else requests.text(variant, "a variant")
     with ExitStack() as stack:
-        tensors = await Offload(lambda: _with_metadata(_named(_paths(paths), name, variant, stack), metadata))
+        tensors = await Offload(
+            lambda: _with_metadata(_named(_paths(paths), name, variant, _fit(resize, crop), stack), metadata)
+        )
         shared = common(tensor.metadata for tensor in tensors.values())
         options = ValueOptions(ttl, owned, shared, persist)
         upload = uploads.putting(
             options, device, live, store_as, dtype, prefix=prefix, replace=replace, if_version=if_version
         )
-        sources = await offload(len(tensors) * TENSOR_COST, _declare, upload, tensors, layout, shared)
+        sources = await offload(len(tensors) * TENSOR_COST, _declare, upload, tensors, layout, shared, file_names)
         nbytes = sum(source.spec.nbytes for source in sources)
         if progress:
             _report(sources, nbytes, progress)
@@ -69,7 +82,17 @@ def _paths(paths: Any) -> list[Path]:
     return list(map(as_path, [paths] if isinstance(paths, str | os.PathLike) else paths))
 
 
-def _named(paths: Sequence[Path], name: str | None, variant: str | None, stack: ExitStack) -> dict[str, Incoming]:
+def _fit(resize: Any, crop: Any) -> "Fit | None":
+    if resize is None and crop is None:
+        return None
+    from tensorhold._files.pictures import Fit  # which imports Pillow
+
+    return Fit.parse(resize, crop)
+
+
+def _named(
+    paths: Sequence[Path], name: str | None, variant: str | None, fit: "Fit | None", stack: ExitStack
+) -> dict[str, Incoming]:
     if not paths:
         raise InvalidArgumentError("there is nothing to load: the list of paths is empty")
     tensors: dict[str, Incoming] = {}
@@ -78,7 +101,8 @@ def _named(paths: Sequence[Path], name: str | None, variant: str | None, stack: 
         with attempt("load", str(path)):
             if variant and path.is_file():
                 raise InvalidArgumentError("a variant chooses among the checkpoints of a folder, and this is a file")
-            if not (found := _read_folder(path, variant, stack) if path.is_dir() else _read_file(path, stack)):
+            found = _read_folder(path, variant, fit, stack) if path.is_dir() else _read_file(path, fit, stack)
+            if not found:
                 raise InvalidArgumentError("it holds no tensors")
             own_name = Path(os.path.abspath(path)).name if path.is_dir() else path.stem
             for tensor in found:
@@ -92,19 +116,22 @@ def _named(paths: Sequence[Path], name: str | None, variant: str | None, stack: 
     return {requests.text(name): tensors.popitem()[1]}
 
 
-def _read_file(path: Path, stack: ExitStack) -> list[Incoming]:
+def _read_file(path: Path, fit: "Fit | None", stack: ExitStack) -> list[Incoming]:
     path.stat()  # a missing file is a better answer than an unknown suffix
-    tensors: list[Incoming] = formats.reader(path).read(path, stack)
+    if fit and not formats.has_suffix(path, formats.IMAGE_SUFFIXES):
+        raise InvalidArgumentError("resize and crop are for images. Once it is loaded, reorder(index=...) can crop it")
+    read = formats.reader(path).read
+    tensors: list[Incoming] = read(path, stack, fit) if fit else read(path, stack)
     return tensors
 
 
-def _read_folder(folder: Path, variant: str | None, stack: ExitStack) -> list[Incoming]:
+def _read_folder(folder: Path, variant: str | None, fit: "Fit | None", stack: ExitStack) -> list[Incoming]:
     """A model's checkpoint if it has one, and else its images."""
     if parts := checkpoints.find(folder, variant):
         tensors = []
         for start, path in parts.items():
             with attempt("load", str(path)):
-                tensors += [tensor._replace(key=f"{start}{tensor.key}") for tensor in _read_file(path, stack)]
+                tensors += [tensor._replace(key=f"{start}{tensor.key}") for tensor in _read_file(path, fit, stack)]
         return tensors
     paths = sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=_natural_order)
     if not (found := [path for path in paths if formats.has_suffix(path, formats.IMAGE_SUFFIXES)]):
@@ -112,7 +139,7 @@ def _read_folder(folder: Path, variant: str | None, stack: ExitStack) -> list[In
         raise InvalidArgumentError("the folder itself has no images and no .safetensors file. Name the files to load")
     from tensorhold._files import images
 
-    return images.read_batch(folder, found)
+    return images.read_batch(folder, found, fit)
 
 
 def _natural_order(path: Path) -> tuple[list[str | int], str]:
@@ -150,6 +177,7 @@ def _declare(
     tensors: Mapping[str, Incoming],
     layout: str | Mapping[str, str] | None,
     shared: Mapping[str, str],
+    file_names: bool,
 ) -> list[FileSource]:
     sources = []
     for key, tensor in tensors.items():
@@ -160,6 +188,8 @@ def _declare(
         if tensor.diff is not None:
             upload.declare(key, tensor.diff, layout=own_layout, diff=True)
             sources.append(tensor.diff)
+        if tensor.files and file_names:
+            upload.declare(key + _FILES_SUFFIX, HostSource(np.array(tensor.files)), keep_dtype=True)
     return sources
 
 

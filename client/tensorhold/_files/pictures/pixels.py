@@ -36,6 +36,16 @@ class Picture(NamedTuple):
     def __str__(self) -> str:
         return f"{self.width}×{self.height} {self.dtype}" + f" with {self.channels} bands" * self.bands
 
+    def frames_in(self, file: BinaryIO) -> Iterator[Array]:
+        """Each frame, as height, width and channels."""
+        count = 0
+        for count, pixels in enumerate(self.decoder(self, file), 1):
+            if count > self.frames or pixels.shape != (self.height, self.width, self.channels):
+                raise InvalidArgumentError(f"frame {count - 1} differs in size or channels from the first, {self}")
+            yield pixels.astype(self.dtype, copy=False)
+        if count < self.frames:
+            raise InvalidArgumentError(f"it is truncated: it has {count} of its {self.frames} frames")
+
 
 def extra(module: str, reason: str) -> Any:
     try:
