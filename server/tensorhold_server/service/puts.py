@@ -159,7 +159,7 @@ def _new_values(
 
 
 def _stored_spec(spec: Spec, array: HostArray, options: _Options) -> Spec:
-    if options.store_as:
+    if options.store_as and (spec.layout or not array.keep_dtype):
         if spec.layout is None:
             raise InvalidArgumentError("store_as needs the array's own layout too, as in layout='NHWC'")
         spec = spec.with_layout(options.store_as)

@@ -25,6 +25,7 @@ class FileOperations(StoreBase[TensorType]):
         It reads .safetensors (or a sharded one's index), .npy, .npz, .binaryproto and images; a folder is its
         checkpoint, or its images as one NHWC batch. A lone tensor is named `name`, or else after its file.
         The options are those of `put_many`; `variant`, such as "fp16", which chooses among a folder's checkpoints;
+        `resize` and `crop`, for images; `file_names=False`, not to store a batch's NAME.files beside it;
         and `progress`, which is called with the bytes done and in all.
         """
         from tensorhold._files.loading import load
