@@ -9,9 +9,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tensorhold._api.blocking.kernel import Event, Kernel
+from tensorhold._api.blocking.releases import OpenRelease, Release
 from tensorhold._api.blocking.store import Store, Watch, connect, embedded
 from tensorhold._api.blocking.tensor import Tensor
+from tensorhold._api.releases import ShardedTensor
 from tensorhold._api.store.memory import Holder, Usage
+from tensorhold._calls.cluster_results import ClusterInfo, FollowInfo, HostInfo, PartInfo, ReleaseInfo, UnfinishedTag
+from tensorhold._calls.parts import Shard
 from tensorhold._calls.results import Commit, DeviceInfo, ServerInfo, Snapshot, Stats, TensorInfo, TokenInfo
 from tensorhold._common.errors import (
     AlreadyExistsError,
@@ -48,13 +52,16 @@ __version__ = VERSION
 __all__ = [
     "AlreadyExistsError",
     "AuthError",
+    "ClusterInfo",
     "Commit",
     "DeadlineError",
     "DeviceInfo",
     "Event",
     "FailedPreconditionError",
+    "FollowInfo",
     "ForbiddenError",
     "Holder",
+    "HostInfo",
     "In",
     "InOut",
     "InvalidArgumentError",
@@ -62,10 +69,16 @@ __all__ = [
     "KernelError",
     "Local",
     "NotFoundError",
+    "OpenRelease",
     "Out",
     "OutOfMemoryError",
     "OutOfRangeError",
+    "PartInfo",
+    "Release",
+    "ReleaseInfo",
     "ServerInfo",
+    "Shard",
+    "ShardedTensor",
     "Snapshot",
     "Stats",
     "Store",
@@ -74,6 +87,7 @@ __all__ = [
     "TensorholdError",
     "TokenInfo",
     "UnavailableError",
+    "UnfinishedTag",
     "Usage",
     "VersionConflictError",
     "Watch",

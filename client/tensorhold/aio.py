@@ -5,12 +5,37 @@ async with await tensorhold.aio.connect(address) as store:
     mean = await frames.mean(axis="NHW")
 """
 
-from tensorhold._api.aio import AsyncEvent, AsyncKernel, AsyncStore, AsyncTensor, AsyncWatch, connect, embedded
+from tensorhold._api.aio import (
+    AsyncEvent,
+    AsyncKernel,
+    AsyncOpenRelease,
+    AsyncRelease,
+    AsyncShardedTensor,
+    AsyncStore,
+    AsyncTensor,
+    AsyncWatch,
+    connect,
+    embedded,
+)
 
 Store = AsyncStore
 Tensor = AsyncTensor
 Watch = AsyncWatch
 Kernel = AsyncKernel
 Event = AsyncEvent
+Release = AsyncRelease
+OpenRelease = AsyncOpenRelease
+ShardedTensor = AsyncShardedTensor
 
-__all__ = ["Event", "Kernel", "Store", "Tensor", "Watch", "connect", "embedded"]
+__all__ = [
+    "Event",
+    "Kernel",
+    "OpenRelease",
+    "Release",
+    "ShardedTensor",
+    "Store",
+    "Tensor",
+    "Watch",
+    "connect",
+    "embedded",
+]

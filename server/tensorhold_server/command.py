@@ -12,7 +12,7 @@ import typer
 from tensorhold._common.errors import InvalidArgumentError, TensorholdError
 from tensorhold._common.tensor import dtypes
 from tensorhold_server.process import logs
-from tensorhold_server.settings import CONTRADICTIONS, OPTIONS, TOKEN_VARIABLE, Option, Settings, parse_settings
+from tensorhold_server.settings import CONTRADICTIONS, OPTIONS, SECRET_VARIABLES, Option, Settings, parse_settings
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def serve(context: typer.Context, **_: object) -> None:
 def _settings(context: typer.Context) -> Settings:
     sources = {name: context.get_parameter_source(name) for name in context.params}
     typed = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
-    options = {**context.params, "token": os.environ.get(TOKEN_VARIABLE)}
+    options = {**context.params, **{name: os.environ.get(variable) for name, variable in SECRET_VARIABLES.items()}}
     for pair in CONTRADICTIONS:  # A flag overrules a contradictory variable, which a container image may have set.
         for winner, loser in (pair, pair[::-1]):
             if winner in typed and loser not in typed:

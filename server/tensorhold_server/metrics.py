@@ -1,8 +1,9 @@
-"""Prometheus metrics. Labels are methods, transports, status codes and devices, and never a client's text."""
+"""Prometheus metrics. Labels are methods, transports, status codes, devices and the prefixes of releases."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -14,6 +15,9 @@ from tensorhold.v1.store_pb2 import Stripes
 from tensorhold_server.process.peers import Peer
 from tensorhold_server.service import Call, ServerState, serve
 from tensorhold_server.transports.access import Port
+
+if TYPE_CHECKING:
+    from tensorhold_server.cluster.member import ClusterMember
 
 _SECONDS = (2.5e-5, 1e-4, 2.5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 2.5, 10, 60)
 _MEMORY = {
@@ -136,6 +140,8 @@ class Metrics(Collector):
                 family.add_metric([device], getattr(usage, kind))
             yield family
         yield GaugeMetricFamily("tensorhold_tensors", "Names in the store.", len(store.registry))
+        if store.cluster:
+            yield from _cluster_metrics(store.cluster)
         if disk := store.disk:
             yield GaugeMetricFamily("tensorhold_save_lag_seconds", "Oldest unsynced write's age.", disk.log.lag_seconds)
             yield CounterMetricFamily("tensorhold_save_failures", "Failed checkpoints and writes.", disk.failures)
@@ -155,3 +161,18 @@ class Metrics(Collector):
         with server:
             yield f"{'https' if cert else 'http'}://{port._replace(number=server.server_port)}/metrics"
             server.shutdown()
+
+
+def _cluster_metrics(member: "ClusterMember") -> Iterator[Metric]:
+    state = member.membership.state
+    yield GaugeMetricFamily("tensorhold_cluster_connected", "1 while etcd answers.", member.membership.connected)
+    yield GaugeMetricFamily("tensorhold_cluster_hosts", "Live servers.", len(state.hosts))
+    lag = GaugeMetricFamily("tensorhold_release_lag", "Releases that this server is behind.", labels=["prefix"])
+    for follow in state.hosts[member.address].info.follows if member.address in state.hosts else ():
+        lag.add_metric([follow.into], state.lag(follow))
+    copies = GaugeMetricFamily("tensorhold_release_copies", "Of the part that has fewest.", labels=["prefix"])
+    wanted = GaugeMetricFamily("tensorhold_release_copies_wanted", "Its `replicas`.", labels=["prefix"])
+    for prefix, release in state.releases.items():
+        copies.add_metric([prefix], min(len(state.holders(part.id)) for part in release.parts))
+        wanted.add_metric([prefix], release.replicas)
+    yield from (lag, copies, wanted)

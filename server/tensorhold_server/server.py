@@ -19,7 +19,7 @@ from tensorhold_server.memory import Allocator
 from tensorhold_server.persistence import persisted
 from tensorhold_server.process import heap, stopping
 from tensorhold_server.service import Serve, ServerState, redo, serve
-from tensorhold_server.settings import TOKEN_VARIABLE, Settings
+from tensorhold_server.settings import SECRET_VARIABLES, TOKEN_VARIABLE, Settings
 from tensorhold_server.store.lifetimes import Lifetimes
 from tensorhold_server.store.registry import Registry
 from tensorhold_server.store.watches import Watches
@@ -92,6 +92,11 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
         store.data_port = tcp.describe
         stack.callback(tcp.stop, _GRACE_SECONDS)
     stack.callback(store.watches.close)
+    if settings.cluster:
+        from tensorhold_server.cluster.member import ClusterMember
+
+        store.cluster = ClusterMember(settings, registry, disk, store.instance, remote.port.number)
+        store.cluster.join()  # before any call is served, so that what it followed is read-only by then
 
     token_file = settings.data_dir / "token" if settings.data_dir else folder / f"{stem}.token"
     made_token = None if settings.token or settings.no_auth else kept_token(token_file)
@@ -113,6 +118,8 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
         stack.callback(tcp.refuse_new_calls)
     remote.start(serve_call, settings.token or made_token)
     stack.callback(remote.refuse_new_calls)
+    if store.cluster:
+        stack.callback(store.cluster.leave)
     _announce(store, remote.port, str(token_file if lasting else discovery_file))
     return Running(store, str(own))
 
@@ -151,7 +158,8 @@ def _announce(store: ServerState, port: Port, made_token_file: str) -> None:
 
 
 def _tune_process() -> None:
-    os.environ.pop(TOKEN_VARIABLE, None)  # so that no child process inherits the token
+    for variable in SECRET_VARIABLES.values():  # so that no child process inherits them
+        os.environ.pop(variable, None)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(_GIL_SECONDS)

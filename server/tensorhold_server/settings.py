@@ -6,20 +6,25 @@ all come from there.
 
 # ruff: noqa: RUF009 (`_option` returns a dataclass field)
 
+import importlib.util
 import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorhold._common.errors import InvalidArgumentError, quote
 from tensorhold._common.protocol import addresses
+from tensorhold._common.protocol.messages import check_release_prefix
 from tensorhold._common.sizes import parse_size
 from tensorhold._common.tensor.devices import canonical_name
 
 TOKEN_VARIABLE = "TENSORHOLD_TOKEN"
+# These options have no flag, since other users can read a process's arguments.
+SECRET_VARIABLES = {"token": TOKEN_VARIABLE, "etcd_password": "TENSORHOLD_ETCD_PASSWORD"}
 
 CONTRADICTIONS = (
     ("data_dir", "no_persist"),
@@ -29,12 +34,50 @@ CONTRADICTIONS = (
     ("token", "no_auth"),
     ("data_port", "no_data_port"),
 )
-_NEEDS = (("tls_cert", "tls_key"), ("tls_key", "tls_cert"), ("tls_client_ca", "tls_cert"))
+_NEEDS = (
+    ("tls_cert", "tls_key"),
+    ("tls_key", "tls_cert"),
+    ("tls_client_ca", "tls_cert"),
+    ("cluster_ca", "tls_cert"),
+    ("etcd_cert", "etcd_key"),
+    ("etcd_key", "etcd_cert"),
+    ("follow", "cluster"),
+)
+_ETCD_PORT = 2379
+
+
+class EtcdUrl(NamedTuple):
+    addresses: tuple[str, ...]
+    name: str  # of the cluster, so that several can share an etcd
+    user: str
+    tls: bool
 
 
 def _address(value: Any) -> str:
     text = str(value).strip()
     return addresses.join_address(*addresses.split_address(f":{text}" if text.isdecimal() else text))
+
+
+def _advertised(value: Any) -> str:
+    """With port 0 if it names none, which stands for the one that the server listens on."""
+    return addresses.join_address(*addresses.split_address(str(value), 0))
+
+
+def _etcd_url(value: Any) -> EtcdUrl:
+    text = str(value).strip()
+    if re.match(r"\w+://[^/]*:[^/]*@", text):
+        raise InvalidArgumentError("others could read a password there: put it in $TENSORHOLD_ETCD_PASSWORD")
+    match = re.fullmatch(r"(?i:etcd(s?))://(?:([^@/]+)@)?([^@/]+)(?:/([\w.-]{0,64})/?)?", text)
+    if not match:
+        raise InvalidArgumentError(f"{quote(text)} is not etcd://HOST:PORT,HOST:PORT/NAME, or etcds:// for TLS")
+    members = (addresses.split_address(each, _ETCD_PORT) for each in match[3].split(","))
+    return EtcdUrl(
+        tuple(starmap(addresses.join_address, members)), match[4] or "default", match[2] or "", bool(match[1])
+    )
+
+
+def _prefixes(value: Any) -> tuple[str, ...]:
+    return tuple(map(check_release_prefix, map(str, value if isinstance(value, list | tuple) else [value])))
 
 
 def _port(value: Any) -> int:
@@ -157,11 +200,21 @@ class Settings:
         None, _path, "FILE", "Admit only clients with a certificate from this authority."
     )
     plaintext: bool = _option(False, _flag, "", "Listen beyond loopback without TLS.")
-    # It has no flag, since other users can read a process's arguments. With None, the server makes one.
-    token: str | None = _option(None, parse_token, "", "")
+    token: str | None = _option(None, parse_token, "", "")  # with None, the server makes one
     no_auth: bool = _option(False, _flag, "", "Ask for no token.")
     metrics: str | None = _option(None, _address, "HOST:PORT", "Serve Prometheus metrics here.")
     lease: float = _option(30.0, _seconds, "SECONDS", "How long a silent client keeps its owned values and transfers.")
+    cluster: EtcdUrl | None = _option(
+        None, _etcd_url, "URL", "Join the cluster at etcd://[USER@]HOST:PORT,.../NAME, or etcds:// for TLS."
+    )
+    advertise: str | None = _option(None, _advertised, "HOST:PORT", "Where the other hosts reach this one.", "--listen")
+    follow: Sequence[str] = _option((), _prefixes, "PREFIX", "Fetch each release of this prefix. Repeat it for more.")
+    cluster_lease: float = _option(10.0, _seconds, "SECONDS", "How long a silent host stays in the cluster.")
+    cluster_ca: Path | None = _option(None, _path, "FILE", "The authority of the other hosts' certificates.")
+    etcd_ca: Path | None = _option(None, _path, "FILE", "The authority of etcd's certificates.")
+    etcd_cert: Path | None = _option(None, _path, "FILE", "A client certificate for etcd.")
+    etcd_key: Path | None = _option(None, _path, "FILE", "Its private key.")
+    etcd_password: str | None = _option(None, str, "", "")
     log_level: str = _option(
         "info", _one_of("debug", "info", "warning", "error"), "LEVEL", "debug, info, warning or error."
     )
@@ -197,9 +250,25 @@ def parse_settings(options: Mapping[str, Any], spell: Callable[[str], str], *, s
     for one, other in _NEEDS:
         if one in given and other not in given:
             raise InvalidArgumentError(f"{spell(one)} needs {spell(other)}")
+    if "cluster" in given:
+        _check_cluster(given, spell)
     if not given.get("no_persist") and saves and "data_dir" not in given:
         given["data_dir"] = _default_data_dir(given.get("listen", Settings.listen))
     return Settings(devices=given.pop("device", Settings.devices), **given)
+
+
+def _check_cluster(given: Mapping[str, Any], spell: Callable[[str], str]) -> None:
+    url = given["cluster"]
+    if "token" not in given and "no_auth" not in given:
+        raise InvalidArgumentError(
+            f"the servers of a cluster share one token: set ${TOKEN_VARIABLE} to the same on each"
+        )
+    if bool(url.user) != ("etcd_password" in given):
+        raise InvalidArgumentError(f"etcd://USER@... and ${SECRET_VARIABLES['etcd_password']} go together")
+    if not url.tls and given.keys() & {"etcd_ca", "etcd_cert"}:
+        raise InvalidArgumentError(f"etcd's certificates are for TLS, so {spell('cluster')} must start with etcds://")
+    if importlib.util.find_spec("aetcd") is None:
+        raise InvalidArgumentError(f"{spell('cluster')} needs the extra `cluster`: pip install '.[cluster]'")
 
 
 def _is_given(value: Any) -> bool:

@@ -9,6 +9,7 @@ import tensorhold._files.loading  # now, so that no call stalls the loop to impo
 import tensorhold._files.saving  # noqa: F401
 from tensorhold._api.elements import AtOperations
 from tensorhold._api.embedded import start_embedded
+from tensorhold._api.releases import OpenReleaseOperations, ReleaseOperations, ShardedTensorOperations
 from tensorhold._api.store import Address, StoreOperations, TransportName, open_connection
 from tensorhold._api.tensor import TensorOperations
 from tensorhold._api.watch import WatchOperations
@@ -146,7 +147,29 @@ class AsyncWatch(WatchOperations, Asynchronous):
         backlog.pop(self._catch_up, None)
 
 
-class AsyncStore(StoreOperations[AsyncTensor, AsyncKernel], Asynchronous):
+class AsyncRelease(ReleaseOperations, Asynchronous):
+    """As `tensorhold.Release`."""
+
+
+class AsyncShardedTensor(ShardedTensorOperations, Asynchronous):
+    """As `tensorhold.ShardedTensor`. `await t[index]` reads."""
+
+    __array__ = __iter__ = _refused("a use of it as an array", "t[...]")
+
+
+class AsyncOpenRelease(OpenReleaseOperations[AsyncShardedTensor], Asynchronous):
+    """As `tensorhold.OpenRelease`, for `async with`."""
+
+    _tensor_type = AsyncShardedTensor
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+class AsyncStore(StoreOperations[AsyncTensor, AsyncKernel, AsyncRelease, AsyncOpenRelease], Asynchronous):
     """As `tensorhold.Store`, with methods to await. `await store[name]` gives a Tensor.
 
     Any number of tasks may use it at once, and any call may be cancelled. A cancelled write happens whole or not at
@@ -154,6 +177,7 @@ class AsyncStore(StoreOperations[AsyncTensor, AsyncKernel], Asynchronous):
     """
 
     _tensor_type, _kernel_type = AsyncTensor, AsyncKernel
+    _release_type, _open_release_type = AsyncRelease, AsyncOpenRelease
 
     @property
     def transport(self) -> TransportInUse:

@@ -31,6 +31,7 @@ class TensorInfo:
     persist: bool = True
     ttl: float | None = field(default=None, compare=False)  # the seconds that were left
     owner: str | None = None  # the process that it ends with, such as "python train.py (pid 4242)"
+    release: int | None = None  # that it came in, if it was followed
 
     @property
     def ndim(self) -> int:
@@ -61,6 +62,7 @@ def parse_info(message: tensor_pb2.TensorInfo) -> TensorInfo:
         not message.transient,
         message.ttl_seconds if message.transient and message.HasField("ttl_seconds") else None,
         message.owner or None,
+        message.release or None,
     )
 
 
@@ -81,6 +83,12 @@ class Snapshot(dict[str, Any]):
         self._keys = [tensor.name[len(prefix) :] for tensor in tensors]
         self._tensors, self.version = tensors, group_version(tensors, version)
         super().__init__(zip(self._keys, arrays, strict=True))
+
+    @property
+    def release(self) -> int | None:
+        """The number of the release that the tensors all came in, on a server that follows them."""
+        numbers = {tensor.release for tensor in self._tensors}
+        return (numbers.pop() or None) if len(numbers) == 1 else None
 
     @cached_property
     def infos(self) -> Mapping[str, TensorInfo]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from tensorhold._cli import copies, demo, files, memory, operations, server, show, tensors, tokens, ui
+from tensorhold._cli import cluster, copies, demo, files, memory, operations, server, show, tensors, tokens, ui
 from tensorhold._cli.failures import Commands
 from tensorhold._cli.options import connected
 
@@ -28,5 +28,6 @@ app.command()(demo.demo)
 _add("Tensors", tensors.ls, show.show, files.put, files.get, copies.copy, copies.rename, tensors.rm, tensors.watch)
 _add("Operations", operations.reshape, ignore_unknown_options=True)  # a shape may start with -1
 _add("Operations", operations.reorder, operations.reduce)
+_add("Many hosts", cluster.publish, cluster.follow, cluster.unfollow, cluster.unpublish, cluster.cluster)
 app.add_typer(tokens.app, name="token", rich_help_panel="The server")
 _add("The server", server.info, memory.du, memory.holders, server.flush, server.health, ui.ui)

@@ -41,7 +41,7 @@ class Endpoint:
     token: str | None = field(repr=False)
     tls: Any
     timeout: float | None
-    transport: str
+    transport: str  # also "network", between servers: the data port if it answers in any time, and else gRPC
 
     @property
     def is_path(self) -> bool:
@@ -85,7 +85,7 @@ def dial(endpoint: Endpoint, deadline: float) -> tuple[Transport, InfoResponse]:
     if not (token.isascii() and token.isprintable()):
         raise AuthError("the token has characters other than printable ASCII")
     address = found.address if found and not endpoint.tls else endpoint.address
-    started, request = monotonic(), InfoRequest(ticket=wanted in ("auto", "tcp"))
+    started, request = monotonic(), InfoRequest(ticket=wanted not in ("grpc", "local"))
     try:
         remote, info = _greeted(
             GrpcTransport(address, token, endpoint.tls, endpoint.timeout), deadline, request=request

@@ -1,3 +1,4 @@
+from tensorhold.v1 import cluster_pb2 as _cluster_pb2
 from tensorhold.v1 import kernel_pb2 as _kernel_pb2
 from tensorhold.v1 import tensor_pb2 as _tensor_pb2
 from tensorhold.v1 import tokens_pb2 as _tokens_pb2
@@ -108,7 +109,7 @@ class CopyFromHostRequest(_message.Message):
         keep_dtype: bool
         def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., layout: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., diff: bool = ..., if_version: _Optional[int] = ..., same_as: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., source: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ..., keep_dtype: bool = ...) -> None: ...
     class Put(_message.Message):
-        __slots__ = ("device", "live", "attributes", "store_as", "dtype", "prefix", "replace", "if_version")
+        __slots__ = ("device", "live", "attributes", "store_as", "dtype", "prefix", "replace", "if_version", "part")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
         LIVE_FIELD_NUMBER: _ClassVar[int]
         ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +118,7 @@ class CopyFromHostRequest(_message.Message):
         PREFIX_FIELD_NUMBER: _ClassVar[int]
         REPLACE_FIELD_NUMBER: _ClassVar[int]
         IF_VERSION_FIELD_NUMBER: _ClassVar[int]
+        PART_FIELD_NUMBER: _ClassVar[int]
         device: str
         live: bool
         attributes: _tensor_pb2.Attributes
@@ -125,7 +127,8 @@ class CopyFromHostRequest(_message.Message):
         prefix: str
         replace: bool
         if_version: int
-        def __init__(self, device: _Optional[str] = ..., live: bool = ..., attributes: _Optional[_Union[_tensor_pb2.Attributes, _Mapping]] = ..., store_as: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., prefix: _Optional[str] = ..., replace: bool = ..., if_version: _Optional[int] = ...) -> None: ...
+        part: _cluster_pb2.Part
+        def __init__(self, device: _Optional[str] = ..., live: bool = ..., attributes: _Optional[_Union[_tensor_pb2.Attributes, _Mapping]] = ..., store_as: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., prefix: _Optional[str] = ..., replace: bool = ..., if_version: _Optional[int] = ..., part: _Optional[_Union[_cluster_pb2.Part, _Mapping]] = ...) -> None: ...
     class Assign(_message.Message):
         __slots__ = ("index", "add", "operator", "append")
         INDEX_FIELD_NUMBER: _ClassVar[int]
@@ -182,16 +185,20 @@ class Stripes(_message.Message):
     def __init__(self, transfer: _Optional[bytes] = ..., count: _Optional[int] = ..., index: _Optional[int] = ...) -> None: ...
 
 class CopyFromHostResponse(_message.Message):
-    __slots__ = ("version", "tensor", "loan", "stripes")
+    __slots__ = ("version", "tensor", "loan", "receipt", "release", "stripes")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     LOAN_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     STRIPES_FIELD_NUMBER: _ClassVar[int]
     version: int
     tensor: _tensor_pb2.TensorInfo
     loan: _tensor_pb2.Loan
+    receipt: bytes
+    release: int
     stripes: Stripes
-    def __init__(self, version: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., stripes: _Optional[_Union[Stripes, _Mapping]] = ...) -> None: ...
+    def __init__(self, version: _Optional[int] = ..., tensor: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., receipt: _Optional[bytes] = ..., release: _Optional[int] = ..., stripes: _Optional[_Union[Stripes, _Mapping]] = ...) -> None: ...
 
 class Wait(_message.Message):
     __slots__ = ("newer_than", "timeout_seconds")

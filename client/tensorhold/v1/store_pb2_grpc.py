@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from tensorhold.v1 import cluster_pb2 as tensorhold_dot_v1_dot_cluster__pb2
 from tensorhold.v1 import kernel_pb2 as tensorhold_dot_v1_dot_kernel__pb2
 from tensorhold.v1 import store_pb2 as tensorhold_dot_v1_dot_store__pb2
 from tensorhold.v1 import tokens_pb2 as tensorhold_dot_v1_dot_tokens__pb2
@@ -153,6 +154,56 @@ class TensorStoreServiceStub(object):
                 '/tensorhold.v1.TensorStoreService/Holders',
                 request_serializer=tensorhold_dot_v1_dot_usage__pb2.HoldersRequest.SerializeToString,
                 response_deserializer=tensorhold_dot_v1_dot_usage__pb2.HoldersResponse.FromString,
+                _registered_method=True)
+        self.Publish = channel.unary_unary(
+                '/tensorhold.v1.TensorStoreService/Publish',
+                request_serializer=tensorhold_dot_v1_dot_cluster__pb2.PublishRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_cluster__pb2.PublishResponse.FromString,
+                _registered_method=True)
+        self.AwaitRelease = channel.unary_unary(
+                '/tensorhold.v1.TensorStoreService/AwaitRelease',
+                request_serializer=tensorhold_dot_v1_dot_cluster__pb2.AwaitReleaseRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_cluster__pb2.AwaitReleaseResponse.FromString,
+                _registered_method=True)
+        self.Unpublish = channel.unary_unary(
+                '/tensorhold.v1.TensorStoreService/Unpublish',
+                request_serializer=tensorhold_dot_v1_dot_cluster__pb2.UnpublishRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_cluster__pb2.UnpublishResponse.FromString,
+                _registered_method=True)
+        self.Follow = channel.unary_unary(
+                '/tensorhold.v1.TensorStoreService/Follow',
+                request_serializer=tensorhold_dot_v1_dot_cluster__pb2.FollowRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_cluster__pb2.FollowResponse.FromString,
+                _registered_method=True)
+        self.Unfollow = channel.unary_unary(
+                '/tensorhold.v1.TensorStoreService/Unfollow',
+                request_serializer=tensorhold_dot_v1_dot_cluster__pb2.UnfollowRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_cluster__pb2.UnfollowResponse.FromString,
+                _registered_method=True)
+        self.DescribeCluster = channel.unary_unary(
+                '/tensorhold.v1.TensorStoreService/DescribeCluster',
+                request_serializer=tensorhold_dot_v1_dot_cluster__pb2.DescribeClusterRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_cluster__pb2.DescribeClusterResponse.FromString,
+                _registered_method=True)
+        self.OpenRelease = channel.unary_stream(
+                '/tensorhold.v1.TensorStoreService/OpenRelease',
+                request_serializer=tensorhold_dot_v1_dot_cluster__pb2.OpenReleaseRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_cluster__pb2.OpenReleaseResponse.FromString,
+                _registered_method=True)
+        self.ReadShard = channel.unary_stream(
+                '/tensorhold.v1.TensorStoreService/ReadShard',
+                request_serializer=tensorhold_dot_v1_dot_cluster__pb2.ReadShardRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_cluster__pb2.ReadShardResponse.FromString,
+                _registered_method=True)
+        self.FetchManifest = channel.unary_stream(
+                '/tensorhold.v1.TensorStoreService/FetchManifest',
+                request_serializer=tensorhold_dot_v1_dot_cluster__pb2.FetchManifestRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_cluster__pb2.FetchManifestResponse.FromString,
+                _registered_method=True)
+        self.FetchShards = channel.unary_stream(
+                '/tensorhold.v1.TensorStoreService/FetchShards',
+                request_serializer=tensorhold_dot_v1_dot_cluster__pb2.FetchShardsRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_cluster__pb2.FetchShardsResponse.FromString,
                 _registered_method=True)
 
 
@@ -318,6 +369,78 @@ class TensorStoreServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Publish(self, request, context):
+        """Makes a prefix's tensors its next release, once `replicas` hosts hold them. cluster.proto explains releases.
+        UNAVAILABLE without etcd. For a release that has several writers, see CopyFromHostRequest.Put.part.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AwaitRelease(self, request, context):
+        """Waits until a release has been made, and every live follower has it or a later one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Unpublish(self, request, context):
+        """Withdraws a prefix's release. Followers keep their tensors, and the next release has the next number.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Follow(self, request, context):
+        """Has this server fetch each release of a prefix, and commit it as one batch, also after a restart. Any other write
+        under `into` then gets FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Unfollow(self, request, context):
+        """Stops following. The tensors stay, and are not saved.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DescribeCluster(self, request, context):
+        """Describes the live hosts and the releases.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OpenRelease(self, request, context):
+        """Describes the shards of a prefix's release. Its hosts keep that release until the call is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadShard(self, request, context):
+        """Downloads elements of one shard.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchManifest(self, request, context):
+        """Between servers: a part's manifest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchShards(self, request, context):
+        """Between servers: a part's shards, as they come.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TensorStoreServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -415,6 +538,56 @@ def add_TensorStoreServiceServicer_to_server(servicer, server):
                     servicer.Holders,
                     request_deserializer=tensorhold_dot_v1_dot_usage__pb2.HoldersRequest.FromString,
                     response_serializer=tensorhold_dot_v1_dot_usage__pb2.HoldersResponse.SerializeToString,
+            ),
+            'Publish': grpc.unary_unary_rpc_method_handler(
+                    servicer.Publish,
+                    request_deserializer=tensorhold_dot_v1_dot_cluster__pb2.PublishRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_cluster__pb2.PublishResponse.SerializeToString,
+            ),
+            'AwaitRelease': grpc.unary_unary_rpc_method_handler(
+                    servicer.AwaitRelease,
+                    request_deserializer=tensorhold_dot_v1_dot_cluster__pb2.AwaitReleaseRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_cluster__pb2.AwaitReleaseResponse.SerializeToString,
+            ),
+            'Unpublish': grpc.unary_unary_rpc_method_handler(
+                    servicer.Unpublish,
+                    request_deserializer=tensorhold_dot_v1_dot_cluster__pb2.UnpublishRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_cluster__pb2.UnpublishResponse.SerializeToString,
+            ),
+            'Follow': grpc.unary_unary_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=tensorhold_dot_v1_dot_cluster__pb2.FollowRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_cluster__pb2.FollowResponse.SerializeToString,
+            ),
+            'Unfollow': grpc.unary_unary_rpc_method_handler(
+                    servicer.Unfollow,
+                    request_deserializer=tensorhold_dot_v1_dot_cluster__pb2.UnfollowRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_cluster__pb2.UnfollowResponse.SerializeToString,
+            ),
+            'DescribeCluster': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeCluster,
+                    request_deserializer=tensorhold_dot_v1_dot_cluster__pb2.DescribeClusterRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_cluster__pb2.DescribeClusterResponse.SerializeToString,
+            ),
+            'OpenRelease': grpc.unary_stream_rpc_method_handler(
+                    servicer.OpenRelease,
+                    request_deserializer=tensorhold_dot_v1_dot_cluster__pb2.OpenReleaseRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_cluster__pb2.OpenReleaseResponse.SerializeToString,
+            ),
+            'ReadShard': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadShard,
+                    request_deserializer=tensorhold_dot_v1_dot_cluster__pb2.ReadShardRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_cluster__pb2.ReadShardResponse.SerializeToString,
+            ),
+            'FetchManifest': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchManifest,
+                    request_deserializer=tensorhold_dot_v1_dot_cluster__pb2.FetchManifestRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_cluster__pb2.FetchManifestResponse.SerializeToString,
+            ),
+            'FetchShards': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchShards,
+                    request_deserializer=tensorhold_dot_v1_dot_cluster__pb2.FetchShardsRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_cluster__pb2.FetchShardsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -952,6 +1125,276 @@ class TensorStoreService(object):
             '/tensorhold.v1.TensorStoreService/Holders',
             tensorhold_dot_v1_dot_usage__pb2.HoldersRequest.SerializeToString,
             tensorhold_dot_v1_dot_usage__pb2.HoldersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Publish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/Publish',
+            tensorhold_dot_v1_dot_cluster__pb2.PublishRequest.SerializeToString,
+            tensorhold_dot_v1_dot_cluster__pb2.PublishResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AwaitRelease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/AwaitRelease',
+            tensorhold_dot_v1_dot_cluster__pb2.AwaitReleaseRequest.SerializeToString,
+            tensorhold_dot_v1_dot_cluster__pb2.AwaitReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Unpublish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/Unpublish',
+            tensorhold_dot_v1_dot_cluster__pb2.UnpublishRequest.SerializeToString,
+            tensorhold_dot_v1_dot_cluster__pb2.UnpublishResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Follow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/Follow',
+            tensorhold_dot_v1_dot_cluster__pb2.FollowRequest.SerializeToString,
+            tensorhold_dot_v1_dot_cluster__pb2.FollowResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Unfollow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/Unfollow',
+            tensorhold_dot_v1_dot_cluster__pb2.UnfollowRequest.SerializeToString,
+            tensorhold_dot_v1_dot_cluster__pb2.UnfollowResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeCluster(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/DescribeCluster',
+            tensorhold_dot_v1_dot_cluster__pb2.DescribeClusterRequest.SerializeToString,
+            tensorhold_dot_v1_dot_cluster__pb2.DescribeClusterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenRelease(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/OpenRelease',
+            tensorhold_dot_v1_dot_cluster__pb2.OpenReleaseRequest.SerializeToString,
+            tensorhold_dot_v1_dot_cluster__pb2.OpenReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadShard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/ReadShard',
+            tensorhold_dot_v1_dot_cluster__pb2.ReadShardRequest.SerializeToString,
+            tensorhold_dot_v1_dot_cluster__pb2.ReadShardResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchManifest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/FetchManifest',
+            tensorhold_dot_v1_dot_cluster__pb2.FetchManifestRequest.SerializeToString,
+            tensorhold_dot_v1_dot_cluster__pb2.FetchManifestResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchShards(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/FetchShards',
+            tensorhold_dot_v1_dot_cluster__pb2.FetchShardsRequest.SerializeToString,
+            tensorhold_dot_v1_dot_cluster__pb2.FetchShardsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -51,6 +51,16 @@ RPCS = {
     "CreateToken": Needs.OWN_TOKEN,
     "ListTokens": Needs.OWN_TOKEN,
     "RevokeToken": Needs.OWN_TOKEN,
+    "Publish": Needs.FIELDS,
+    "AwaitRelease": Needs.FIELDS,
+    "Unpublish": Needs.FIELDS,
+    "Follow": Needs.FIELDS,
+    "Unfollow": Needs.NO_LIMITS,  # a release's prefix stands for every follow of it, wherever that is kept
+    "DescribeCluster": Needs.FIELDS,
+    "OpenRelease": Needs.FIELDS,
+    "ReadShard": Needs.FIELDS,
+    "FetchManifest": Needs.OWN_TOKEN,
+    "FetchShards": Needs.OWN_TOKEN,
 }
 
 FIELDS: dict[str, Rule] = {
@@ -60,7 +70,9 @@ FIELDS: dict[str, Rule] = {
     "CopyFromHostRequest.HostArray.name": Use.UPLOADS,
     "CopyFromHostRequest.HostArray.source": Use.READS,
     "CopyFromHostRequest.Put.prefix": lambda put: (
-        Use.WRITES_PREFIX if put.replace or (put.prefix and put.HasField("if_version")) else None
+        Use.WRITES_PREFIX
+        if put.replace or put.HasField("part") or (put.prefix and put.HasField("if_version"))
+        else None
     ),
     "CopyToHostRequest.tensors": Use.READS,
     "CopyToHostRequest.prefix": Use.READS_PREFIX,
@@ -80,7 +92,28 @@ FIELDS: dict[str, Rule] = {
     "WatchRequest.prefix": Use.LISTS,
     "UsageRequest.prefix": Use.LISTS,
     "RenewRequest.owner": Use.OWNS,
+    "PublishRequest.prefix": Use.WRITES_PREFIX,
+    "AwaitReleaseRequest.prefix": Use.READS_PREFIX,
+    "UnpublishRequest.prefix": Use.WRITES_PREFIX,
+    "FollowRequest.prefix": lambda request: Use.READS_PREFIX if request.into else Use.WRITES_PREFIX,
+    "FollowRequest.into": lambda request: Use.WRITES_PREFIX if request.into else None,
+    "OpenReleaseRequest.prefix": Use.READS_PREFIX,
+    "ReadShardRequest.prefix": Use.READS_PREFIX,
 }
 
-NOT_NAMES = {"data", "device", "digest", "layout", "lend_on", "letters", "metadata", "page_token", "store_as"}
+NOT_NAMES = {
+    "tag",
+    "pattern",
+    "receipt",
+    "part",
+    "data",
+    "device",
+    "digest",
+    "layout",
+    "lend_on",
+    "letters",
+    "metadata",
+    "page_token",
+    "store_as",
+}
 """In any message, a field that is called one of these leads to no tensor."""

@@ -38,6 +38,7 @@ class Buffer(Span):
     references: int = 1  # readers, for whom its contents must not change
     retains: int = 0  # holders that only need it not to move, and allow writes in place
     names: int = 0
+    lasting: int = 0  # those of its references that, like views, are not worth waiting for
     temporary: bool = False  # it may overdraw the quota, so no name may hold it until it is admitted
     moving: bool = False  # compaction is copying it; whoever references or retains it calls the move off
     loans: list[LoanLock] | None = None  # some of these may have ended, which only the OS knows
@@ -75,7 +76,7 @@ class Buffer(Span):
         return self.references > 0 or any(lock.temporary and lock.is_held() for lock in reversed(self.loans or ()))
 
     def is_viewed(self) -> bool:
-        return any(not lock.temporary and lock.is_held() for lock in reversed(self.loans or ()))
+        return self.lasting > 0 or any(not lock.temporary and lock.is_held() for lock in reversed(self.loans or ()))
 
 
 def room_for(nbytes: int) -> int:

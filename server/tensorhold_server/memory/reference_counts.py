@@ -36,6 +36,12 @@ class ReferenceCounts:
                 if not (buffer.references or buffer.names or buffer.retains):
                     self._free(buffer)
 
+    def count_lasting(self, buffers: Iterable[Buffer], change: int) -> None:
+        """Note that a reference to each will last, or with -1 that it no longer does."""
+        with self._lock:
+            for buffer in buffers:
+                buffer.lasting += change
+
     def retain(self, buffers: Iterable[Buffer]) -> None:
         """Keep them from being freed or moved, until `release`. Unlike a reference, this does not count as a reader."""
         with self._lock:
@@ -63,7 +69,7 @@ class ReferenceCounts:
             if buffer.loans:
                 loan_locks.settle(buffer.nbytes, buffer.loans)
             reads = buffer.is_read() or bool(buffer.base or buffer.prefix)
-            return Holders(buffer.names > 1, buffer.is_viewed(), reads)
+            return Holders(buffer.names > 1 or buffer.lasting > 0, buffer.is_viewed(), reads)
 
     def is_private(self, buffer: Buffer) -> bool:
         """Whether only one name can see it."""

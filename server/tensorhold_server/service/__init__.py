@@ -12,15 +12,22 @@ from tensorhold_server.memory import References
 from tensorhold_server.process import stopping
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.replay import redo
+from tensorhold_server.service.rpcs.await_release import await_release
 from tensorhold_server.service.rpcs.commit import commit
 from tensorhold_server.service.rpcs.copy_from_host import copy_from_host
 from tensorhold_server.service.rpcs.copy_to_host import copy_to_host
 from tensorhold_server.service.rpcs.create import create
+from tensorhold_server.service.rpcs.describe_cluster import describe_cluster
+from tensorhold_server.service.rpcs.fetch import fetch_manifest, fetch_shards
 from tensorhold_server.service.rpcs.flush import flush
+from tensorhold_server.service.rpcs.follow import follow, unfollow
 from tensorhold_server.service.rpcs.holders import holders
 from tensorhold_server.service.rpcs.info import info
 from tensorhold_server.service.rpcs.launch import launch
 from tensorhold_server.service.rpcs.list import list_tensors
+from tensorhold_server.service.rpcs.open_release import open_release
+from tensorhold_server.service.rpcs.publish import publish, unpublish
+from tensorhold_server.service.rpcs.read_shard import read_shard
 from tensorhold_server.service.rpcs.reduce import reduce
 from tensorhold_server.service.rpcs.renew import renew
 from tensorhold_server.service.rpcs.reorder import reorder
@@ -58,6 +65,16 @@ _HANDLERS: dict[str, Callable[[ServerState, Call, Any], Any]] = {
     "RevokeToken": revoke_token,
     "Usage": usage,
     "Holders": holders,
+    "Publish": publish,
+    "AwaitRelease": await_release,
+    "Unpublish": unpublish,
+    "Follow": follow,
+    "Unfollow": unfollow,
+    "DescribeCluster": describe_cluster,
+    "OpenRelease": open_release,
+    "ReadShard": read_shard,
+    "FetchManifest": fetch_manifest,
+    "FetchShards": fetch_shards,
 }
 
 

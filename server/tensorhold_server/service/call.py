@@ -5,7 +5,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from tensorhold._common.errors import FailedPreconditionError
 from tensorhold._common.protocol.wire import Bytes
 from tensorhold.v1.store_pb2 import DataPort, Stripes
 from tensorhold_server.auth.guard import Guard
@@ -19,6 +21,9 @@ from tensorhold_server.store.lifetimes import Lifetimes
 from tensorhold_server.store.registry import Registry
 from tensorhold_server.store.watches import Watches
 from tensorhold_server.user_kernels.workers import WorkerPool
+
+if TYPE_CHECKING:
+    from tensorhold_server.cluster.member import ClusterMember
 
 
 @dataclass
@@ -35,6 +40,14 @@ class ServerState:
     data_port: Callable[[bool, Token | None], DataPort] | None = None
     tokens: Tokens = field(default_factory=Tokens)
     instance: str = field(default_factory=secrets.token_hex)
+    cluster: "ClusterMember | None" = None  # None without --cluster
+
+    def member(self, call: "Call") -> "ClusterMember":
+        """The cluster, for a call that may wait on etcd or on other hosts."""
+        if self.cluster is None:
+            raise FailedPreconditionError("this server is in no cluster: start it with --cluster")
+        call.will_block()
+        return self.cluster
 
 
 class Call(ABC):

@@ -95,6 +95,8 @@ def describe(field_number: int, name: str, value: Value) -> bytes:
         own.metadata.update(metadata)
     if not persists:
         own.transient = True
+        if value.release:
+            own.release = value.release
         if expires is not None:
             own.ttl_seconds = max(expires - time.monotonic(), 0)
         if owner:

@@ -11,7 +11,7 @@ from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, numbers
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import References
-from tensorhold_server.service import fields, operands, reads, writes
+from tensorhold_server.service import fields, operands, parts, reads, writes
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.upload_stream import HostArray, UploadStream
 from tensorhold_server.store.registry import WriteLock, check_version
@@ -43,6 +43,8 @@ def put(store: ServerState, call: Call, upload: UploadStream, message: Put | Non
     with attempt("put", names[0]) if one else attempt("put the batch", options.prefix):
         if options.replace:
             fields.check_deleting_prefix(options.prefix)
+        if part := message if message and message.HasField("part") else None:
+            parts.check_part(store, call, part)
         fields.parse_attributes(call, message)  # to refuse invalid ones before the transfer
         received = _receive(store, call, upload, names, options)
 
@@ -61,7 +63,13 @@ def put(store: ServerState, call: Call, upload: UploadStream, message: Put | Non
             arrays = _gather(call.references, lock, names, upload.arrays, received, options)
             attributes = fields.parse_attributes(call, message)
             values = _new_values(call.references, names, upload.arrays, arrays, attributes, options.live)
-            version = writes.commit(store, call, lock, doomed | values)
+            if part:  # A stored source may be written as soon as the lock is released.
+                call.references.add([value.data for value in values.values()])
+            else:
+                version = writes.commit(store, call, lock, doomed | values)
+    if part:
+        with attempt("publish", options.prefix):
+            return parts.publish_part(store, call, part, names, values)
     tensor = fields.describe_upload(names[0], values[names[0]]) if one else b""
     return pb.CopyFromHostResponse(version=version).SerializeToString() + tensor
 

@@ -140,7 +140,7 @@ def _lasting_obstacle(references: References, buffer: Buffer, waited: float, des
     if holders.views and not despite_views:
         return "a view of it is open, which must not change"
     if holders.names:
-        return "it shares its memory with another name, or between its data and its diff"
+        return "it shares its memory with another name or a release, or between its data and its diff"
     return f"a read of it has not ended in {waited:.0f} s" if waited > _MOST_SECONDS_FOR_READS else None
 
 

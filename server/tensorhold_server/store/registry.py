@@ -14,7 +14,13 @@ from typing import NamedTuple, Self, TypeAlias
 
 from sortedcontainers import SortedList
 
-from tensorhold._common.errors import NotFoundError, OutOfMemoryError, VersionConflictError, quote
+from tensorhold._common.errors import (
+    FailedPreconditionError,
+    NotFoundError,
+    OutOfMemoryError,
+    VersionConflictError,
+    quote,
+)
 from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold_server.memory import Allocator, Buffer, References
 from tensorhold_server.memory.allocator import Usage
@@ -86,6 +92,7 @@ class Registry:
         # A commit takes over a microsecond, so a counter that starts from the clock never repeats.
         self.version = time.time_ns() // 1000
         self.observers: list[Observer] = []
+        self.followed: tuple[str, ...] = ()  # prefixes that only releases may write
         self._values: dict[str, Value] = {}
         self._sorted: SortedList[str] = SortedList()  # without the nameless
         self._nameless: set[str] = set()
@@ -298,11 +305,12 @@ class Registry:
 class WriteLock(Scope):
     """The sole right to write some names. Their values stay as they are until it commits."""
 
-    __slots__ = ("_exclusive", "_registry", "caller", "confirmed")
+    __slots__ = ("_exclusive", "_registry", "caller", "confirmed", "installs_release")
 
     def __init__(self, registry: Registry, names: Collection[str], prefix: Prefixes, caller: Caller) -> None:
         Scope.__init__(self, names, prefix)
-        self._registry, self.caller, self.confirmed = registry, caller, False
+        self._registry, self.caller = registry, caller
+        self.confirmed = self.installs_release = False
         self._exclusive: str | None = None
 
     def __enter__(self) -> Self:
@@ -335,6 +343,8 @@ class WriteLock(Scope):
         A write lock can make only one name exclusive. `despite_views` is for a write past the end of every view.
         """
         registry, had_it = self._registry, self._exclusive is not None
+        if registry.followed:
+            self._refuse_followed((name,))
         if not had_it:
             with registry._lock:
                 # Let waiting readers go first, or a stream of writes would starve them.
@@ -374,6 +384,8 @@ class WriteLock(Scope):
         registry = self._registry
         if not changes:
             return registry.version
+        if registry.followed and not self.installs_release:
+            self._refuse_followed(changes)
         self.confirm()
         written = now() if written is None else written
         with registry._lock:
@@ -385,6 +397,14 @@ class WriteLock(Scope):
             for observer in registry.observers:
                 observer(version, changes, replaced)
             return version
+
+    def _refuse_followed(self, names: Collection[str]) -> None:
+        for name in names:
+            if name.startswith(self._registry.followed):
+                raise FailedPreconditionError(
+                    f"{quote(name)} is under a prefix that this server follows, which only releases may write. Write "
+                    "it where it is published, or unfollow the prefix"
+                )
 
     def _let_readers_in(self) -> None:
         registry = self._registry

@@ -36,6 +36,7 @@ class Value:
     # A download without `own_versions` may describe it at its group's later version, which `if_version` then accepts.
     described_at: int | None = None
     written: int = 0  # microseconds since 1970, or 0 if it was saved with no time
+    release: int = 0  # the number of the release that it came in, if it was followed
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

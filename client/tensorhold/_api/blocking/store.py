@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from tensorhold._api.blocking.kernel import Kernel
+from tensorhold._api.blocking.releases import OpenRelease, Release
 from tensorhold._api.blocking.tensor import Tensor
 from tensorhold._api.embedded import start_embedded
 from tensorhold._api.store import Address, StoreOperations, TransportName, open_connection
@@ -62,7 +63,7 @@ class Watch(WatchOperations, Blocking):
         self.close()
 
 
-class Store(StoreOperations[Tensor, Kernel], Blocking):
+class Store(StoreOperations[Tensor, Kernel, Release, OpenRelease], Blocking):
     """A server's tensors, by name. It is thread-safe, and survives fork, pickling and a server's restart.
 
     `if_version` makes a write a compare-and-swap (0: the name must not exist), and guards a read. `ttl` is in
@@ -71,6 +72,7 @@ class Store(StoreOperations[Tensor, Kernel], Blocking):
     """
 
     _tensor_type, _kernel_type = Tensor, Kernel
+    _release_type, _open_release_type = Release, OpenRelease
 
     @property
     def transport(self) -> TransportInUse:

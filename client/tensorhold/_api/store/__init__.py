@@ -6,6 +6,7 @@ from time import monotonic
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 from tensorhold._api.elements import TensorType
+from tensorhold._api.store.cluster import ClusterOperations, OpenReleaseType, ReleaseType
 from tensorhold._api.store.files import FileOperations
 from tensorhold._api.store.groups import GroupOperations
 from tensorhold._api.store.memory import MemoryOperations
@@ -39,7 +40,8 @@ class StoreOperations(
     MemoryOperations[TensorType],
     ServerOperations[TensorType],
     TokenOperations[TensorType],
-    Generic[TensorType, KernelType],
+    ClusterOperations[TensorType, ReleaseType, OpenReleaseType],
+    Generic[TensorType, KernelType, ReleaseType, OpenReleaseType],
 ):
     _kernel_type: type[KernelType]
 

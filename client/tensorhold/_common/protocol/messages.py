@@ -157,3 +157,9 @@ def check_name(name: str) -> str:
     if name.startswith(NAMELESS):
         raise InvalidArgumentError(f"names that start with {NAMELESS!r} are reserved, so {quote(name)} is too")
     return name
+
+
+def check_release_prefix(prefix: str) -> str:
+    if not prefix.endswith("/"):
+        raise InvalidArgumentError(f"a release is of a prefix that ends in '/', and {quote(prefix)} does not")
+    return check_name(prefix)

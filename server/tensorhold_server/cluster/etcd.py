@@ -1,0 +1,169 @@
+"""All that is asked of etcd: keys under one root, one lease, and a watch.
+
+aetcd's own client has no TLS and takes one address, so only its stubs are used, on a blocking channel.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import grpc
+from aetcd import rpc
+
+from tensorhold._common.errors import UnavailableError
+from tensorhold._transport.grpc.channel import open_channel
+from tensorhold_server.settings import EtcdUrl
+
+MOST_OPERATIONS = 128  # in a transaction, by etcd's default
+
+_PAUSE_SECONDS = 0.1
+# A member that is cut off from the others then ends a call, where it would leave a watch silent.
+_REQUIRE_LEADER = ("hasleader", "true")
+
+
+class KeyValue(NamedTuple):
+    key: str
+    value: bytes | None  # None if it was deleted
+    created: int
+    modified: int
+
+
+class _Session(NamedTuple):
+    address: str
+    channel: grpc.Channel
+    metadata: tuple[tuple[str, str], ...]
+
+
+class Etcd:
+    """Any thread may call it. A member that fails a call is left for the next. It raises only UnavailableError."""
+
+    def __init__(
+        self, url: EtcdUrl, password: str | None, credentials: grpc.ChannelCredentials | None, timeout: float
+    ) -> None:
+        self._url, self._password, self._credentials, self._timeout = url, password, credentials, timeout
+        self._root = f"/tensorhold/{url.name}/".encode()
+        self._everything = {"key": self._root, "range_end": self._root[:-1] + b"0"}  # "0" follows "/"
+        self._lock = threading.Lock()
+        self._session: _Session | None = None
+        self._failures = 0
+        self._closed = False
+
+    def read(self, until: float = 0) -> tuple[int, list[KeyValue]]:
+        """The revision and all keys, linearizably. Each call keeps trying `until` that `time.monotonic`."""
+        response = self._call(rpc.KVStub, "Range", rpc.RangeRequest(**self._everything), until)
+        return response.header.revision, list(map(self._parsed, response.kvs))
+
+    def write(
+        self,
+        changes: Mapping[str, bytes | None],
+        *,
+        lease: int = 0,
+        unchanged: Mapping[str, int] = {},
+        until: float = 0,
+    ) -> int:
+        """Put or delete keys at once, if those in `unchanged` are at those revisions. Returns the revision, or else 0.
+
+        A try that timed out may have succeeded, so 0 does not show that nothing was written.
+        """
+        request = rpc.TxnRequest()
+        for key, revision in unchanged.items():
+            request.compare.add(key=self._root + key.encode(), target=rpc.Compare.MOD, mod_revision=revision)
+        for key, value in changes.items():
+            if value is None:
+                request.success.add(request_delete_range={"key": self._root + key.encode()})
+            else:
+                request.success.add(request_put={"key": self._root + key.encode(), "value": value, "lease": lease})
+        response = self._call(rpc.KVStub, "Txn", request, until)
+        return int(response.header.revision) if response.succeeded else 0
+
+    def watch(self, after: int) -> Iterator[list[KeyValue]]:
+        """The changes since that revision, in whole transactions. It ends if etcd has compacted some away."""
+        request = rpc.WatchRequest(create_request={**self._everything, "start_revision": after + 1})
+        session = None
+        try:
+            session = self._connected()
+            for response in rpc.WatchStub(session.channel).Watch(iter([request]), metadata=session.metadata):
+                if response.canceled:
+                    return
+                if response.events:
+                    yield [self._parsed(event.kv, event.type == rpc.Event.DELETE) for event in response.events]
+        except (grpc.RpcError, ValueError) as error:
+            raise self._failed(session, error) from None
+
+    def grant(self, seconds: int) -> int:
+        return int(self._call(rpc.LeaseStub, "LeaseGrant", rpc.LeaseGrantRequest(TTL=seconds)).ID)
+
+    def renew(self, lease: int) -> bool:
+        """Whether the lease still exists."""
+
+        def keep_alive(session: _Session) -> Any:
+            requests = iter([rpc.LeaseKeepAliveRequest(ID=lease)])
+            return list(rpc.LeaseStub(session.channel).LeaseKeepAlive(requests, self._timeout, session.metadata))
+
+        return any(response.TTL > 0 for response in self._retrying(keep_alive, 0))
+
+    def revoke(self, lease: int) -> None:
+        self._call(rpc.LeaseStub, "LeaseRevoke", rpc.LeaseRevokeRequest(ID=lease))
+
+    def close(self) -> None:
+        self._closed = True
+        if session := self._session:
+            session.channel.close()
+
+    def _call(self, stub: Any, method: str, request: Any, until: float = 0) -> Any:
+        return self._retrying(partial(self._unary, stub, method, request), until)
+
+    def _unary(self, stub: Any, method: str, request: Any, session: _Session) -> Any:
+        return getattr(stub(session.channel), method)(request, self._timeout, session.metadata)
+
+    def _retrying(self, call: Callable[[_Session], Any], until: float) -> Any:
+        """Each member gets a try, and the first two, since a login may only have expired."""
+        tries = len(self._url.addresses) + 1
+        while True:
+            session = None
+            try:
+                return call(session := self._connected())
+            except (grpc.RpcError, ValueError) as error:  # the latter if another thread has closed the channel
+                failure, tries = self._failed(session, error), tries - 1
+            if tries <= 0:
+                if time.monotonic() >= until:
+                    raise failure
+                time.sleep(_PAUSE_SECONDS)
+
+    def _connected(self) -> _Session:
+        with self._lock:
+            if self._closed:
+                raise UnavailableError("the server is stopping")
+            if self._session is None:
+                address = self._url.addresses[self._failures % len(self._url.addresses)]
+                self._failures += 1
+                channel = open_channel(address, self._credentials, ("grpc.max_receive_message_length", -1))
+                self._session = self._logged_in(_Session(address, channel, (_REQUIRE_LEADER,)))
+            return self._session
+
+    def _logged_in(self, session: _Session) -> _Session:
+        if not self._url.user:
+            return session
+        login = rpc.AuthenticateRequest(name=self._url.user, password=self._password)
+        try:
+            token = self._unary(rpc.AuthStub, "Authenticate", login, session).token
+        except grpc.RpcError:
+            session.channel.close()
+            raise
+        return session._replace(metadata=(*session.metadata, ("token", token)))
+
+    def _failed(self, session: _Session | None, error: Exception) -> UnavailableError:
+        """Closing the channel also ends a watch on it, which would never notice a member that has gone silent."""
+        if session:
+            with self._lock:
+                if self._session is session:
+                    self._session = None
+            session.channel.close()
+        cause = error.details() if isinstance(error, grpc.RpcError) else error
+        return UnavailableError(f"cannot use etcd at {','.join(self._url.addresses)}: {cause}")
+
+    def _parsed(self, found: Any, deleted: bool = False) -> KeyValue:
+        key = found.key[len(self._root) :].decode()
+        return KeyValue(key, None if deleted else found.value, found.create_revision, found.mod_revision)

@@ -1,0 +1,196 @@
+"""This server as a member of a cluster.
+
+Whenever anything changes, here or in etcd, `_reconcile` works out afresh what the server should hold and declare. So
+a missed event, a lost lease and a restart need no handling of their own.
+"""
+
+import logging
+import socket
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import grpc
+
+from tensorhold._common.errors import (
+    TensorholdError,
+    UnavailableError,
+    attempt,
+)
+from tensorhold._common.protocol import addresses
+from tensorhold.v1 import cluster_pb2 as pb
+from tensorhold_server.cluster import keeping
+from tensorhold_server.cluster.etcd import Etcd
+from tensorhold_server.cluster.following import Following
+from tensorhold_server.cluster.membership import Membership
+from tensorhold_server.cluster.peers import Peers
+from tensorhold_server.cluster.publishing import Publishing
+from tensorhold_server.cluster.replica import ReplicaKey
+from tensorhold_server.cluster.replicas import Replicas, Wish
+from tensorhold_server.cluster.sending import Outgoing, Sender
+from tensorhold_server.cluster.state import ClusterState, ReleaseRecord, follow_key, parts_of
+from tensorhold_server.persistence import CommitLog
+from tensorhold_server.process.alarm import Alarm
+from tensorhold_server.settings import Settings
+from tensorhold_server.store.registry import Registry
+from tensorhold_server.store.write_locks import Caller, InternalCaller
+
+log = logging.getLogger(__name__)
+
+_JOIN_SECONDS = 2.0  # for which a start waits for etcd
+_HEARTBEATS_A_LEASE = 16
+_TICK_SECONDS = 0.5  # between two looks for what has expired
+
+
+class ClusterMember:
+    def __init__(
+        self, settings: Settings, registry: Registry, disk: CommitLog | None, instance: str, port: int
+    ) -> None:
+        assert settings.cluster is not None
+        self.name, self.address = settings.cluster.name, _advertised(settings, port)
+        lease, self._memory = settings.cluster_lease, registry.memory
+        etcd_tls = _tls(settings.etcd_ca, settings.etcd_key, settings.etcd_cert) if settings.cluster.tls else None
+        etcd = Etcd(settings.cluster, settings.etcd_password, etcd_tls, timeout=min(max(lease / 4, 1), 3))
+        self.membership = Membership(etcd, instance[:16], self.address, lease)
+        self.peers = Peers(self.address, settings.token, _peer_tls(settings), timeout=max(lease / 2, 2))
+        self._lock = threading.RLock()
+        self._alarm = Alarm("cluster", self._reconcile)
+        self.replicas = Replicas(registry, self.membership, self.peers, self._changed)
+        self.publishing = Publishing(
+            self._memory, self.membership, self.peers, self.replicas, self._lock, self._changed
+        )
+        self._following = Following(registry, disk, self.replicas)
+        self._kept: set[ReplicaKey] = set()
+        self._open_parts: Counter[bytes] = Counter()
+        self._has_resumed = False
+        for prefix in settings.follow:
+            with attempt("follow", prefix):
+                self._following.add(self._following.checked(pb.FollowRequest(prefix=prefix)))
+
+    def join(self) -> None:
+        """It carries on without etcd, and joins when that answers."""
+        self.membership.wakers.add(self._changed)
+        self._reconcile()
+        self.membership.start()
+        self.membership.wait(InternalCaller(), lambda: self._has_resumed and self._is_in_etcd(), _JOIN_SECONDS)
+
+    def leave(self) -> None:
+        self.membership.close()
+        with self._lock:
+            self._following.remove_all()
+            self.replicas.settle({})
+
+    def follow(self, caller: Caller, request: pb.FollowRequest) -> None:
+        request = self._following.checked(request)
+        self.membership.refresh()
+        with self._lock:
+            self._resume_follows(self.membership.state)
+            is_new = self._following.add(request)
+        try:
+            self.membership.write(follow_key(self.address, request.into), pb.ClusterRecord(follow=request))
+        except UnavailableError:
+            with self._lock:
+                if is_new:
+                    self._following.remove(request.into)
+            raise
+        self._declare(caller)
+
+    def unfollow(self, caller: Caller, prefix: str) -> None:
+        with self._lock:
+            matching = self._following.matching(prefix)
+        for into in matching:
+            self.membership.write(follow_key(self.address, into), None)
+            with self._lock:
+                self._following.remove(into)
+        self._declare(caller)
+
+    def send(self, request: pb.FetchShardsRequest) -> Iterator[Outgoing]:
+        with self.replicas.by_id(request.replica).in_use() as replica:
+            yield from Sender(replica, self.membership.lease_seconds / _HEARTBEATS_A_LEASE).responses(request)
+
+    @contextmanager
+    def opened(self, caller: Caller, prefix: str) -> Iterator[ReleaseRecord]:
+        """The prefix's release. Its keepers hold it until the block ends, even if another replaces it."""
+        while True:
+            release = self.membership.refresh().available(prefix)
+            parts = Counter(parts_of(release))
+            with self._lock:
+                self._open_parts += parts
+            try:
+                self._declare(caller)
+                # Keepers see etcd's changes in order, so if it is still the latest, none has dropped it.
+                if self.membership.state.releases.get(prefix) == release:
+                    yield release
+                    return
+            finally:
+                with self._lock:
+                    self._open_parts -= parts
+                self._changed()
+
+    def _changed(self) -> None:
+        self._alarm.by(0)
+
+    def _is_in_etcd(self) -> bool:
+        return self.membership.connected and self.membership.is_declared()
+
+    def _declare(self, caller: Caller) -> None:
+        """Return once the other servers can see what has just changed here."""
+        self._reconcile()
+        self.membership.wait(caller, self._is_in_etcd, self.membership.lease_seconds)
+
+    def _reconcile(self) -> None:
+        with self._lock:
+            if self.membership.closed:
+                return
+            state, host = self.membership.state, self._memory.host
+            self._resume_follows(state)
+            staged = dict.fromkeys(self.publishing.advance(state), Wish(host))
+            kept = keeping.kept_here(state, self.address, host, self._kept & self.replicas.complete().keys())
+            self._kept = {*staged, *kept}
+            self.replicas.settle(staged | kept | self._following.advance(state))
+            self._drop_spent_deltas(state)
+            self.peers.forget_all_but(state)
+            info = pb.HostInfo(address=self.address, follows=self._following.infos(state))
+            own = pb.ClusterRecord(host=pb.ClusterRecord.Host(info=info, open_parts=sorted(self._open_parts)))
+            self.membership.declare({"host": own} | self.replicas.records() | self.publishing.records())
+        self._alarm.within(_TICK_SECONDS)
+
+    def _resume_follows(self, state: ClusterState) -> None:
+        if self._has_resumed or not state.revision:
+            return
+        for record in state.under(follow_key(self.address, "")).values():
+            try:
+                self._following.add(self._following.checked(record.follow))
+            except TensorholdError as error:
+                log.error("cannot go on following", extra={"prefix": record.follow.into, "cause": str(error)})
+        self._has_resumed = True
+
+    def _drop_spent_deltas(self, state: ClusterState) -> None:
+        """Once every follower and keeper has the release, its deltas only take memory."""
+        behind = {each.prefix for host in state.hosts.values() for each in host.info.follows if state.lag(each)}
+        for key, replica in self.replicas.complete().items():
+            if key.prefix not in behind and (release := state.releases.get(key.prefix)):
+                parts = [part for part in release.parts if part.id in key.parts]
+                awaited = {keeper for part in parts for keeper in part.keepers if keeper not in state.holders(part.id)}
+                if parts and awaited.isdisjoint(state.hosts):
+                    replica.drop_deltas()
+
+
+def _advertised(settings: Settings, port: int) -> str:
+    host, named_port = addresses.split_address(settings.advertise or settings.listen)
+    return addresses.join_address(socket.gethostname() if host in ("0.0.0.0", "::") else host, named_port or port)
+
+
+def _tls(*files: Path | None) -> grpc.ChannelCredentials:
+    """From an authority, a key and a certificate."""
+    return grpc.ssl_channel_credentials(*(file.read_bytes() if file else None for file in files))
+
+
+def _peer_tls(settings: Settings) -> grpc.ChannelCredentials | None:
+    """The other servers are taken to be set up as this one is."""
+    if settings.tls_cert is None:
+        return None
+    own = (settings.tls_key, settings.tls_cert) if settings.tls_client_ca else ()
+    return _tls(settings.cluster_ca, *own)

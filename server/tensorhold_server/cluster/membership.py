@@ -1,0 +1,163 @@
+"""This server's place in etcd: a copy of all keys that a watch keeps current, and keys of its own under a lease."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import TypeVar
+
+from tensorhold._common.errors import UnavailableError
+from tensorhold.v1.cluster_pb2 import ClusterRecord
+from tensorhold_server.cluster.etcd import MOST_OPERATIONS, Etcd
+from tensorhold_server.cluster.state import ClusterState
+from tensorhold_server.store.write_locks import Caller, InternalCaller
+
+log = logging.getLogger(__name__)
+
+Found = TypeVar("Found")
+
+_RETRY_SECONDS = 0.25
+_ELECTION_SECONDS = 5.0  # for which a caller waits for etcd, which is enough for it to choose a new leader
+
+
+class Membership:
+    def __init__(self, etcd: Etcd, instance: str, address: str, lease_seconds: float) -> None:
+        self.address, self.lease_seconds = address, lease_seconds
+        self.state = ClusterState()
+        self.connected = self.closed = False
+        self.wakers: set[Callable[[], object]] = set()  # called after each change. They must not block
+        self._etcd, self._own = etcd, f"members/{instance}/"
+        self._lock = threading.Lock()
+        self._declared: Mapping[str, ClusterRecord] = {}
+        self._lease = 0
+        self._trouble = ""
+        self._writer = InternalCaller()
+        self.wakers.add(self._writer.waker())
+
+    def start(self) -> None:
+        for name, work in (("etcd watch", self._watch), ("etcd lease", self._write)):
+            threading.Thread(target=work, name=name, daemon=True).start()
+
+    def close(self) -> None:
+        """Leave at once, so that nobody waits for the lease to expire."""
+        self.closed = True
+        self.notify()
+        if self.connected:
+            with suppress(UnavailableError):
+                self._etcd.revoke(self._lease)
+        self._etcd.close()
+
+    def declare(self, records: Mapping[str, ClusterRecord]) -> None:
+        """Have these be the server's own keys from now on, also after its lease has been lost and made anew."""
+        self._declared = {self._own + key: record for key, record in records.items()}
+        self._writer.waker()()
+
+    def is_declared(self) -> bool:
+        """Whether `state` shows what was last declared."""
+        return not self._undeclared()
+
+    def refresh(self) -> ClusterState:
+        """The state, with all that had happened by the time of this call."""
+        return self._refresh(time.monotonic() + _ELECTION_SECONDS)
+
+    def write(self, key: str, record: ClusterRecord | None, revision: int | None = None) -> ClusterState:
+        """Put or delete a lasting key, if it was last changed at `revision`. The state afterwards shows if it was."""
+        value = None if record is None else record.SerializeToString()
+        unchanged = {} if revision is None else {key: revision}
+        self._etcd.write({key: value}, unchanged=unchanged, until=time.monotonic() + _ELECTION_SECONDS)
+        return self.refresh()
+
+    def wait(self, caller: Caller, look: Callable[[], Found | None], timeout: float = math.inf) -> Found | None:
+        """Call `look` now and after each change, until it finds something or the time is up."""
+        deadline = time.monotonic() + timeout
+        with self._lock:
+            self.wakers.add(wake := caller.waker())
+        try:
+            while not (found := look()) and (left := deadline - time.monotonic()) > 0:
+                if self.closed:
+                    raise UnavailableError("the server is stopping")
+                caller.sleep(min(left, self.lease_seconds))
+            return found
+        finally:
+            with self._lock:
+                self.wakers.remove(wake)
+
+    def notify(self) -> None:
+        with self._lock:
+            for wake in self.wakers:
+                wake()
+
+    def _refresh(self, until: float = 0) -> ClusterState:
+        known = self.state.revision
+        revision, everything = self._etcd.read(until)
+        with self._lock:
+            # A read never goes back, unless etcd has been restored or made anew. Then that is the truth.
+            if revision > self.state.revision or revision < known:
+                self.state = ClusterState().after(revision, everything)
+        self.notify()
+        return self.state
+
+    def _watch(self) -> None:
+        while not self.closed:
+            with suppress(UnavailableError):  # the lease's thread reports it
+                for changes in self._etcd.watch(self._refresh().revision):
+                    with self._lock:
+                        if news := [change for change in changes if change.modified > self.state.revision]:
+                            self.state = self.state.after(news[-1].modified, news)
+                    self.notify()
+            time.sleep(_RETRY_SECONDS)
+
+    def _write(self) -> None:
+        due = 0.0
+        while not self.closed:
+            try:
+                if time.monotonic() >= due:
+                    self._renew()
+                    due = time.monotonic() + self.lease_seconds / 4
+                if changes := dict(islice(self._undeclared().items(), MOST_OPERATIONS)):
+                    self._catch_up(self._etcd.write(changes, lease=self._lease))
+                self._report("")
+                if not changes:
+                    self._writer.sleep(due - time.monotonic())
+            except UnavailableError as error:
+                self._report(str(error))
+                due = 0.0
+                time.sleep(_RETRY_SECONDS)
+
+    def _renew(self) -> None:
+        if not self._lease:
+            self._evict_earlier_runs()
+        if not (self._lease and self._etcd.renew(self._lease)):
+            self._lease = self._etcd.grant(math.ceil(self.lease_seconds))
+
+    def _evict_earlier_runs(self) -> None:
+        """A server that was killed at this address would seem to hold its replicas until its lease ran out."""
+        state = self._refresh()
+        for key, record in state.under("members/").items():
+            if record.host.info.address == self.address:
+                for stale in state.under(key.removesuffix("host")):
+                    self._etcd.write({stale: None})
+
+    def _catch_up(self, revision: int) -> None:
+        """The watch brings the server's own write within moments, unless it is being set up again."""
+        if not self.wait(InternalCaller(), lambda: self.state.revision >= revision, _RETRY_SECONDS):
+            self._refresh()
+
+    def _undeclared(self) -> dict[str, bytes | None]:
+        declared, written = self._declared, self.state.under(self._own)
+        changed = {key: each.SerializeToString() for key, each in declared.items() if written.get(key) != each}
+        return changed | dict.fromkeys(written.keys() - declared.keys())
+
+    def _report(self, trouble: str) -> None:
+        if self.closed:
+            return
+        if trouble and trouble != self._trouble:
+            log.warning("nothing can be published or followed for now", extra={"cause": trouble})
+        elif not (trouble or self.connected):
+            log.info("joined the cluster", extra={"address": self.address})
+        was_connected, self.connected, self._trouble = self.connected, not trouble, trouble
+        if was_connected != self.connected:
+            self.notify()

@@ -1,0 +1,39 @@
+"""AwaitRelease: wait until a release has been made, and every live follower has it or a later one."""
+
+import math
+
+from tensorhold._common.errors import DeadlineError, FailedPreconditionError, InvalidArgumentError, attempt
+from tensorhold.v1 import cluster_pb2 as pb
+from tensorhold_server.service.call import Call, ServerState
+
+
+def await_release(store: ServerState, call: Call, request: pb.AwaitReleaseRequest) -> bytes:
+    prefix, number = request.prefix, request.number
+    timeout = request.timeout_seconds if request.HasField("timeout_seconds") else math.inf
+    late: list[tuple[str, pb.FollowInfo]] = []
+
+    def has_arrived() -> bool:
+        nonlocal number, late
+        if not (number := number or member.publishing.outcome(request.receipt)):
+            return False
+        state = member.membership.state
+        if late := [(address, follow) for address, follow in state.followers(prefix) if follow.release < number]:
+            state.available(prefix)
+            if timeout == math.inf and all(follow.error for _, follow in late):
+                raise FailedPreconditionError(f"release {number} cannot reach {_listed(late)}")
+        return not late
+
+    with attempt("wait for", prefix):
+        if not timeout >= 0:
+            raise InvalidArgumentError(f"a timeout is a number of seconds from 0, not {timeout}")
+        member = store.member(call)
+        member.membership.refresh()
+        if member.membership.wait(call, has_arrived, timeout):
+            return pb.AwaitReleaseResponse(number=number).SerializeToString()
+        if not number:
+            raise DeadlineError(f"it is not released yet, since {member.publishing.missing(request.receipt)}")
+        raise DeadlineError(f"release {number} has not reached {_listed(late)}")
+
+
+def _listed(late: list[tuple[str, pb.FollowInfo]]) -> str:
+    return ", ".join(f"{address} ({follow.error})" if follow.error else address for address, follow in late)
