@@ -3,7 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from tensorhold._cli import app
+from tensorhold_server.__main__ import app
 
 
 class Cli:

@@ -9,6 +9,8 @@ import pytest
 
 import tensorhold as th
 from tensorhold._calls import ownership
+from tests import needs
+from tests.client.test_processes import can_unshare
 from tests.servers import Server, eventually, python
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -151,3 +153,18 @@ def test_a_full_store_names_its_largest_holder_and_times_survive_a_restart(tmp_p
             end()
             server.start()
             assert eventually(store.list) == written
+
+
+@pytest.mark.slow
+def test_a_holder_in_another_container_introduces_itself(tmp_path):
+    needs.require(can_unshare(), "root, to make namespaces")
+    code = "store = th.embedded(device='cpu', socket=sys.argv[1]); print(flush=True); input()"
+    with python(code, tmp_path / "s", prefix=["unshare", "--pid", "--mount-proc", "--kill-child"]) as container:
+        container.stdout.readline()
+        with th.connect(tmp_path / "s") as store:
+            view = store.create("w", KIB).view()
+            owner = store.put("w", 1, owned=True)._cached.info.owner
+            (holder,) = store.holders()
+        container.kill()
+    assert (holder.pid, holder.nbytes, holder.program) == (None, view.nbytes, owner)
+    assert f"(pid {os.getpid()} on " in owner

@@ -75,7 +75,9 @@ def test_writes_of_every_kind_are_refused_and_change_nothing(folder, tmp_path, s
         use_up_the_log(store)
         before = observe(store)
         for kind in sorted(set(KINDS) - {"delete", "delete_batch", "put_unsaved", "copy_unsaved"}) * 2:
-            with pytest.raises(th.FailedPreconditionError, match=r"No space left on device.*persist=False"):
+            with pytest.raises(
+                th.FailedPreconditionError, match=r"No space left on device. Free \d.* MiB.*persist=False"
+            ):
                 workload.next(state, [kind]).call(store)
         assert not differences(observe(store), before)
         store.put("unsaved", noise(2 * MIB), persist=False).add_(1)
@@ -167,10 +169,13 @@ def test_a_refused_launch_changes_no_live_tensor_and_leaves_room_for_deletes(fol
         assert (list(store), store["live"][0], store["large"][0]) == (["large", "live"], 1 + accepted, 1)
 
 
-def test_the_command_line_gives_the_servers_full_disk_its_exit_code(folder, tmp_path):
+def test_a_full_disk_has_an_error_and_an_exit_code_of_its_own(folder, tmp_path):
     np.save(tmp_path / "x.npy", noise(2 * MIB))
     with Server("--data-dir", folder) as server:
         fill(folder)
         environment = {**os.environ, "TENSORHOLD_ADDRESS": server.address}
         done = subprocess.run([*COMMAND, "put", tmp_path / "x.npy"], env=environment, capture_output=True, text=True)
+        for transport in ("local", "tcp", "grpc"):
+            with server.connect(transport) as store, pytest.raises(th.DiskFullError):
+                store.put("x", noise(2 * MIB))
     assert (done.returncode, "No space left" in done.stderr) == (7, True)

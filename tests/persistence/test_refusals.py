@@ -46,7 +46,7 @@ def test_a_damaged_data_file_is_named(format_1, damage, cause):
     damage(format_1 / name)
     message = refusal(format_1)
     assert f"{name} {cause}" in message
-    assert "from a backup" in message
+    assert "--skip-damaged" in message
 
 
 def test_a_missing_manifest_is_not_taken_for_an_empty_store(format_1):

@@ -1,25 +1,24 @@
 """When to make a checkpoint, and its steps. One lets the log start afresh, and frees the files that are out of date."""
 
-import errno
 import itertools
 import logging
-import os
 import threading
 import time
 from collections.abc import Set
 from contextlib import suppress
 
-from tensorhold._common.errors import FailedPreconditionError, quote
+from tensorhold._common.errors import DiskFullError, FailedPreconditionError, quote
+from tensorhold._common.sizes import format_size
 from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.memory import References
 from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.checkpoint_plan import CheckpointPlan, is_altered, is_lost
-from tensorhold_server.persistence.directory import RESERVE_BYTES, Directory, is_full
+from tensorhold_server.persistence.directory import RESERVE_BYTES, Directory, is_full, no_space
 from tensorhold_server.persistence.dirty import BusyError, DirtySet
 from tensorhold_server.persistence.file_index import DataFile, FileIndex
 from tensorhold_server.persistence.log import LogWriter
 from tensorhold_server.persistence.manifest import MANIFEST, Manifest
-from tensorhold_server.persistence.writing import create_file, header_of, write_file
+from tensorhold_server.persistence.writing import save_file
 from tensorhold_server.process import stopping
 from tensorhold_server.process.alarm import Alarm
 from tensorhold_server.store.registry import Registry
@@ -39,6 +38,7 @@ class Checkpoints:
     ) -> None:
         self.failures = 0
         self._directory, self._registry, self._index, self._dirty, self._log = directory, registry, index, dirty, log
+        self._cannot = f"cannot make a checkpoint in {quote(str(directory.path))}"
         self._running = threading.Lock()
         self._stopped = False
         self._not_before = 0.0  # for a checkpoint in the background, after one that failed or did not fit
@@ -53,9 +53,18 @@ class Checkpoints:
 
     def make_room(self) -> None:
         """Free what can be freed on a disk that is full, or nearly."""
-        if self._dirty.gain and time.monotonic() >= self._paused_until and self._fits():
+        if self._dirty.gain and time.monotonic() >= self._paused_until and not self._shortfall():
             with suppress(FailedPreconditionError):
                 self.make(urgent=True)
+
+    def advice(self) -> str:
+        """What would help on a full disk."""
+        if shortfall := self._shortfall():
+            return (
+                f"Free {format_size(shortfall)} there, so that a checkpoint can save what has been changed in place "
+                "and then reclaim the log and the space of small tensors. Or delete large tensors"
+            )
+        return "Free some space there, or delete tensors"
 
     def save_live_tensors(self) -> None:
         """Save what has been written through views."""
@@ -120,20 +129,20 @@ class Checkpoints:
         files = list(self._index.files.values())
         return {file for file in files if not file.live and is_lost(self._directory, file)}
 
-    def _fits(self) -> bool:
-        """Ask before starting a log file, which a checkpoint that fails leaves behind."""
-        return self._dirty.cost + self._log.next_file_bytes <= self._directory.room_for_checkpoint()
+    def _shortfall(self) -> int:
+        """The room that a checkpoint lacks. Ask before starting a log file, which one that fails leaves behind."""
+        return max(self._dirty.cost + self._log.next_file_bytes - self._directory.room_for_checkpoint(), 0)
 
     def _make(self, repack: Set[DataFile], urgent: bool) -> None:
         if self._stopped:
-            raise self._failure("the server is stopping")
+            raise FailedPreconditionError(f"{self._cannot}: the server is stopping")
         directory, index, leaving = self._directory, self._index, self._lost_files() | repack
         index.unpublished |= directory.size(MANIFEST) is None or self._deletions_changed()
         if not (self._dirty or self._dirty.live or leaving or index.unpublished):
             return
-        if not self._fits():
+        if self._shortfall():
             self.failures += 1
-            raise self._failure(_explain(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))))
+            raise self._failure(no_space())
         try:
             cost = self._dirty.cost
             tight = cost + 2 * RESERVE_BYTES > directory.room_for_checkpoint()
@@ -145,7 +154,7 @@ class Checkpoints:
             self._paused_until = time.monotonic() + INTERVAL_SECONDS
             if isinstance(error, DeviceLostError):
                 stopping.fail(str(error))
-            raise self._failure(_explain(error)) from error
+            raise self._failure(error) from error
 
     def _deletions_changed(self) -> bool:
         """Whether the record of deletions is newer than the manifest.
@@ -184,8 +193,7 @@ class Checkpoints:
             # Check the space first, so that a checkpoint that cannot fit does not take what commits could use.
             directory.check_free(sum(block.nbytes for block in plan.snapshots.values()))
             for new in plan.packer.files:
-                create_file(directory, new, header := header_of(new))
-                write_file(directory, new, header)
+                save_file(directory, new)
             if stopping.failure:
                 raise FailedPreconditionError(stopping.failure)
             if index.unpublished:
@@ -198,11 +206,7 @@ class Checkpoints:
             if blocks[0].file.logged_at <= state.version:
                 index.unlog(name)
 
-    def _failure(self, cause: str) -> FailedPreconditionError:
-        return FailedPreconditionError(f"cannot make a checkpoint in {quote(str(self._directory.path))}: {cause}")
-
-
-def _explain(error: Exception) -> str:
-    cause = error.strerror if isinstance(error, OSError) else str(error) or repr(error)
-    text = f"{cause}. Every write that has returned is still in the log"
-    return f"{text}. Free some space there, or delete the tensors that do not fit" if is_full(error) else text
+    def _failure(self, error: Exception) -> FailedPreconditionError:
+        cause = error.strerror if isinstance(error, OSError) else str(error) or repr(error)
+        text = f"{self._cannot}: {cause}. Every write that has returned is still in the log"
+        return DiskFullError(f"{text}. {self.advice()}") if is_full(error) else FailedPreconditionError(text)

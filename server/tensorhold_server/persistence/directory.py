@@ -27,7 +27,8 @@ _BUFFER_BYTES = 256 << 10
 class Directory:
     """Files are reached through its descriptor, so they are always in the directory that was locked."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, reading: bool = False) -> None:
+        """Make it if it is missing. Or with `reading`, only keep servers out, and let other readers in."""
         self.path = path
         self.manifest: Manifest | None = None  # the last that is surely on disk
         self.delete_bytes: Callable[[], int] = lambda: 0  # the log that deleting every saved name would take
@@ -35,14 +36,17 @@ class Directory:
         self._reserve_lock = threading.Lock()
         self._reserved: int | None = None  # the size of the reserve, once it has been filled
         self._spenders = 0
-        _make(path.absolute(), 0o700)
+        if not reading:
+            _make(path.absolute(), 0o700)
         self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            fcntl.flock(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._fd, (fcntl.LOCK_SH if reading else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             self.close()
             raise FailedPreconditionError(
-                "another server is using it. Stop that one, or give another --data-dir or --no-persist"
+                "a server is using it. Stop that one, or take the tensors from it with `tensorhold cp`"
+                if reading
+                else "another server is using it. Stop that one, or give another --data-dir or --no-persist"
             ) from None
 
     def close(self) -> None:
@@ -77,7 +81,7 @@ class Directory:
 
     def check_free(self, nbytes: int) -> None:
         if nbytes and nbytes > self.free_bytes():
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            raise no_space()
 
     def read_manifest(self) -> Manifest:
         if self.size(MANIFEST) is None:
@@ -134,6 +138,12 @@ class Directory:
             if not needed:
                 self.remove(name)
 
+    def erase(self) -> None:
+        """Delete the checkpoint and the log."""
+        self.remove(MANIFEST)
+        self._needed = set()
+        self.tidy(range(0), lambda name: False)
+
     @contextmanager
     def taking_space(self, nbytes: int, *, urgent: bool = False) -> Iterator[None]:
         """Work that adds about `nbytes` to files. Only if it is urgent may it use the reserve: freeing takes space."""
@@ -180,6 +190,10 @@ def write_all(fd: int, data: Bytes, offset: int) -> None:
         data, offset = memoryview(data)[count:], offset + count
 
 
+def no_space() -> OSError:
+    return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 def is_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
@@ -189,8 +203,13 @@ def _make(path: Path, mode: int) -> None:
     if not path.exists():
         _make(path.parent, 0o777)
         path.mkdir(mode, exist_ok=True)
-        parent = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(parent)
-        finally:
-            os.close(parent)
+        sync_parent(path)
+
+
+def sync_parent(path: Path) -> None:
+    """Make a new name durable."""
+    parent = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(parent)
+    finally:
+        os.close(parent)

@@ -11,7 +11,7 @@ from tensorhold._common.system import parallel
 from tensorhold._common.tensor.safetensors_format import Header, read_header
 from tensorhold_server.engine.transfers import write_chunks
 from tensorhold_server.memory import Allocator, Buffer, Pool, References
-from tensorhold_server.persistence import live_files
+from tensorhold_server.persistence import checksums, live_files
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.file_index import ALONE_BYTES, Block, DataFile
 from tensorhold_server.persistence.manifest import DamageError, Listing
@@ -25,11 +25,16 @@ class Opened(NamedTuple):
     header: Header | None  # None if the log says that its contents no longer matter
     records: dict[str, TensorRecord]  # those that still count
 
+    def has(self, key: str, nbytes: int) -> bool:
+        array = self.header and self.header.arrays.get(key)
+        return array is not None and array.nbytes == nbytes
+
 
 class Wanted(NamedTuple):
     name: str  # of a tensor that it is for
     device: str
     nbytes: int
+    live: bool = False  # so that later checkpoints must be able to tell whether a view has changed it
 
 
 class Loader:
@@ -58,14 +63,9 @@ class Loader:
             return Opened(file, None, {})
         if (found := self._directory.size(name)) != size:
             raise DamageError(name, "is missing" if found is None else f"has {found} bytes, and had {size}")
-        with self._directory.open(name) as stream:
-            try:
-                header = read_header(stream)
-            except InvalidArgumentError:
-                raise DamageError(name, "has a damaged header") from None
-            stream.seek(0)
-            if xxh3_64_hexdigest(stream.read(header.nbytes)) != header_checksum:
-                raise DamageError(name, _ALTERED)
+        header, found_checksum = header_and_checksum(self._directory, name)
+        if found_checksum != header_checksum:
+            raise DamageError(name, _ALTERED)
         records = decode_records(header.metadata)
         file.alone = live or (not records and len(header.arrays) == 1 and size - header.nbytes >= ALONE_BYTES)
         for each in superseded:
@@ -84,11 +84,10 @@ class Loader:
 
         An array in a freed file gets a buffer with any contents, since the log goes on to delete all that holds it.
         """
-        for place, (name, _, nbytes) in wanted.items():
+        for place, each in wanted.items():
             opened = files.get(place.file)
-            array = opened and opened.header and opened.header.arrays.get(place.key)
-            if opened is None or (opened.header and (array is None or array.nbytes != nbytes)):
-                raise DamageError(quote(place.file), f"lacks the array of {quote(name)}")
+            if opened is None or (opened.header and not opened.has(place.key, each.nbytes)):
+                raise lacking(place, each)
         blocks = {place: Block(files[place.file].file, place.key, each.nbytes, 0) for place, each in wanted.items()}
         live = [place for place in wanted if files[place.file].file.live and files[place.file].header]
         mapped = set(live[: live_files.spare_files()])
@@ -100,7 +99,13 @@ class Loader:
         parallel.run_by_size(lambda position: self._read(unread[position], buffers), largest)
         for place, block in blocks.items():
             block.stamp = buffers[place].stamp
+            if wanted[place].live and not block.file.live:
+                block.digest = checksums.of_buffer(buffers[place])
         return {place: (buffers[place], block) for place, block in blocks.items()}
+
+    def lost(self, references: References, wanted: Wanted, cause: str) -> Buffer:
+        """Called for a buffer that the log refers to and that is not there. A restart cannot go on without it."""
+        raise ValueError(cause)
 
     def _allocate(
         self,
@@ -111,7 +116,7 @@ class Loader:
         temporary: bool,
     ) -> dict[ArrayPlace, Buffer]:
         by_pool: dict[Pool, dict[ArrayPlace, int]] = {}
-        for place, (name, device, nbytes) in wanted.items():
+        for place, (name, device, nbytes, _) in wanted.items():
             by_pool.setdefault(self.pool(device, name), {})[place] = nbytes
         buffers: dict[ArrayPlace, Buffer] = {}
         for pool, sizes in by_pool.items():
@@ -139,6 +144,20 @@ class Loader:
                         checksum.update(chunk[: stream.readinto(chunk)])
         if not opened.file.live and checksum.hexdigest() != opened.file.checksum:
             raise DamageError(name, _ALTERED)
+
+
+def header_and_checksum(directory: Directory, name: str) -> tuple[Header, str]:
+    with directory.open(name) as stream:
+        try:
+            header = read_header(stream)
+        except InvalidArgumentError:
+            raise DamageError(name, "has a damaged header") from None
+        stream.seek(0)
+        return header, xxh3_64_hexdigest(stream.read(header.nbytes))
+
+
+def lacking(place: ArrayPlace, wanted: Wanted) -> DamageError:
+    return DamageError(quote(place.file), f"lacks the array of {quote(wanted.name)}")
 
 
 def shortage(pool: Pool, needed: int) -> OutOfMemoryError:

@@ -42,6 +42,12 @@ class Packer:
         (new := self._pack_for(weight)).records.append((name, record))
         return new.file
 
+    def take_finished(self) -> list[NewFile]:
+        """Remove the files to which nothing more will be added."""
+        finished = [new for new in self.files if new is not self._pack]
+        self.files = [self._pack] if self._pack else []
+        return finished
+
     def _pack_for(self, nbytes: int) -> NewFile:
         if self._pack is None or self._load >= PACK_BYTES:
             self._pack, self._load = NewFile(DataFile()), 0

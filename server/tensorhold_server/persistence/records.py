@@ -40,22 +40,29 @@ class TensorRecord(NamedTuple):
         diff = buffers[1] if len(buffers) > 1 else None
         return Value(self.spec, buffers[0], diff, attributes, self.live, self.version, written=self.written)
 
+    def json(self) -> str:
+        """As JSON text. `places` must have the JSON for where each buffer lies.
+
+        Fields that are empty, false or not yet known are left out. Every durable write makes a record, and joining
+        cached text takes a fraction of the time that the `json` module does.
+        """
+        spec, device, version, written, live, metadata, places = self
+        text = _common_members(spec, device)
+        if version:
+            text += f',"version":{version}'
+        if written:
+            text += f',"written":{written}'
+        if live:
+            text += ',"live":true'
+        if metadata:
+            text += f',"metadata":{to_json(dict(metadata))}'
+        diff = f',"diff":{places[1]}' if len(places) > 1 else ""
+        return f'{{{text},"data":{places[0]}{diff}}}'
+
 
 def record_json(value: Value, places: Sequence[int | str]) -> str:
-    """The value's record as JSON text. `places` has the JSON for where each of its buffers lies.
-
-    Fields that are empty, false or not yet known are left out. Every durable write makes a record, and joining cached
-    text takes a fraction of the time that the `json` module does.
-    """
-    text = _common_members(value.spec, value.data.pool.device.name)
-    if value.version:
-        text += f',"version":{value.version},"written":{value.written}'
-    if value.live:
-        text += ',"live":true'
-    if value.attributes.metadata:
-        text += f',"metadata":{to_json(dict(value.attributes.metadata))}'
-    diff = f',"diff":{places[1]}' if value.diff else ""
-    return f'{{{text},"data":{places[0]}{diff}}}'
+    device, metadata = value.data.pool.device.name, value.attributes.metadata
+    return TensorRecord(value.spec, device, value.version, value.written, value.live, metadata, places).json()
 
 
 def parse_record(fields: dict[str, Any]) -> TensorRecord:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from tensorhold._common.errors import FailedPreconditionError, OutOfMemoryError, quote
 from tensorhold._common.sizes import format_size
 from tensorhold_server.memory import References
-from tensorhold_server.persistence import checksums
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.dirty import DirtySet
 from tensorhold_server.persistence.file_index import FileIndex
@@ -36,8 +35,8 @@ def refusing(path: Path) -> Iterator[None]:
         yield
     except DamageError as error:
         raise FailedPreconditionError(
-            f"{prefix}: {error}. Nothing was changed. Put the file back from a backup; or move the directory aside "
-            "to start empty, and rescue its sound tensors as docs/persistence.md shows"
+            f"{prefix}: {error}. Nothing was changed. Serve a backup instead; or move the directory aside to start "
+            "empty, and load its sound tensors with `tensorhold restore DIR --skip-damaged`"
         ) from None
     except (FailedPreconditionError, OutOfMemoryError) as error:
         raise type(error)(f"{prefix}: {error}") from None
@@ -53,7 +52,7 @@ def restore(directory: Directory, registry: Registry, redo: Redo, fallback: str 
     manifest, index = directory.read_manifest(), FileIndex()
     dirty, logged = DirtySet(registry, index), LogContents(directory, manifest)
     loader = Loader(directory, registry.memory, logged.freed, fallback)
-    _load_checkpoint(manifest, loader, registry, index, dirty)
+    load_checkpoint(manifest, loader, registry, index, dirty)
     commits = Replay(registry, index, dirty, loader, redo).run(logged)
     nbytes = format_size(sum(pool.held for pool in registry.memory.pools.values()))
     where = quote(str(directory.path))
@@ -61,11 +60,11 @@ def restore(directory: Directory, registry: Registry, redo: Redo, fallback: str 
     return Restored(manifest, index, dirty, logged, loader.moved)
 
 
-def _load_checkpoint(manifest: Manifest, loader: Loader, registry: Registry, index: FileIndex, dirty: DirtySet) -> None:
+def load_checkpoint(manifest: Manifest, loader: Loader, registry: Registry, index: FileIndex, dirty: DirtySet) -> None:
     files = {listing.name: loader.open(listing) for listing in manifest.files}
     records = {name: (opened.file, record) for opened in files.values() for name, record in opened.records.items()}
     wanted = {
-        place: Wanted(name, record.device, record.spec.nbytes)
+        place: Wanted(name, record.device, record.spec.nbytes, record.live)
         for name, (_, record) in records.items()
         for place in record.places
     }
@@ -76,8 +75,5 @@ def _load_checkpoint(manifest: Manifest, loader: Loader, registry: Registry, ind
             values[name] = record.value(buffers)
             index.add(name, values[name], file, blocks)
             dirty.track(name, values[name], (), buffers)
-            for buffer, block in zip(buffers, blocks, strict=True):
-                if record.live and not block.file.live:
-                    block.digest = checksums.of_buffer(buffer)
         dirty.origins.blocks.update((buffer, block) for buffer, block in loaded.values() if block.file.alone)
         registry.restore(values, manifest.version, manifest.deletions)

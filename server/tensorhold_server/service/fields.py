@@ -38,16 +38,20 @@ def parse_metadata(message: Any) -> Mapping[str, str]:
     return metadata or _PLAIN.metadata
 
 
+def parse_expiry(message: Any) -> float | None:
+    if not message.HasField("ttl_seconds"):
+        return None
+    if not 0 < message.ttl_seconds < math.inf:
+        raise InvalidArgumentError(f"ttl must be a positive number of seconds, not {message.ttl_seconds}")
+    return time.monotonic() + float(message.ttl_seconds)
+
+
 def parse_attributes(call: Call, parent: Any) -> Attributes:
     """Read the `attributes` field of `parent`. Call it just before the commit, since the ttl starts now."""
     if parent is None or not parent.HasField("attributes"):
         return _PLAIN
     message: pb.Attributes = parent.attributes
-    metadata, expires = parse_metadata(message), None
-    if message.HasField("ttl_seconds"):
-        if not 0 < message.ttl_seconds < math.inf:
-            raise InvalidArgumentError(f"ttl must be a positive number of seconds, not {message.ttl_seconds}")
-        expires = time.monotonic() + message.ttl_seconds
+    metadata, expires = parse_metadata(message), parse_expiry(message)
     if len(message.owner.encode()) > _OWNER_BYTES:
         raise InvalidArgumentError(f"an owner has at most {_OWNER_BYTES} bytes")
     call.owner = message.owner or call.owner
@@ -82,8 +86,8 @@ def check_batch(count: int) -> None:
         raise InvalidArgumentError(f"a batch has at most {limits.BATCH_TENSORS} tensors")
 
 
-def describe(field_number: int, name: str, value: Value) -> bytes:
-    """A tensor's TensorInfo, serialized as that field of a response.
+def describe(field_number: int, name: str, value: Value, more: bytes = b"") -> bytes:
+    """A tensor's TensorInfo, serialized as that field of a response. `more` is further fields of it.
 
     Handlers build responses by joining serialized fields, which protobuf reads as one message. So the part of a
     description that many tensors share is serialized only once.
@@ -101,7 +105,7 @@ def describe(field_number: int, name: str, value: Value) -> bytes:
             own.ttl_seconds = max(expires - time.monotonic(), 0)
         if owner:
             own.owner = _owner_in_words(owner, writer)
-    return wire.nested(field_number, own.SerializeToString() + common)
+    return wire.nested(field_number, own.SerializeToString() + common + more)
 
 
 @lru_cache(maxsize=4096)

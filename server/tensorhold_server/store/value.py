@@ -24,7 +24,7 @@ class Attributes(NamedTuple):
 
 @dataclass(slots=True)
 class Value:
-    """One version of a tensor. Its commit sets `version` and `written`, and after that only `described_at` changes."""
+    """One version of a tensor. Its commit completes it, and after that only `described_at` changes."""
 
     spec: Spec
     data: Buffer

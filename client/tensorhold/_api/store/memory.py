@@ -34,7 +34,7 @@ class Holder:
     """Something that keeps an old or nameless value in memory."""
 
     pid: int | None  # None for a process on another host, or in another container
-    program: str  # such as "python train.py", or another host's address
+    program: str  # such as "python train.py", or with no pid, what is known of it
     name: str | None  # that the value last had
     version: int | None
     nbytes: int

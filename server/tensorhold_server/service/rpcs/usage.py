@@ -78,5 +78,6 @@ def _largest(groups: Mapping[_Key, _Group], prefix: str) -> defaultdict[_Key, _G
 
 
 def _unnamed(device: str, names: int, mirrored: int, pinned: int) -> Iterator[UsageEntry]:
+    """`names` is what is left of the bytes held. That is below 0 if an append has come since they were counted."""
     amounts = {UsageEntry.KIND_NAMES: names, UsageEntry.KIND_MIRRORED: mirrored, UsageEntry.KIND_PINNED: pinned}
-    return (UsageEntry(kind=kind, device=device, nbytes=nbytes) for kind, nbytes in amounts.items() if nbytes)
+    return (UsageEntry(kind=kind, device=device, nbytes=nbytes) for kind, nbytes in amounts.items() if nbytes > 0)

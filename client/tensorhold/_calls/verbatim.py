@@ -1,0 +1,204 @@
+"""Tensors just as they are stored, on their way out of a server or into one. It blocks, and holds a few MiB of them."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tensorhold._arrays.sources import Source
+from tensorhold._calls import downloads, requests
+from tensorhold._calls.downloads import COPY_TO_HOST, Head
+from tensorhold._calls.uploads import Upload
+from tensorhold._common import limits
+from tensorhold._common.errors import FailedPreconditionError, TensorholdError, UnavailableError, quote
+from tensorhold._common.protocol import wire
+from tensorhold._common.tensor.dtypes import UINT8, Array
+from tensorhold._common.tensor.spec import make_spec
+from tensorhold._drivers.blocking import run
+from tensorhold._transport import Exchange, Transport
+from tensorhold._transport.connection import Connection
+from tensorhold.v1 import store_pb2 as pb
+from tensorhold.v1.tensor_pb2 import TensorInfo, TensorRef
+from tensorhold.v1.verbatim_pb2 import Stored, VerbatimDownload, VerbatimUpload
+
+
+class Contents(Source):
+    """The bytes of one buffer. Tensors that share memory have the same one of these. It can be read only once."""
+
+    __slots__ = ("_pieces", "report", "spec")
+
+    def __init__(self, nbytes: int, pieces: Iterable[memoryview]) -> None:
+        self.spec = make_spec(UINT8, (nbytes,))
+        self.report: Callable[[int], None] = lambda nbytes: None
+        self._pieces: Iterable[memoryview] | None = pieces
+
+    def pieces(self) -> Iterator[memoryview]:
+        pieces, self._pieces = self._pieces, None
+        if pieces is None:
+            raise UnavailableError("the connection was lost during the transfer")
+        for piece in pieces:
+            yield piece
+            self.report(len(piece))
+
+    def fill(self, out: Array) -> None:
+        start = 0
+        for piece in self.pieces():
+            out[start : (start := start + len(piece))] = piece
+
+
+class StoredTensor(NamedTuple):
+    info: TensorInfo
+    parts: Sequence[Contents]  # its data, and its diff if it has one
+
+
+class Moment(NamedTuple):
+    """Tensors as they all were at one version. Read their contents in the order in which each first appears."""
+
+    version: int
+    tensors: Sequence[StoredTensor]
+    left_out: Sequence[str]
+
+    def contents(self) -> list[Contents]:
+        return list(dict.fromkeys(part for tensor in self.tensors for part in tensor.parts))
+
+    def report_to(self, progress: Callable[[int, int], None]) -> None:
+        """Have the bytes done and the bytes in all told to `progress`, as they are read."""
+        contents = self.contents()
+        done, total = 0, sum(each.spec.nbytes for each in contents)
+
+        def advance(nbytes: int) -> None:
+            nonlocal done
+            progress(done := done + nbytes, total)
+
+        for each in contents:
+            each.report = advance
+
+
+@contextmanager
+def download(connection: Connection, prefix: str, *, transient: bool) -> Iterator[Moment]:
+    """The server keeps that moment for as long as the block lasts. Owned tensors are always left out."""
+
+    async def begin(transport: Transport, deadline: float) -> tuple[Exchange, Head]:
+        exchange = await downloads.ask(transport, request, deadline, in_order=True)
+        try:
+            return exchange, await downloads.read_head(exchange, COPY_TO_HOST)
+        except BaseException:
+            exchange.__exit__()
+            raise
+
+    request = requests.download(prefix)
+    request.verbatim.CopyFrom(VerbatimDownload(transient=transient))
+    exchange, head = run(connection.run(begin, repeatable=True))
+    with exchange:
+        if not all(info.arrays or info.transient for info in head.tensors):
+            raise FailedPreconditionError(
+                f"the server at {connection.endpoint.address} is too old to send its tensors as they are stored. "
+                "Stop it, and restore its data directory instead"
+            )
+        stream = _Stream(exchange, head, connection.endpoint.address)
+        contents = [Contents(spec.nbytes, stream.read(spec.nbytes)) for spec in head.specs]
+        tensors = [StoredTensor(info, [contents[at] for at in info.arrays]) for info in head.tensors if info.arrays]
+        try:
+            yield Moment(head.version, tensors, [info.name for info in head.tensors if not info.arrays])
+        finally:
+            stream.close()
+
+
+class _Stream:
+    """A download's bytes. gRPC reads an upload on a thread of its own, so another thread may close this in a read."""
+
+    def __init__(self, exchange: Exchange, head: Head, address: str) -> None:
+        self._exchange, self._address, self._lock = exchange, address, threading.Lock()
+        self._chunks, self._data = downloads.chunks(exchange, COPY_TO_HOST, head), memoryview(b"")
+        self._left = wire.total_bytes(head.specs)
+
+    def read(self, nbytes: int) -> Iterator[memoryview]:
+        while nbytes:
+            try:
+                with self._lock:
+                    piece = self._take(min(nbytes, wire.CHUNK_BYTES))
+            except TensorholdError as error:
+                raise type(error)(f"cannot read from {self._address}: {error}") from None
+            nbytes -= len(piece)
+            yield memoryview(piece)
+
+    def close(self) -> None:
+        self._exchange.interrupt()
+        with self._lock:
+            self._data = memoryview(b"")
+            self._chunks.close()
+
+    def _take(self, most: int) -> bytes:
+        """A copy, since a chunk lasts only until the next. The last comes only once the call has ended well."""
+        while not self._data:
+            if (chunk := next(self._chunks, None)) is None:
+                raise UnavailableError("the download ended early")
+            self._data = memoryview(chunk)
+        piece, self._data = bytes(self._data[:most]), self._data[most:]
+        self._left -= len(piece)
+        if not self._left:
+            self._data = memoryview(b"")
+            next(filter(None, self._chunks), None)
+        return piece
+
+
+def upload(connection: Connection, tensors: Sequence[StoredTensor], device: str | None = None) -> int:
+    """Store the tensors, in one commit unless they are too many for one. Returns the version of the last.
+
+    Each goes to `device` if one is given, else to its own if the server has that, and else to the server's default.
+    """
+    devices = _devices(connection, {tensor.info.device for tensor in tensors}, device)
+    homes: dict[Contents, TensorRef] = {}  # of what earlier commits have stored
+    version = done = 0
+    for batch in _batches(tensors):
+        request, places = Upload(pb.CopyFromHostRequest(verbatim=VerbatimUpload()), ""), dict[Contents, int]()
+        arrays = [(info, bool(diff), part) for info, parts in batch for diff, part in enumerate(parts)]
+        for position, (info, diff, part) in enumerate(arrays):
+            source = homes.get(part) or (part if (first := places.setdefault(part, position)) == position else first)
+            if diff:
+                request.declare(info.name, source, diff=True)
+            else:
+                request.declare(info.name, source, stored=_stored(info, devices[info.device]), metadata=info.metadata)
+        try:
+            version = run(request.send(connection, in_order=True)).version
+        except TensorholdError as error:
+            if done:
+                error.args = (f"{error}. The {done:,} tensors before {quote(batch[0].info.name)} were stored",)
+            raise
+        if (done := done + len(batch)) < len(tensors):
+            for info, diff, part in arrays:
+                if part not in homes or not info.HasField("ttl_seconds"):  # one with a ttl may be gone too soon
+                    homes[part] = TensorRef(name=info.name, diff=diff, if_version=version)
+    return version
+
+
+def _devices(connection: Connection, own: set[str], chosen: str | None) -> dict[str, str]:
+    if chosen is not None:
+        return dict.fromkeys(own, requests.device_name(chosen) or "")
+    served = [device.name for device in run(connection.call("Info", pb.InfoRequest())).devices]
+    for lacking in sorted(own.difference(served)):
+        warnings.warn(f"the server has no {lacking}, so the tensors from there go to {served[0]}", stacklevel=2)
+    return {name: name if name in served else served[0] for name in own}
+
+
+def _batches(tensors: Iterable[StoredTensor]) -> Iterator[list[StoredTensor]]:
+    batch: list[StoredTensor] = []
+    room = limits.BATCH_TENSORS
+    for tensor in tensors:
+        if len(tensor.parts) > room:
+            yield batch
+            batch, room = [], limits.BATCH_TENSORS
+        batch.append(tensor)
+        room -= len(tensor.parts)
+    if batch:
+        yield batch
+
+
+def _stored(info: TensorInfo, device: str) -> Stored:
+    stored = Stored(
+        spec=info.spec, device=device, live=info.live, transient=info.transient, written_micros=info.written_micros
+    )
+    if info.HasField("ttl_seconds"):
+        stored.ttl_seconds = max(info.ttl_seconds, 1e-3)  # one that was just about to expire had none left
+    return stored
