@@ -9,7 +9,6 @@ from pathlib import Path
 
 import tensorhold as th
 from tensorhold_server.persistence.log_format import FRAME, LogRecord, encode_frame, records, scan
-from tensorhold_server.persistence.manifest import DamageError
 from tests.persistence.in_process import restored
 from tests.persistence.power import lay_out
 from tests.persistence.workload import observe
@@ -31,9 +30,7 @@ def logged_records(folder):
 def fuzz_frames(data):
     """Any bytes, and any body within a sound frame, give records that the bytes really hold, or a refusal."""
     frame = encode_frame(7, 0, [(1, LogRecord(1, b"", data))])
-    with suppress(DamageError):
-        found = scan(frame + data + bytes(FRAME.size), 7)
-        assert found.bodies[0] == frame[FRAME.size :]
+    assert scan(frame + data + bytes(FRAME.size), 7).bodies[0] == frame[FRAME.size :]
     with suppress(ValueError):
         assert sum(len(record.blob) for _, record in records(memoryview(data))) <= len(data)
 

@@ -78,7 +78,8 @@ class Upload:
         if fields.get("metadata"):
             self._metadata_bytes += arrays[-1].ByteSize()
 
-    async def send(self, connection: Connection) -> pb.CopyFromHostResponse:
+    async def send(self, connection: Connection, *, in_order: bool = False) -> pb.CopyFromHostResponse:
+        """With `in_order`, the sources are read one after another, so no memory is borrowed for them to fill."""
         heads = list(map(_SERIALIZE, self._requests))
         sources, nbytes, owned = self._sources, self._nbytes, self._owned
         if self._on_gpu:
@@ -90,7 +91,7 @@ class Upload:
                 request = await offload(self._cost, wire.with_data, pieces, nbytes, heads[0] + COMMIT)
                 with await transport.open(UPLOAD, request, deadline, owned=owned) as exchange:
                     return await exchange.receive()
-            if nbytes <= wire.LEND_ABOVE or not transport.lends:
+            if nbytes <= wire.LEND_ABOVE or in_order or not transport.lends:
                 return await transport.upload(
                     Payload(heads, pieces, nbytes, self._cost, all(each.is_dense for each in sources)),
                     deadline,

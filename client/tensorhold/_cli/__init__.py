@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from tensorhold._cli import cluster, copies, demo, files, memory, operations, server, show, tensors, tokens, ui
+from tensorhold._cli import cluster, copies, cp, demo, files, memory, operations, server, show, tensors, tokens, ui
 from tensorhold._cli.failures import Commands
 from tensorhold._cli.options import connected
 
@@ -26,6 +26,7 @@ def _add(panel: str, *commands: Callable[..., None], **settings: Any) -> None:
 app.callback()(server.version_option)
 app.command()(demo.demo)
 _add("Tensors", tensors.ls, show.show, files.put, files.get, copies.copy, copies.rename, tensors.rm, tensors.watch)
+_add("Backups", cp.cp)
 _add("Operations", operations.reshape, ignore_unknown_options=True)  # a shape may start with -1
 _add("Operations", operations.reorder, operations.reduce)
 _add("Many hosts", cluster.publish, cluster.follow, cluster.unfollow, cluster.unpublish, cluster.cluster)

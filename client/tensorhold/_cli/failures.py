@@ -22,7 +22,7 @@ _CODES: dict[int, tuple[type[BaseException], ...]] = {
     UNAVAILABLE: (errors.UnavailableError, errors.DeadlineError),
     DENIED: (PermissionError,),
     CONFLICT: (errors.VersionConflictError, errors.AlreadyExistsError),
-    NO_ROOM: (MemoryError,),
+    NO_ROOM: (MemoryError, errors.DiskFullError),
 }
 
 
@@ -56,10 +56,5 @@ def _cause(error: BaseException) -> str:
 
 def _code(error: BaseException) -> int:
     if getattr(error, "errno", None) in _DISK_FULL:
-        return NO_ROOM
-    # The server's full disk has no status code of its own, but the message gives the system's words for it.
-    if isinstance(error, errors.FailedPreconditionError) and any(
-        f": {os.strerror(code)}" in str(error) for code in _DISK_FULL
-    ):
         return NO_ROOM
     return next((code for code, kinds in _CODES.items() if isinstance(error, kinds)), FAILED)

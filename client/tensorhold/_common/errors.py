@@ -30,6 +30,10 @@ class FailedPreconditionError(TensorholdError):
     """The request is well formed, but this tensor, server or transport cannot serve it."""
 
 
+class DiskFullError(FailedPreconditionError):
+    """The server's disk has no room for the write."""
+
+
 class VersionConflictError(TensorholdError):
     """The tensor is not at the version that the call required."""
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from tensorhold._common.errors import AuthError
+from tensorhold._common.protocol import introductions
 from tensorhold._common.protocol.framing import FramedConnection
 from tensorhold._common.system import libc
 from tensorhold._transport import UPLOAD, Exchange, NotSentError
@@ -53,6 +54,7 @@ class UnixTransport(FramedTransport):
         """It never waits. A server with a full backlog is tried again, as one that is away is."""
         connection = self._new_connection(socket.AF_UNIX, FramedConnection, _MOST_DESCRIPTORS)
         try:
+            introductions.introduce(connection.socket)
             connection.socket.connect(self.address)
             found = os.stat(self.address)
         except OSError as error:

@@ -3,6 +3,7 @@ from tensorhold.v1 import kernel_pb2 as _kernel_pb2
 from tensorhold.v1 import tensor_pb2 as _tensor_pb2
 from tensorhold.v1 import tokens_pb2 as _tokens_pb2
 from tensorhold.v1 import usage_pb2 as _usage_pb2
+from tensorhold.v1 import verbatim_pb2 as _verbatim_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -77,9 +78,9 @@ class CreateResponse(_message.Message):
     def __init__(self, tensor: _Optional[_Union[_tensor_pb2.TensorInfo, _Mapping]] = ...) -> None: ...
 
 class CopyFromHostRequest(_message.Message):
-    __slots__ = ("put", "assign", "edit", "merge", "arrays", "commit", "lend_on", "raw", "stripes", "data")
+    __slots__ = ("put", "assign", "edit", "merge", "verbatim", "arrays", "commit", "lend_on", "raw", "stripes", "data")
     class HostArray(_message.Message):
-        __slots__ = ("name", "spec", "layout", "shape", "diff", "if_version", "same_as", "metadata", "source", "keep_dtype")
+        __slots__ = ("name", "spec", "layout", "shape", "diff", "if_version", "same_as", "metadata", "source", "keep_dtype", "stored")
         class MetadataEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +98,7 @@ class CopyFromHostRequest(_message.Message):
         METADATA_FIELD_NUMBER: _ClassVar[int]
         SOURCE_FIELD_NUMBER: _ClassVar[int]
         KEEP_DTYPE_FIELD_NUMBER: _ClassVar[int]
+        STORED_FIELD_NUMBER: _ClassVar[int]
         name: str
         spec: _tensor_pb2.TensorSpec
         layout: str
@@ -107,7 +109,8 @@ class CopyFromHostRequest(_message.Message):
         metadata: _containers.ScalarMap[str, str]
         source: _tensor_pb2.TensorRef
         keep_dtype: bool
-        def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., layout: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., diff: bool = ..., if_version: _Optional[int] = ..., same_as: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., source: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ..., keep_dtype: bool = ...) -> None: ...
+        stored: _verbatim_pb2.Stored
+        def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., layout: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., diff: bool = ..., if_version: _Optional[int] = ..., same_as: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., source: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ..., keep_dtype: bool = ..., stored: _Optional[_Union[_verbatim_pb2.Stored, _Mapping]] = ...) -> None: ...
     class Put(_message.Message):
         __slots__ = ("device", "live", "attributes", "store_as", "dtype", "prefix", "replace", "if_version", "part")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -156,6 +159,7 @@ class CopyFromHostRequest(_message.Message):
     ASSIGN_FIELD_NUMBER: _ClassVar[int]
     EDIT_FIELD_NUMBER: _ClassVar[int]
     MERGE_FIELD_NUMBER: _ClassVar[int]
+    VERBATIM_FIELD_NUMBER: _ClassVar[int]
     ARRAYS_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     LEND_ON_FIELD_NUMBER: _ClassVar[int]
@@ -166,13 +170,14 @@ class CopyFromHostRequest(_message.Message):
     assign: CopyFromHostRequest.Assign
     edit: CopyFromHostRequest.Edit
     merge: CopyFromHostRequest.Merge
+    verbatim: _verbatim_pb2.VerbatimUpload
     arrays: _containers.RepeatedCompositeFieldContainer[CopyFromHostRequest.HostArray]
     commit: bool
     lend_on: str
     raw: bool
     stripes: int
     data: bytes
-    def __init__(self, put: _Optional[_Union[CopyFromHostRequest.Put, _Mapping]] = ..., assign: _Optional[_Union[CopyFromHostRequest.Assign, _Mapping]] = ..., edit: _Optional[_Union[CopyFromHostRequest.Edit, _Mapping]] = ..., merge: _Optional[_Union[CopyFromHostRequest.Merge, _Mapping]] = ..., arrays: _Optional[_Iterable[_Union[CopyFromHostRequest.HostArray, _Mapping]]] = ..., commit: bool = ..., lend_on: _Optional[str] = ..., raw: bool = ..., stripes: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, put: _Optional[_Union[CopyFromHostRequest.Put, _Mapping]] = ..., assign: _Optional[_Union[CopyFromHostRequest.Assign, _Mapping]] = ..., edit: _Optional[_Union[CopyFromHostRequest.Edit, _Mapping]] = ..., merge: _Optional[_Union[CopyFromHostRequest.Merge, _Mapping]] = ..., verbatim: _Optional[_Union[_verbatim_pb2.VerbatimUpload, _Mapping]] = ..., arrays: _Optional[_Iterable[_Union[CopyFromHostRequest.HostArray, _Mapping]]] = ..., commit: bool = ..., lend_on: _Optional[str] = ..., raw: bool = ..., stripes: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Stripes(_message.Message):
     __slots__ = ("transfer", "count", "index")
@@ -209,7 +214,7 @@ class Wait(_message.Message):
     def __init__(self, newer_than: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class CopyToHostRequest(_message.Message):
-    __slots__ = ("tensors", "prefix", "if_version", "wait", "index", "layout", "view", "dtype", "own_versions", "stripes")
+    __slots__ = ("tensors", "prefix", "if_version", "wait", "index", "layout", "view", "verbatim", "dtype", "own_versions", "stripes")
     class View(_message.Message):
         __slots__ = ("device", "on_gpu", "copy")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -226,6 +231,7 @@ class CopyToHostRequest(_message.Message):
     INDEX_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
+    VERBATIM_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     OWN_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     STRIPES_FIELD_NUMBER: _ClassVar[int]
@@ -236,10 +242,11 @@ class CopyToHostRequest(_message.Message):
     index: _tensor_pb2.Index
     layout: str
     view: CopyToHostRequest.View
+    verbatim: _verbatim_pb2.VerbatimDownload
     dtype: _tensor_pb2.DType
     own_versions: bool
     stripes: int
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorRef, _Mapping]]] = ..., prefix: _Optional[str] = ..., if_version: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., layout: _Optional[str] = ..., view: _Optional[_Union[CopyToHostRequest.View, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., own_versions: bool = ..., stripes: _Optional[int] = ...) -> None: ...
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorRef, _Mapping]]] = ..., prefix: _Optional[str] = ..., if_version: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., layout: _Optional[str] = ..., view: _Optional[_Union[CopyToHostRequest.View, _Mapping]] = ..., verbatim: _Optional[_Union[_verbatim_pb2.VerbatimDownload, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., own_versions: bool = ..., stripes: _Optional[int] = ...) -> None: ...
 
 class CopyToHostResponse(_message.Message):
     __slots__ = ("tensors", "arrays", "loan", "version", "raw", "stripes", "data")

@@ -75,7 +75,7 @@ class TensorSpec(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., text_length: _Optional[int] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
-    __slots__ = ("name", "spec", "device", "version", "metadata", "live", "has_diff", "written_micros", "transient", "ttl_seconds", "owner", "release")
+    __slots__ = ("name", "spec", "device", "version", "metadata", "live", "has_diff", "written_micros", "transient", "ttl_seconds", "owner", "release", "arrays")
     class MetadataEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -95,6 +95,7 @@ class TensorInfo(_message.Message):
     TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     OWNER_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
     name: str
     spec: TensorSpec
     device: str
@@ -107,7 +108,8 @@ class TensorInfo(_message.Message):
     ttl_seconds: float
     owner: str
     release: int
-    def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[TensorSpec, _Mapping]] = ..., device: _Optional[str] = ..., version: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., live: bool = ..., has_diff: bool = ..., written_micros: _Optional[int] = ..., transient: bool = ..., ttl_seconds: _Optional[float] = ..., owner: _Optional[str] = ..., release: _Optional[int] = ...) -> None: ...
+    arrays: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[TensorSpec, _Mapping]] = ..., device: _Optional[str] = ..., version: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., live: bool = ..., has_diff: bool = ..., written_micros: _Optional[int] = ..., transient: bool = ..., ttl_seconds: _Optional[float] = ..., owner: _Optional[str] = ..., release: _Optional[int] = ..., arrays: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TensorRef(_message.Message):
     __slots__ = ("name", "diff", "if_version")

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Concatenate, NamedTuple, ParamSpec
 
-from tensorhold._common.errors import FailedPreconditionError, TensorholdError, UnavailableError, quote
+from tensorhold._common.errors import DiskFullError, FailedPreconditionError, TensorholdError, UnavailableError, quote
 from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold_server.memory import Buffer, References
 from tensorhold_server.persistence import live_files
@@ -353,10 +353,10 @@ class CommitLog:
 
     def _refusal(self, error: OSError) -> FailedPreconditionError:
         self._refusals += 1
-        remedy = ". Free some space there, delete tensors, or pass persist=False" if is_full(error) else ""
-        return FailedPreconditionError(
-            f"the server cannot save it in {quote(str(self._directory.path))}: {error.strerror}{remedy}"
-        )
+        text = f"the server cannot save it in {quote(str(self._directory.path))}: {error.strerror}"
+        if not is_full(error):
+            return FailedPreconditionError(text)
+        return DiskFullError(f"{text}. {self.checkpoints.advice()}, or pass persist=False")
 
 
 def _parts(values: Mapping[str, Value]) -> dict[Buffer, tuple[str, str]]:

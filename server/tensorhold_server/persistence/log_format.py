@@ -15,7 +15,6 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from tensorhold._common.protocol.wire import Bytes
-from tensorhold_server.persistence.manifest import DamageError
 
 LOG_FILE = re.compile(r"tensorhold-([0-9a-f]{16})\.log")
 
@@ -49,6 +48,7 @@ class Scan(NamedTuple):
     last: int  # where the last whole frame starts
     end: int  # and where it ends
     sealed: bool  # whether the log goes on in the next file
+    damage: str = ""  # what is wrong with the file after those frames
 
 
 def log_name(number: int) -> str:
@@ -76,18 +76,18 @@ def encode_frame(number: int, offset: int, records: Iterable[tuple[int, LogRecor
 
 def scan(content: bytes | mmap, number: int) -> Scan:
     """The whole frames of one file. A torn last frame is left out."""
-    view, name = memoryview(content), log_name(number)
+    view = memoryview(content)
     bodies: list[memoryview] = []
     last = offset = 0
     while True:
         start = offset + FRAME.size
         if start > len(view):
-            raise DamageError(name, f"is cut short at byte {len(view)}")
+            return Scan(bodies, last, offset, False, f"is cut short at byte {len(view)}")
         *place, length, checksum = FRAME.unpack_from(view, offset)
         if place != [number, offset]:
             break
         if start + length > len(view):
-            raise DamageError(name, f"is cut short, or damaged at byte {offset}")
+            return Scan(bodies, last, offset, False, f"is cut short, or damaged at byte {offset}")
         body = view[start : start + length]
         if xxh3_64_intdigest(body, number ^ offset) != checksum:
             break
@@ -96,7 +96,7 @@ def scan(content: bytes | mmap, number: int) -> Scan:
         bodies.append(body)
         last, offset = offset, start + length
     if has_frame(content, number, offset + 1):
-        raise DamageError(name, f"is damaged at byte {offset}, ahead of later commits")
+        return Scan(bodies, last, offset, False, f"is damaged at byte {offset}, ahead of later commits")
     return Scan(bodies, last, offset, False)
 
 

@@ -66,6 +66,8 @@ class LogContents:
             scan = log_format.scan(content, number)
             self._frames += [(number, body) for body in scan.bodies]
             self.nbytes += scan.end
+            if scan.damage:
+                raise DamageError(log_name(number), scan.damage)
             if not scan.sealed:
                 break
             self.sealed.append(log_name(number))
@@ -156,7 +158,7 @@ class Replay:
             if kind == "file":
                 buffers.append(loaded[ArrayPlace(*at)][0])
             elif kind == "same":
-                buffers.append(self._same(references, *at))
+                buffers.append(self._same(references, Wanted(name, device, nbytes), *at))
             elif kind == "zeros":
                 buffers.append(moves.zeros(references, self._loader.pool(device, name), nbytes, temporary=temporary))
             else:
@@ -166,10 +168,10 @@ class Replay:
                 buffer.device.write(buffer, 0, np.frombuffer(blob, np.uint8, nbytes, *at))
         return buffers, {buffer: block for buffer, block in loaded.values() if block.file.alone}
 
-    def _same(self, references: References, name: str, part: str) -> Buffer:
+    def _same(self, references: References, wanted: Wanted, name: str, part: str) -> Buffer:
         value = self._registry.peek(name)
         if not value or not (buffer := value.buffer(part == "diff")):
-            raise ValueError(f"it refers to the {part} of {name!r}, which is not there")
+            return self._loader.lost(references, wanted, f"the log refers to {name!r}, whose {part} is not there")
         references.retain((buffer,))
         return buffer
 

@@ -11,6 +11,7 @@ from tensorhold._common.tensor.layout import parse_layout
 from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import Loan
+from tensorhold.v1.verbatim_pb2 import Stored
 from tensorhold_server.engine.transfers import read_chunks, write_bytes
 from tensorhold_server.memory import Buffer, Pool, loans
 from tensorhold_server.service import fields, reads, staging_rings
@@ -32,6 +33,7 @@ class HostArray(NamedTuple):
     metadata: Mapping[str, str]
     source: fields.Ref | None
     keep_dtype: bool
+    stored: Stored | None
 
     def spec(self, like: Spec | None = None) -> Spec:
         """The spec of the tensor that this array is the storage of.
@@ -78,8 +80,18 @@ def _parse_array(serialized: bytes) -> HostArray:
     if source and (plain or same_as is not None):
         raise InvalidArgumentError("an array with a `source` has neither `spec` nor `same_as`")
     required, metadata = if_version(array), fields.parse_metadata(array)
+    stored = array.stored if array.HasField("stored") else None
     return HostArray(
-        plain, array.layout, tuple(array.shape), array.diff, required, same_as, metadata, source, array.keep_dtype
+        plain,
+        array.layout,
+        tuple(array.shape),
+        array.diff,
+        required,
+        same_as,
+        metadata,
+        source,
+        array.keep_dtype,
+        stored,
     )
 
 

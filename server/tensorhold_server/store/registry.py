@@ -379,7 +379,7 @@ class WriteLock(Scope):
         """Make the changes at one new version. Each value must be new, and each name that is deleted must exist.
 
         `record` is called once nothing else can refuse the commit, and before anything has changed.
-        `written` is the commit's time, if the log states one.
+        `written` is the commit's time, if the log states one. A value that brings its own time keeps that.
         """
         registry = self._registry
         if not changes:
@@ -392,7 +392,7 @@ class WriteLock(Scope):
             version = registry.version + 1
             for value in changes.values():
                 if value is not None:
-                    value.version, value.written = version, written
+                    value.version, value.written = version, value.written or written
             replaced = registry._apply(changes, version, record, admit=True)
             for observer in registry.observers:
                 observer(version, changes, replaced)

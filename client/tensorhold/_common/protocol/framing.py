@@ -25,6 +25,7 @@ from tensorhold._common.system.finalizers import Finalizer
 MORE, LAST, ERROR, DESCRIPTORS = range(4)
 
 NOT_RUN = 1  # in the method field of an ERROR: the server is stopping, and has not acted on the request
+DISK_FULL = 2  # likewise: a FAILED_PRECONDITION is for that reason
 
 Frame: TypeAlias = tuple[int, int, Bytes, list[int]]  # its kind, method, message and descriptors
 

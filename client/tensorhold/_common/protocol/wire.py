@@ -26,6 +26,7 @@ _DATA_FIELD = 15  # in each message that has one
 _DATA_TAG = _DATA_FIELD << 3 | 2
 
 NOT_RUN_TRAILER = "tensorhold-not-run"  # on a gRPC call that the server refused before it did anything
+DISK_FULL_TRAILER = "tensorhold-disk-full"  # on a FAILED_PRECONDITION that is for that reason
 
 SERVICE = store_pb2.DESCRIPTOR.services_by_name["TensorStoreService"]
 

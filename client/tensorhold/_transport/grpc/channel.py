@@ -11,6 +11,7 @@ import grpc
 from tensorhold._common.errors import (
     ERROR_OF,
     DeadlineError,
+    DiskFullError,
     InvalidArgumentError,
     KernelError,
     TensorholdError,
@@ -82,8 +83,11 @@ class GrpcTarget(NamedTuple):
         """
         status, details = error.code().name, error.details() or ""
         kind = ERROR_OF.get("UNAVAILABLE" if status == "CANCELLED" else status, TensorholdError)
+        trailers = [key for key, _ in error.trailing_metadata() or ()]
+        if wire.DISK_FULL_TRAILER in trailers:
+            return DiskFullError(details)
         if kind is UnavailableError:
-            refused = any(key == wire.NOT_RUN_TRAILER for key, _ in error.trailing_metadata() or ())
+            refused = wire.NOT_RUN_TRAILER in trailers
             return (kind if sent and not refused else NotSentError)(f"no server answers at {self.address}: {details}")
         if kind is DeadlineError and time.monotonic() > deadline - _CLOCK_SLACK:  # and not that of a wait
             return timed_out(method, self.timeout)

@@ -1,6 +1,6 @@
 """CopyFromHost: an upload.
 
-This module writes into an existing tensor. `puts` makes new tensors, and `live_edits` edits live ones.
+This module writes into an existing tensor. `puts` and `verbatim` make new ones, and `live_edits` edits live ones.
 """
 
 from tensorhold._common.errors import InvalidArgumentError, attempt
@@ -9,7 +9,7 @@ from tensorhold.v1 import store_pb2 as pb
 from tensorhold_server.engine import moves, patches
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Pool, References
-from tensorhold_server.service import appends, fields, in_place, live_edits, operands, puts, reads, writes
+from tensorhold_server.service import appends, fields, in_place, live_edits, operands, puts, reads, verbatim, writes
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.in_place import Assign
 from tensorhold_server.service.upload_stream import UploadStream
@@ -21,6 +21,8 @@ def copy_from_host(store: ServerState, call: Call, request: pb.CopyFromHostReque
     upload, mode = UploadStream(call, request), request.WhichOneof("mode")
     if mode is None or mode == "put":
         return puts.put(store, call, upload, request.put if mode else None)
+    if mode == "verbatim":
+        return verbatim.put(store, call, upload)
     if mode == "merge" and len(upload.names) != 2:
         raise InvalidArgumentError(f"a merge has two arrays, not {len(upload.names)}")
     if mode != "merge" and len(upload.names) != 1:
