@@ -5,12 +5,14 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 import tensorhold as th
 from tests import needs
+from tests.cluster import etcd
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -22,7 +24,8 @@ def program_of(page):
 
 def as_case(page):
     is_slow = page.parent.name == "guides" or "import torch" in program_of(page)
-    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * is_slow)
+    needs_etcd = "ETCD" in program_of(page)
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * is_slow + [pytest.mark.cluster] * needs_etcd)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
@@ -40,7 +43,13 @@ def run(script, folder, machine):
         needs.device("opencl:0")
     for model in re.findall(r'"((?:distilbert|timm)/[\w.]+)"', source):
         needs.model_file(model)
-    result = subprocess.run([sys.executable, script], cwd=folder, env=machine, capture_output=True, text=True)
+    with ExitStack() as stack:
+        if "ETCD" in source:
+            needs.require(not etcd.missing(), etcd.missing())
+            needs.module("aetcd")
+            needs.module("dask")
+            machine = machine | {"ETCD": stack.enter_context(etcd.Etcd()).url("manual")}
+        result = subprocess.run([sys.executable, script], cwd=folder, env=machine, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 

@@ -68,7 +68,7 @@ def _etcd_url(value: Any) -> EtcdUrl:
     if re.match(r"\w+://[^/]*:[^/]*@", text):
         raise InvalidArgumentError("others could read a password there: put it in $TENSORHOLD_ETCD_PASSWORD")
     match = re.fullmatch(r"(?i:etcd(s?))://(?:([^@/]+)@)?([^@/]+)(?:/([\w.-]{0,64})/?)?", text)
-    if not match:
+    if not match or not all(map(str.strip, match[3].split(","))):
         raise InvalidArgumentError(f"{quote(text)} is not etcd://HOST:PORT,HOST:PORT/NAME, or etcds:// for TLS")
     members = (addresses.split_address(each, _ETCD_PORT) for each in match[3].split(","))
     return EtcdUrl(

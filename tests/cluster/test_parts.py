@@ -4,6 +4,7 @@ import itertools
 import pickle
 import secrets
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -13,7 +14,7 @@ from hypothesis.extra import numpy as arrays_st
 import tensorhold as th
 from tests import needs
 from tests.cluster.hosts import TOKEN, bytes_sent, give_up_everything, hosts, release_info, same_bits
-from tests.servers import eventually, free_port
+from tests.servers import eventually, free_port, python
 
 pytestmark = pytest.mark.cluster
 
@@ -242,3 +243,43 @@ def test_dask_chunks_follow_the_shards(three, prefix, monkeypatch):
         assert array.chunks == ((20, 30), (3, 5))
         np.testing.assert_allclose(array.mean(axis=0).compute(), whole.mean(axis=0))
         assert (release["one"].to_dask().compute(), release["none"].to_dask().compute().shape) == (1, (0, 2))
+
+
+DTENSORS = """
+    import torch, torch.distributed as dist
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.placement_types import _StridedShard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    store, whole = th.connect(sys.argv[1]), torch.arange(35, dtype=torch.bfloat16).reshape(5, 7)
+    cases = {
+        "grid": (whole, [Shard(0), Shard(1)]),
+        "twice": (whole, [Shard(1), Shard(1)]),
+        "replicated": (whole, [Replicate(), Shard(0)]),
+        "everywhere": (whole, [Replicate(), Replicate()]),
+        "short": (whole[:1], [Shard(0), Shard(0)]),
+        "fsdp_over_tp": (whole[:4], [_StridedShard(0, split_factor=2), Shard(0)]),
+    }
+    for rank in range(4):  # one process plays each rank in turn, since nothing here communicates
+        dist.init_process_group("fake", rank=rank, world_size=4, store=FakeStore())
+        mesh = init_device_mesh("cpu", (2, 2))
+        part = {name: distribute_tensor(t, mesh, places, src_data_rank=None) for name, (t, places) in cases.items()}
+        store.publish_part(sys.argv[2], part, tag="a", part=rank, parts=4)
+        try:
+            unreduced = DTensor.from_local(whole, mesh, [Partial(), Replicate()])
+            store.publish_part(sys.argv[2], {"t": unreduced}, tag="b", part=rank, parts=4)
+        except th.InvalidArgumentError as error:
+            print(error)
+        dist.destroy_process_group()
+"""
+
+
+def test_dtensors_of_any_placement_are_put_together(three, prefix):
+    needs.module("torch")
+    with python(DTENSORS, three[0].address, prefix) as program:
+        assert program.stdout.read().count("cannot publish 't': it is a DTensor that has yet to be reduced") == 4
+    whole = np.arange(35).reshape(5, 7).astype(ml_dtypes.bfloat16)
+    expected = dict.fromkeys(("grid", "twice", "replicated", "everywhere"), whole)
+    three[1].store.follow(prefix)
+    found = three[1].store.get_many(prefix, newer_than=0, timeout=30)
+    same_bits(found, expected | {"short": whole[:1], "fsdp_over_tp": whole[:4]})
