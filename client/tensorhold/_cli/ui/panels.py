@@ -5,6 +5,7 @@ import io
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from tensorhold._api import words
@@ -31,6 +32,7 @@ class Panels:
     def __init__(self, store: Store) -> None:
         self._store, self._catalog = store, Catalog(store)
         self._lookups = ThreadPoolExecutor(8)  # so that a distant server costs a few round trips, and not one a row
+        self._read_once = lru_cache(8)(self._read)  # or each letter of a search would reduce the chosen tensor again
 
     def stamp(self, panel: str, query: Query) -> str:
         """For the panels that are costly to make: a text that is the same while they are. Otherwise it is empty."""
@@ -68,10 +70,9 @@ class Panels:
     def tensor(self, query: Query) -> Variables:
         if not (name := query.get("name")):
             return {"info": None}
-        whole = self._store[name]
-        tensor = whole.diff if query.get("diff") else whole
-        look, info = samples.look_at(tensor, _BINS), parse_info(whole._cached.info)
-        return {"info": info, "facts": words.tensor_facts(info), "look": look, "picture": _picture(tensor)}
+        info = parse_info(self._store[name]._cached.info)
+        look, picture = (self._read if info.live else self._read_once)(name, bool(query.get("diff")), info.version)
+        return {"info": info, "facts": words.tensor_facts(info), "look": look, "picture": picture}
 
     def usage(self, query: Query) -> Variables:
         entries = self._store.usage(prefix := query.get("prefix", ""))
@@ -83,6 +84,11 @@ class Panels:
 
     def commits(self, query: Query) -> Variables:
         return {"commits": self._catalog.commits()}
+
+    def _read(self, name: str, diff: bool, version: int) -> tuple[samples.Look, tuple[str, str] | None]:
+        """`version` is only for the cache's key."""
+        tensor = self._store[name].diff if diff else self._store[name]
+        return samples.look_at(tensor, _BINS), _picture(tensor)
 
     def _info(self, name: str) -> TensorInfo | None:
         with suppress(NotFoundError):  # It was deleted just now, which the catalog is about to learn.

@@ -21,7 +21,7 @@ from tensorhold._api import words
 from tensorhold._api.blocking.store import Store
 from tensorhold._cli import samples
 from tensorhold._cli.ui.panels import Panels, Query
-from tensorhold._common.errors import TensorholdError
+from tensorhold._common.errors import TensorholdError, UnavailableError
 from tensorhold._common.sizes import format_size
 from tensorhold._common.tensor.dtypes import dtype_name
 
@@ -66,7 +66,8 @@ class Site:
                 return Response(status_code=304, headers=headers)
             variables = getattr(self._panels, name)(query)
         except TensorholdError as error:
-            return HTMLResponse(self._render("panels/failure", query, panel=name, error=error), headers=_HEADERS)
+            status = 503 if isinstance(error, UnavailableError) else 200
+            return HTMLResponse(self._render("panels/failure", query, panel=name, error=error), status, _HEADERS)
         return HTMLResponse(self._render(f"panels/{name}", query, **variables), headers=headers)
 
     def _render(self, template: str, query: Query, **variables: Any) -> str:

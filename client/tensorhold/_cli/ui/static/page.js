@@ -26,11 +26,13 @@ async function keepFresh(panel, signal) {
   panel.ariaBusy = "true";
   while (!signal.aborted) {
     const started = performance.now();
+    let workMs = 0;
     if (shown === null || !(document.hidden || isInUse(panel))) {
       try {
         const headers = stamp ? { "If-None-Match": stamp } : {};
         const response = await fetch(`panels/${panel.dataset.panel}${location.search}`, { headers, signal });
         const html = await response.text();
+        if (response.ok) workMs = performance.now() - started; // waiting for a server that is away is no work
         document.getElementById("gone").hidden = response.status !== 403;
         if (response.status === 200 || response.status >= 500) {
           if (html !== shown) replace(panel, html);
@@ -41,7 +43,7 @@ async function keepFresh(panel, signal) {
         if (!signal.aborted) document.getElementById("gone").hidden = false;
       }
     }
-    await sleep(Math.max(PAUSE_MS, REST_FOR_EACH_MS_OF_WORK * (performance.now() - started)));
+    await sleep(Math.max(PAUSE_MS, REST_FOR_EACH_MS_OF_WORK * workMs));
   }
 }
 
