@@ -26,7 +26,7 @@ class Token:
         self.is_limited = self.read_only or bool(self.prefixes)
         self.digest, self.id = digest, hashlib.sha256(digest).digest()[:ID_BYTES]  # only the id is ever shown
         self._revoked = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may end a call, and so `forget` it, at any moment
         self._open: set[Callable[[], object]] = set()
 
     def describe(self) -> TokenInfo:
