@@ -16,6 +16,8 @@ import pytest
 from PIL import Image
 
 from tests import needs
+from tests.cluster import etcd
+from tests.cluster.hosts import hosts
 from tests.servers import COMMAND, Server
 
 MARKUP = '<img src=x onerror="window.ran=1">&amp;{{7*7}}?#%2F'
@@ -111,7 +113,16 @@ def test_the_page_stays_on_loopback_and_names_its_extra(cli, monkeypatch):
 def test_every_url_needs_the_token_and_none_takes_a_write(url, store, page):
     store.put("x", np.ones(3))
     base, query = url.split("/?")
-    for path in ("/", "/memory", "/commits", "/panels/status", "/panels/names", "/panels/tensor", "/panels/holders"):
+    for path in (
+        "/",
+        "/memory",
+        "/commits",
+        "/cluster",
+        "/panels/status",
+        "/panels/names",
+        "/panels/tensor",
+        "/panels/holders",
+    ):
         assert page.request.get(f"{base}{path}?{query}&name=x&page=%C2%B2").status == 200
         for wrong in ("", "token=", "token=%C3%A9", query[:-1]):
             assert page.request.get(f"{base}{path}?{wrong}").status == 403
@@ -239,6 +250,36 @@ def test_a_limited_token_s_page_shows_only_its_names_until_it_is_revoked(server,
         store.revoke_token("guest")
         expect(page.get_by_role("alert")).to_contain_text("revoked")
     expect(page.locator("#gone")).to_be_visible()
+
+
+@pytest.mark.slow
+def test_a_server_with_no_cluster_says_so(url, page, expect):
+    page.goto(url)
+    link(page, "Cluster").click()
+    expect(panel(page, "cluster")).to_contain_text("--cluster")
+
+
+@pytest.mark.cluster
+def test_a_cluster_s_hosts_and_releases_are_shown_as_they_change(page, expect):
+    needs.require(not etcd.missing(), etcd.missing())
+    needs.module("aetcd")
+    with etcd.Etcd() as engine, hosts(engine, (), (), ("--memory", "1M")) as (home, other, full), ui(home) as url:
+        for follower in (other, full):
+            follower.store.follow(f"{MARKUP}/", into="copy/")
+        home.store.create(f"{MARKUP}/w", 4 << 20, "uint8")
+        home.store.publish(f"{MARKUP}/", replicas=2)
+        other.store.publish_part("shards/", {"a": np.ones(1)}, tag="t", part=0, parts=1)
+        home.store.publish_part("shards/", {"b": np.ones(1)}, tag=MARKUP, part=1, parts=3)
+        page.goto(url.replace("/?", "/cluster?"))
+        members, releases = (page.locator(".card").nth(place).locator("tbody tr") for place in (0, 1))
+        expect(members.filter(has_text=home.address)).to_contain_text("this server")
+        expect(members.filter(has_text=other.address)).to_contain_text(f"{MARKUP}/ into copy/ 1 up to date")
+        expect(members.filter(has_text=full.address)).to_contain_text(re.compile("needs.*1 behind", re.S))
+        expect(releases.first).to_contain_text(f"{MARKUP}/ 1 4.0 MiB 2")
+        expect(panel(page, "cluster")).to_contain_text(f"shards/ {MARKUP} lacks 2 of its 3 parts: 0, 2")
+        other.kill()
+        expect(members).to_have_count(2)
+        expect(releases.locator(".tag")).to_have_text(["1 of 2", "lost"])
 
 
 @pytest.mark.slow

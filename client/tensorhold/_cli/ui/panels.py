@@ -27,7 +27,7 @@ _MOST_ROWS = 50  # of prefixes, and of holders
 
 
 class Panels:
-    NAMES = ("status", "names", "tensor", "devices", "usage", "holders", "commits")
+    NAMES = ("status", "names", "tensor", "devices", "usage", "holders", "commits", "cluster")
 
     def __init__(self, store: Store) -> None:
         self._store, self._catalog = store, Catalog(store)
@@ -84,6 +84,9 @@ class Panels:
 
     def commits(self, query: Query) -> Variables:
         return {"commits": self._catalog.commits()}
+
+    def cluster(self, query: Query) -> Variables:
+        return {"cluster": self._store.cluster()}
 
     def _read(self, name: str, diff: bool, version: int) -> tuple[samples.Look, tuple[str, str] | None]:
         """`version` is only for the cache's key."""

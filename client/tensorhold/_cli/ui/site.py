@@ -26,7 +26,7 @@ from tensorhold._common.sizes import format_size
 from tensorhold._common.tensor.dtypes import dtype_name
 
 _HERE = Path(__file__).parent
-_TABS = {"/": "Tensors", "/memory": "Memory", "/commits": "Commits"}
+_TABS = {"/": "Tensors", "/memory": "Memory", "/commits": "Commits", "/cluster": "Cluster"}
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
