@@ -90,7 +90,7 @@ def test_an_rpc_or_a_field_with_no_rule_is_refused():
         descriptor_pool.DescriptorPool(),
     )
     file.message_type.add(name="Inner").field.add(name="alias", number=1, type="TYPE_STRING")
-    file.message_type.add(name="FlushRequest").field.add(name="more", number=1, type_name="Inner", type="TYPE_MESSAGE")
+    file.message_type.add(name="FlushRequest").field.add(name="data", number=1, type_name="Inner", type="TYPE_MESSAGE")
     pool.Add(file)
     grown = message_factory.GetMessageClass(pool.FindMessageTypeByName("tensorhold.v1.FlushRequest"))
     assert guard.fields_with_no_rule(grown.DESCRIPTOR) == ("Inner.alias",)

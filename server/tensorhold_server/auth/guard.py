@@ -120,9 +120,11 @@ def fields_with_no_rule(kind: Any) -> tuple[str, ...]:
 
 
 def _candidates(kind: Any) -> Iterator[Any]:
-    return (
-        field for field in kind.fields if field.name not in NOT_NAMES and (field.type in _TEXT or field.message_type)
-    )
+    """Its fields of text or bytes, and its messages. `NOT_NAMES` excuses no message but a map."""
+    for field in kind.fields:
+        is_text = field.message_type.GetOptions().map_entry if field.message_type else field.type in _TEXT
+        if field.name not in NOT_NAMES if is_text else field.message_type:
+            yield field
 
 
 def _is_leaf(field: Any) -> bool:

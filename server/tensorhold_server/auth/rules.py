@@ -102,18 +102,7 @@ FIELDS: dict[str, Rule] = {
 }
 
 NOT_NAMES = {
-    "tag",
-    "pattern",
-    "receipt",
-    "part",
-    "data",
-    "device",
-    "digest",
-    "layout",
-    "lend_on",
-    "letters",
-    "metadata",
-    "page_token",
-    "store_as",
+    *("data", "device", "digest", "layout", "lend_on", "letters", "metadata", "page_token", "store_as"),
+    *("part", "pattern", "receipt", "tag"),  # these have a meaning only within a prefix that the request names
 }
-"""In any message, a field that is called one of these leads to no tensor."""
+"""In any message, text or bytes in a field that is called one of these leads to no tensor."""
