@@ -6,7 +6,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests import needs
+from tests.servers import Server, free_port, scrape
 
 ROOT = Path(__file__).parents[2]
 RULES = ROOT / "deploy/alerts.yml"
@@ -57,3 +60,10 @@ def test_each_alert_fires_for_its_fault_and_for_no_other(tmp_path):
     for arguments in (["check", "rules", RULES], ["test", "rules", tmp_path / "tests.yml"]):
         result = subprocess.run(["promtool", *arguments], capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.slow
+def test_a_server_exports_what_the_rules_for_one_host_use(tmp_path):
+    used = set(re.findall(r"tensorhold_\w+", RULES.read_text().partition("name: tensorhold-cluster")[0]))
+    with Server("--data-dir", tmp_path, "--metrics", port := free_port()):
+        assert set() < used <= {name for name, *_ in scrape(port)}
