@@ -118,6 +118,8 @@ PLACES = [
     ("CopyFromHost", True, lambda name: {"assign": {}, "arrays": [{"name": name, "diff": True, "source": OWN}]}),
     ("CopyFromHost", True, lambda name: {"merge": {}, "arrays": [{"name": name, **BYTE}, BYTE]}),
     ("CopyFromHost", None, lambda name: {"arrays": [{**OWN, "source": ref(name)}]}),
+    ("CopyFromHost", True, lambda name: {"verbatim": {}, "arrays": [{"name": name, "stored": BYTE, **BYTE}]}),
+    ("CopyToHost", False, lambda name: {"prefix": name[:-1], "verbatim": {}}),
     ("CopyToHost", False, lambda name: {"tensors": [OWN, ref(name)]}),
     ("CopyToHost", False, lambda name: {"prefix": name[:-1]}),
     ("Reshape", True, lambda name: {"tensor": ref(name), "shape": [6], "in_place": True}),
@@ -145,6 +147,11 @@ PLACES = [
     ("List", False, lambda name: {"tensor": ref(name), "wait": {}}),
     ("List", False, lambda name: {"prefix": name}),
     ("Watch", False, lambda name: {"prefix": name}),
+    ("Publish", True, lambda name: {"prefix": name[:-1]}),
+    ("Unpublish", True, lambda name: {"prefix": name[:-1]}),
+    ("Follow", True, lambda name: {"prefix": name[:-1]}),
+    ("Follow", True, lambda name: {"prefix": "models/", "into": name[:-1]}),
+    ("Follow", None, lambda name: {"prefix": name[:-1], "into": "models/"}),
     ("Usage", False, lambda name: {"prefix": name}),
 ]  # None is for a name that is read by a request that writes another
 
