@@ -73,9 +73,8 @@ class Following:
             if follow.request == request:
                 return False
             if other.startswith(into) or into.startswith(other):
-                raise FailedPreconditionError(
-                    f"{quote(other)} follows {quote(follow.request.prefix)} already, in another way. Unfollow it first"
-                )
+                # What it follows is left out, since the caller's token may not reach that prefix.
+                raise FailedPreconditionError(f"{quote(other)} is followed already, in another way. Unfollow it first")
         if len(self._follows) >= _MOST_FOLLOWS:
             raise FailedPreconditionError(f"a server follows at most {_MOST_FOLLOWS} prefixes")
         with self._registry.write_lock(prefix=into) as lock:
