@@ -43,6 +43,12 @@ def test_a_reorder_changes_no_bit_and_zeroes_the_padding(rig, shape, before, aft
     assert_same_bits(result, stored(array, "NCHW", after))
 
 
+def test_a_transpose_of_long_rows_changes_no_bit(rig):
+    array = noise((301, 290), "float32")
+    src, dst = make_spec(array.dtype, array.shape), make_spec(array.dtype, array.shape[::-1])
+    assert_same_bits(rig.map(plan_reorder(src, dst, (1, 0)), array, dst), array.T)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "float32"])
 @pytest.mark.parametrize("shape", [(3, 3, 301, 403), (2, 70, 83, 101), (1, 1031, 1, 1021)], ids=str)
@@ -168,6 +174,17 @@ def test_repeated_rows_add_up_in_turn(rig, dtype):
     result = rig.map(plan, values, table)
     for row, addend in zip(rows, values, strict=True):
         table[row] = addend.astype(two.dtype) * two + table[row].astype(two.dtype)
+    assert_same_bits(result, table)
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 5), (4, 5), (3, 1, 5), (5,)], ids=str)
+@pytest.mark.parametrize("extent", [9, 12, 1000], ids=["repeated", "distinct", "sparse"])
+def test_an_array_broadcasts_over_shuffled_rows(rig, shape, extent):
+    table, values = sample((extent, 5)), sample(shape, seed=1)
+    rows = np.random.default_rng(0).permutation(12).reshape(3, 4) % extent
+    spec = make_spec(table.dtype, table.shape)
+    result = rig.map(plan_scatter(make_spec(values.dtype, shape), spec, select(spec.shape, (rows,))), values, table)
+    table[rows] = values
     assert_same_bits(result, table)
 
 

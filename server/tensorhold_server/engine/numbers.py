@@ -1,9 +1,9 @@
 """Which values may be written where, and in what type arithmetic is done."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from operator import sub, truediv
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -37,6 +37,7 @@ Operator: TypeAlias = Literal["add", "subtract", "multiply", "divide"]  # as Num
 _SAFE_FLOAT32 = 3e38  # below which there is no overflow for NumPy to warn of
 
 
+@lru_cache(maxsize=1024)
 def check_computable(*dtypes: DType) -> None:
     for dtype in dtypes:
         if not is_number(dtype):
@@ -127,23 +128,35 @@ def for_operator(operator: Operator, dtype: DType, common: DType) -> Affine:
     return Affine(-one, None) if operator == "subtract" else Affine(one, None, operator)
 
 
-def for_reorder(references: References, src: Operand, dtype: DType, tables: Tables) -> Affine | None:
-    """The affine for `(x * scale + bias - mean) / std`, with one entry, or one for each channel."""
-    given = src.spec.dtype
+class Scaling(NamedTuple):
+    """A reorder's arithmetic. If it is on 64-bit integers, `exact` has its scale and bias as Python's integers."""
+
+    affine: Affine
+    exact: tuple[Sequence[Number], Sequence[Number]] | None = None
+
+    def on(self, references: References, src: Operand) -> Affine:
+        """Wrapping arithmetic is exact whenever the result fits, so the extremes of `src` choose the signedness."""
+        if self.exact is None:
+            return self.affine
+        compute = _integer_for(_extremes(references, src) if src.spec.size else (0, 0), *self.exact)
+        assert self.affine.bias is not None
+        return Affine(self.affine.scale.view(compute), self.affine.bias.view(compute))
+
+
+def for_reorder(given: DType, dtype: DType, tables: Tables) -> Scaling | None:
+    """`(x * scale + bias - mean) / std`, with one entry, or one for each channel."""
     check_cast(given, dtype)
     if not tables:
         return None
     check_computable(dtype)
     whole = not (is_float(given) or is_float(dtype) or "std" in tables)
     whole = whole and all(type(x) is int for table in tables.values() for x in table)
-    scale, bias = _folded(tables, 0 if whole else -0.0)
+    folded = _folded(tables, 0 if whole else -0.0)
     if whole and 8 in (given.itemsize, dtype.itemsize):
-        # Wrapping arithmetic is exact whenever the result fits, whatever happens on the way.
-        compute = _integer_for(_extremes(references, src) if src.spec.size else (0, 0), scale, bias)
-        factors, terms = (np.array([int(x) % 2**64 for x in table], UINT64).view(compute) for table in (scale, bias))
-    else:
-        factors, terms = (cast(np.array(table, FLOAT64), _float_for(given, dtype)) for table in (scale, bias))
-    return Affine(factors, terms)
+        factors, terms = (np.array([int(x) % 2**64 for x in table], UINT64) for table in folded)
+        return Scaling(Affine(factors, terms), folded)
+    factors, terms = (cast(np.array(table, FLOAT64), _float_for(given, dtype)) for table in folded)
+    return Scaling(Affine(factors, terms))
 
 
 def _folded(tables: Tables, no_bias: Number) -> tuple[list[Number], list[Number]]:
@@ -160,6 +173,7 @@ def _folded(tables: Tables, no_bias: Number) -> tuple[list[Number], list[Number]
     return scale, bias
 
 
+@cache
 def _float_for(*dtypes: DType) -> DType:
     """The narrowest compute type that holds every value of these."""
     return FLOAT32 if all(dtype == FLOAT32 or dtype.itemsize <= 2 for dtype in dtypes) else FLOAT64

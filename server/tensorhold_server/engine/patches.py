@@ -1,5 +1,6 @@
 """Writes in place. Each is checked and staged here, so that running it can no longer fail."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from tensorhold._common.errors import InvalidArgumentError
@@ -66,6 +67,7 @@ def _writing(
     return Patch(plan, moves.reorder(references, src, flat, pool, temporary=True).buffer)
 
 
+@lru_cache(maxsize=1024)
 def _same_letters(src: Spec, dst: Spec) -> bool:
     if src.layout is None or dst.layout is None or sorted(src.layout.axes) != sorted(dst.layout.axes):
         return False

@@ -1,9 +1,10 @@
 """Map plans. Reorder, cast, slice, gather, scatter, fill and arithmetic in place are all one map."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,6 +16,8 @@ from tensorhold._common.tensor.spec import Shape, Spec, dense_steps
 from tensorhold_server.plan.boxes import STILL, Axis, Box, Track, Walk, cover, tracks
 
 Combine: TypeAlias = Literal["add", "multiply", "divide"]
+
+_SPARSE = 16  # rows of a table for each that an index picks
 
 
 class Affine(NamedTuple):
@@ -38,7 +41,7 @@ class Affine(NamedTuple):
 class Rows(NamedTuple):
     """Every box runs once for each pair of these int64 element offsets, which add to its own.
 
-    `dst` is sorted. It repeats only in a plan that adds to `dst`, and then the repeats apply in turn.
+    `dst` repeats only in a plan that adds to it. The repeats are then neighbours, and apply in turn.
     """
 
     src: Array
@@ -109,21 +112,24 @@ def _reorder_axes(
 
 def plan_gather(src: Spec, picked: Selection, dtype: DType) -> MapPlan:
     """Write the selected elements, densely and in logical order."""
-    axes, offsets = _selection_axes(src, picked, dense_steps(picked.shape))
-    return _plan(src.dtype, dtype, axes, rows=None if offsets is None else Rows(*offsets))
+    steps = dense_steps(picked.shape)
+    axes, rows = _selection_axes(src, picked, steps), None
+    if picked.rows is not None:
+        places = _row_places(np.arange(picked.rows.size), picked.rows.shape, steps)
+        rows = Rows(axes.pop(0).src.offset(picked.rows.reshape(-1)), places)
+    return _plan(src.dtype, dtype, axes, rows=rows)
 
 
 def plan_scatter(src: Spec, dst: Spec, picked: Selection, affine: Affine | None = None) -> MapPlan:
     """Write the unblocked `src`, broadcast as NumPy does, to the selected elements."""
-    axes, offsets = _selection_axes(dst, picked, _broadcast_steps(src.shape, picked.shape))
-    rows = None
-    if offsets is not None:
-        assert picked.rows is not None
-        order = _stable_order(picked.rows.reshape(-1))
-        rows = Rows(offsets[1][order], offsets[0][order])
-        if affine is None and len(order):  # of several assignments to one row, the last wins
-            last = np.append(rows.dst[1:] != rows.dst[:-1], True)
-            rows = rows if last.all() else Rows(rows.src[last], rows.dst[last])
+    steps = _broadcast_steps(src.shape, picked.shape)
+    axes, rows = _selection_axes(dst, picked, steps), None
+    if picked.rows is not None:
+        targets, order = _grouped(picked.rows.reshape(-1), dst.shape[0])
+        if affine is None and (repeated := targets[1:] == targets[:-1]).any():  # the last assignment to a row wins
+            last = np.flatnonzero(np.append(~repeated, True))
+            targets, order = targets[last], order[last]
+        rows = Rows(_row_places(order, picked.rows.shape, steps), axes.pop(0).src.offset(targets))
     return _plan(src.dtype, dst.dtype, [Axis(axis.extent, axis.dst, axis.src) for axis in axes], affine, rows)
 
 
@@ -134,18 +140,42 @@ def plan_broadcast(src: Spec, dst: Spec, affine: Affine | None = None) -> MapPla
 
 @lru_cache(maxsize=1024)
 def _broadcast_axes(shape: Shape, dst: Spec) -> tuple[Axis, ...]:
-    axes, _ = _selection_axes(dst, select(dst.shape), _broadcast_steps(shape, dst.shape))
+    axes = _selection_axes(dst, select(dst.shape), _broadcast_steps(shape, dst.shape))
     return tuple(Axis(axis.extent, axis.dst, axis.src) for axis in axes)
 
 
-def _stable_order(rows: Array) -> Array:
-    """`argsort(kind="stable")`, ten times as fast: each row carries its position in its low bits."""
+def _grouped(rows: Array, extent: int) -> tuple[Array, Array]:
+    """The rows with their repeats side by side and in turn, and the position that each had.
+
+    Marking off rows shows that they are distinct in far less time than a sort takes, unless they are sparse.
+    """
+    order = np.arange(len(rows))
+    if (rows[1:] >= rows[:-1]).all():
+        return rows, order
+    if extent <= _SPARSE * len(rows):
+        marks = np.zeros(extent, bool)
+        marks[rows] = True
+        if np.count_nonzero(marks) == len(rows):
+            return rows, order
+    # A stable argsort, ten times as fast: each row carries its position in its low bits.
     bits = (len(rows) - 1).bit_length()  # at most 22, which leaves room for trillions of rows
     keys: Array = rows << bits
-    keys |= np.arange(len(rows))
+    keys |= order
     keys.sort()
-    keys &= (1 << bits) - 1
-    return keys
+    np.bitwise_and(keys, (1 << bits) - 1, out=order)
+    keys >>= bits
+    return keys, order
+
+
+def _row_places(positions: Array, shape: Shape, steps: Shape) -> Array:
+    """Turns flat positions in an index of that shape, in place, into offsets in an array that has these steps."""
+    walked = [(extent, step) for extent, step in zip(shape, steps, strict=False) if extent > 1]
+    if all(outer == extent * step for (_, outer), (extent, step) in itertools.pairwise(walked)):
+        positions *= walked[-1][1] if walked else 0
+    elif len(positions):  # the array is broadcast along only some of the index's axes
+        indices = np.unravel_index(positions, shape)
+        positions[:] = sum(index * step for index, step in zip(indices, steps, strict=False))
+    return positions
 
 
 def plan_clear_padding(spec: Spec) -> MapPlan:
@@ -167,21 +197,14 @@ def plan_bytes(nbytes: int, *, start: int = 0, repeat: bool = False) -> MapPlan:
     return _plan(unit, unit, [axis])
 
 
-def _selection_axes(spec: Spec, picked: Selection, steps: Shape) -> tuple[list[Axis], tuple[Array, Array] | None]:
-    """Axes, and row offsets, that walk the tensor as `src` and an array with these `steps` as `dst`."""
-    axes = [
+def _selection_axes(spec: Spec, picked: Selection, steps: Shape) -> list[Axis]:
+    """Axes that walk the tensor as `src`, and an array with these `steps` as `dst`."""
+    return [
         Axis(len(positions), track, STILL if result_axis is None else Track(steps[result_axis]))
         for positions, track, result_axis in zip(
             picked.ranges, tracks(spec, picked.ranges), picked.result_axes, strict=True
         )
     ]
-    if picked.rows is None:
-        return axes, None
-    shape = picked.rows.shape if picked.rows.size else (0,)  # an empty array may have any other extents
-    grids = (
-        np.arange(0, n * step, step) if step else np.zeros(n, np.int64) for n, step in zip(shape, steps, strict=False)
-    )
-    return axes[1:], (axes[0].src.offset(picked.rows.reshape(-1)), reduce(np.add.outer, grids).reshape(-1))
 
 
 def _broadcast_steps(shape: Shape, target: Shape) -> Shape:

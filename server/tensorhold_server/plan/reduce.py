@@ -183,6 +183,13 @@ def single_pass(plan: ReducePlan) -> ReducePass | None:
     return steps[0].reduce_pass if steps[0].gives_whole_outputs(plan.reduced) else None
 
 
+def longest_pass(plan: ReducePlan) -> int:
+    """The most elements that any of its passes takes into one state."""
+    boxes = _boxes(plan.src, plan.ranges, plan.axes, plan.kind in ("argmin", "argmax"))
+    loops = (loop for box in boxes for loop in zip(box.shape, box.dst.strides, strict=True))
+    return max((extent for extent, stride in loops if stride == 0), default=1)
+
+
 @lru_cache(maxsize=1024)
 def _boxes(spec: Spec, ranges: tuple[range, ...], axes: Shape, tagged: bool) -> tuple[Box, ...]:
     out_steps = iter(dense_steps([len(picked) for axis, picked in enumerate(ranges) if axis not in axes]))

@@ -1,12 +1,13 @@
 """What Reshape and Reorder share: a new form of a tensor, under its own name or another."""
 
 import time
-from functools import partial
-from typing import TypeAlias
+from functools import lru_cache, partial
+from typing import NamedTuple, TypeAlias
 
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError
 from tensorhold._common.protocol.messages import parse_dtype, parse_index_message, parse_scalar
 from tensorhold._common.tensor.channels import channel_axis, cropped
+from tensorhold._common.tensor.index import Selection
 from tensorhold._common.tensor.layout import Layout
 from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
@@ -22,6 +23,8 @@ from tensorhold_server.store.registry import WriteLock
 from tensorhold_server.store.value import Value
 
 Transform: TypeAlias = pb.ReshapeRequest | pb.ReorderRequest
+
+_CACHED_BYTES = 1024  # of a request
 
 
 def transform(store: ServerState, call: Call, request: Transform, pool: Pool | None = None) -> tuple[str, Value]:
@@ -99,10 +102,33 @@ def _reshaped(spec: Spec, shape: Shape, layout: str, resize: bool) -> Spec:
     return result
 
 
+class _Reordering(NamedTuple):
+    """What a request does to any tensor of one spec."""
+
+    spec: Spec
+    order: Shape | None
+    picked: Selection | None
+    channel: int | None
+    scaling: numbers.Scaling | None
+
+
 def _reorder(
     references: References, request: pb.ReorderRequest, src: Operand, pool: Pool | None, is_diff: bool
 ) -> Operand:
-    spec, order, picked = src.spec, None, None
+    # Without its names, a request is the same for every frame of a pipeline, so its bytes are a cache key.
+    form = pb.ReorderRequest()
+    form.CopyFrom(request)
+    form.ClearField("tensor")
+    form.ClearField("result")
+    key = form.SerializeToString()
+    parse = _parse_common_reorder if len(key) <= _CACHED_BYTES else _parse_reorder
+    spec, order, picked, channel, scaling = parse(src.spec, key)
+    affine = None if scaling is None or is_diff else scaling.on(references, src)
+    return moves.reorder(references, src, spec, pool, order=order, affine=affine, channel=channel, picked=picked)
+
+
+def _parse_reorder(src: Spec, serialized: bytes) -> _Reordering:
+    request, spec, order, picked = pb.ReorderRequest.FromString(serialized), src, None, None
     if request.HasField("index"):
         spec, picked = cropped(spec, parse_index_message(request.index, spec))
     given = {role: table for role in ("scale", "bias", "mean", "std") if (table := getattr(request, role))}
@@ -118,9 +144,11 @@ def _reorder(
         raise InvalidArgumentError(
             f"it holds {spec.dtype}, so scale, bias, mean and std need a dtype, such as 'float32'"
         )
-    tables = {} if is_diff else {role: list(map(parse_scalar, table)) for role, table in given.items()}
-    affine = numbers.for_reorder(references, src, spec.dtype, tables)
-    return moves.reorder(references, src, spec, pool, order=order, affine=affine, channel=channel, picked=picked)
+    tables = {role: list(map(parse_scalar, table)) for role, table in given.items()}
+    return _Reordering(spec, order, picked, channel, numbers.for_reorder(src.dtype, spec.dtype, tables))
+
+
+_parse_common_reorder = lru_cache(maxsize=1024)(_parse_reorder)
 
 
 def _permuted(spec: Spec, order: Shape) -> Spec:

@@ -9,18 +9,20 @@ import numpy as np
 
 from tensorhold._common.system.parallel import CORES, copy
 from tensorhold._common.tensor.dtypes import Array, DType
+from tensorhold._common.tensor.spec import Spec
 from tensorhold_server.devices.base import Device, DeviceSlab, Span
 from tensorhold_server.devices.cpu import general, lanes
 from tensorhold_server.devices.cpu.capacity import usable_memory
 from tensorhold_server.devices.cpu.jit.calls import run_together
 from tensorhold_server.devices.cpu.jit.library import Library
-from tensorhold_server.devices.cpu.merging import reduce_in_parts
+from tensorhold_server.devices.cpu.merging import reduce_in_parts, run_a_few_at_once
 from tensorhold_server.devices.cpu.shared_memory import SharedMemory, region
 from tensorhold_server.devices.cpu.states import State
 from tensorhold_server.devices.cpu.tiling import trimmed
 from tensorhold_server.devices.cpu.tuned_map import fit_map
 from tensorhold_server.devices.cpu.tuned_reduce import ReduceLaunch, fit_finished, fit_reduce
 from tensorhold_server.devices.cpu.warming import common_keys
+from tensorhold_server.plan import regroup
 from tensorhold_server.plan.map import MapPlan
 from tensorhold_server.plan.reduce import ReducePass, ReducePlan
 
@@ -73,8 +75,12 @@ class CpuDevice(Device):
             run_together(calls)
 
     def reduce(self, plan: ReducePlan, src: Span, results: Sequence[Span]) -> None:
+        large = plan.src.size >= self.tuned_from
+        if large and regroup.pays_to_regroup(plan):
+            run_a_few_at_once(partial(self._reduce_piece, plan, src, results), regroup.pieces(plan))
+            return
         # With many outputs, states cost more than the pass. So a kernel writes the result itself where it can.
-        if plan.src.size < self.tuned_from or not (fitted := fit_finished(plan)):
+        if not (large and (fitted := fit_finished(plan))):
             _reduce_in_parts(plan, partial(self._run_pass, src), results)
             return
         reduce_pass, launch = fitted
@@ -84,6 +90,14 @@ class CpuDevice(Device):
             launch.write(kernel, reduce_pass, region(src), address, nbytes)
         else:
             _reduce_in_parts(plan, partial(_run_pass_like, launch, src), results)
+
+    def _reduce_piece(self, plan: ReducePlan, src: Span, results: Sequence[Span], ranges: tuple[range, ...]) -> None:
+        piece = regroup.plan_piece(plan, ranges)
+        matrix, *outputs = map(_scratch, (piece.reduce.src, *piece.reduce.results))
+        self.map(piece.gather, src, matrix)
+        self.reduce(piece.reduce, matrix, outputs)
+        for scatter, output, result in zip(piece.scatters, outputs, results, strict=True):
+            self.map(scatter, output, result)
 
     def _run_pass(self, src: Span, reduce_pass: ReducePass) -> State:
         if reduce_pass.length * math.prod(reduce_pass.shape) < self.tuned_from or not (
@@ -105,13 +119,18 @@ def _reduce_in_parts(plan: ReducePlan, reduce_pass: Callable[[ReducePass], State
     reduce_in_parts(plan, reduce_pass, flat)
 
 
+def _scratch(spec: Spec) -> Span:
+    return Span(DeviceSlab(nbytes=spec.nbytes, host=np.empty(spec.nbytes, np.uint8), id=b""), 0, spec.nbytes)
+
+
 def _bytes(span: Span) -> Array:
     assert span.slab.host is not None
     return span.slab.host[span.offset : span.offset + span.nbytes]
 
 
 def _elements(span: Span, dtype: DType) -> Array:
-    return np.frombuffer(_bytes(span).data, dtype, span.nbytes // dtype.itemsize)
+    assert span.slab.view is not None
+    return np.frombuffer(span.slab.view, dtype, span.nbytes // dtype.itemsize, span.offset)
 
 
 def open_device(ordinal: int) -> Device:

@@ -1,7 +1,8 @@
 """NumPy runs any plan, block by block, so that temporaries stay small and every core helps."""
 
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,46 +16,77 @@ from tensorhold_server.plan.map import Affine, Combine, MapPlan, Rows
 from tensorhold_server.plan.reduce import ReducePass
 
 _BLOCK = 1 << 17  # elements
-_FEW_LANES, _MANY_RUNS = 4, 2048
+_TILE_BYTES = 1 << 20  # of a map, whose several passes then find it in the cache
+_FEW_LANES, _MANY_RUNS = 7, 2048
+_SHORT_RUN_BYTES = 256
+_CROSSED_ROWS, _FAR_BYTES = 64, 1024  # a transpose reads so many rows at once, if they lie at least that far apart
 _COMBINE = {"add": np.add, "multiply": np.multiply, "divide": np.divide}
+
+Tile: TypeAlias = tuple[slice, ...]
 
 
 def map_box(plan: MapPlan, box: Box, src: Array, dst: Array) -> None:
     if plan.rows is not None:
         _map_rows(plan.rows, plan.affine, box, src, dst)
         return
-    source, target = box.src.view(src, box.shape), box.dst.view(dst, box.shape)
-    affine = plan.affine
+    source, target, affine = box.src.view(src, box.shape), box.dst.view(dst, box.shape), plan.affine
+    *outer, run = box.shape
+    # Clearing whole runs before they are written is faster than clearing only their padding, unless they are read.
+    reads_dst = np.may_share_memory(src, dst) or (affine is not None and affine.bias is None)
+    cleared = box.dst.view(dst, (*outer, run + box.pad))[..., run if reads_dst else 0 :]
+    if plan.mode == "copy":
+        source, target = _in_wider_elements(source, target)
+    if affine is not None:
+        scale = box.tag.view(affine.scale, box.shape)
+        other = target if affine.bias is None else box.tag.view(affine.bias, box.shape)
 
-    def map_tile(tile: tuple[slice, ...]) -> None:
-        for part in _by_lane(tile, box.shape):
-            values = source[part]
-            if affine is not None:
-                other = target if affine.bias is None else box.tag.view(affine.bias, box.shape)
-                values = _affine(values, box.tag.view(affine.scale, box.shape)[part], other[part], affine.combine)
-            target[part] = cast(values, dst.dtype)
+    def map_tile(tile: Tile) -> None:
+        if box.pad:
+            cleared[tile[:-1]].view(np.uint8).fill(0)
+        for part in _by_lane(tile, source.shape):
+            if affine is None:
+                target[part] = cast(source[part], target.dtype)
+            else:
+                _affine(source[part], scale[part], other[part], affine.combine, target[part])
 
-    parallel.run(map_tile, tiles(box.shape, _BLOCK))
-    if box.pad:
-        *outer, run = box.shape
-        padding = Walk(box.dst.offset + run, box.dst.strides).view(dst, (*outer, box.pad))
-        for part in _by_lane((slice(None),) * padding.ndim, padding.shape):
-            padding[part] = 0
+    size = max(source.itemsize, target.itemsize * (run + box.pad) // run, affine.compute.itemsize if affine else 0)
+    parallel.run(map_tile, _tiles(source, max(_TILE_BYTES // size, run if box.pad else 1)))
 
 
-def _by_lane(tile: tuple[slice, ...], shape: Shape) -> list[tuple[slice, ...]]:
+def _in_wider_elements(source: Array, target: Array) -> tuple[Array, Array]:
+    """NumPy pays for each run of a copy, and for each element of a strided one. So a short run becomes one element."""
+    nbytes = source.shape[-1] * source.itemsize
+    if nbytes > _SHORT_RUN_BYTES or not source.strides[-1] == target.strides[-1] == source.itemsize:
+        return source, target
+    wider = np.dtype(f"V{nbytes if nbytes > 16 else math.gcd(nbytes, 16)}")
+    return source.view(wider), target.view(wider)
+
+
+def _tiles(source: Array, limit: int) -> Iterable[Tile]:
+    """Tiles in the order of `dst`. A transpose's are narrow, so that the rows that each reads stay in the cache."""
+    *outer, run = source.shape
+    if run <= 4 * _CROSSED_ROWS or abs(source.strides[-1]) < _FAR_BYTES:
+        return tiles(source.shape, limit)
+    return (
+        (*tile, *rows) for tile in tiles(outer, max(limit // _CROSSED_ROWS, 1)) for rows in tiles((run,), _CROSSED_ROWS)
+    )
+
+
+def _by_lane(tile: Tile, shape: Shape) -> list[Tile]:
     """NumPy's inner loop runs along the last axis. Where that is very short, a pass for each position is faster."""
     if shape[-1] > _FEW_LANES or math.prod(shape[:-1]) < _MANY_RUNS:
         return [tile]
-    return [(*tile[:-1], slice(lane, lane + 1)) for lane in range(shape[-1])]
+    return [(*tile[:-1], slice(lane, lane + 1)) for lane in range(tile[-1].start, tile[-1].stop)]
 
 
 @np.errstate(all="ignore")
-def _affine(values: Array, scale: Array, other: Array, combine: Combine) -> Array:
-    result: Array = values.astype(scale.dtype, order="C")  # as `dst` lies
-    result *= scale
-    _COMBINE[combine](other.astype(scale.dtype, copy=False), result, out=result)
-    return result
+def _affine(values: Array, scale: Array, other: Array, combine: Combine, out: Array) -> None:
+    product: Array = values.astype(scale.dtype, order="C")  # as `dst` lies
+    product *= scale
+    result = out if out.dtype == scale.dtype else product
+    _COMBINE[combine](other.astype(scale.dtype, copy=False), product, out=result)
+    if result is not out:
+        out[...] = cast(result, out.dtype)
 
 
 def _map_rows(rows: Rows, affine: Affine | None, box: Box, src: Array, dst: Array) -> None:
@@ -64,7 +96,7 @@ def _map_rows(rows: Rows, affine: Affine | None, box: Box, src: Array, dst: Arra
         for walk, array, offsets in ((box.src, src, rows.src), (box.dst, dst, rows.dst))
     )
 
-    def map_tile(tile: tuple[slice, ...]) -> None:
+    def map_tile(tile: Tile) -> None:
         origin: Any = (rows.src[tile[0]], *tile[1:])
         place: Any = (rows.dst[tile[0]], *tile[1:])
         values = source[origin]
@@ -74,7 +106,8 @@ def _map_rows(rows: Rows, affine: Affine | None, box: Box, src: Array, dst: Arra
             with np.errstate(all="ignore"):
                 _COMBINE[affine.combine].at(target, place, values.astype(affine.compute) * affine.scale[0])
         else:
-            target[place] = cast(_affine(values, affine.scale, target[place], affine.combine), dst.dtype)
+            _affine(values, affine.scale, old := target[place], affine.combine, old)
+            target[place] = old
 
     repeats = affine is not None and bool((rows.dst[1:] == rows.dst[:-1]).any())
     work = tiles((len(rows.src), *box.shape), _BLOCK)

@@ -2,13 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 
 from tensorhold._common.system import parallel
 from tensorhold._common.tensor.dtypes import Array
-from tensorhold._common.tensor.spec import dense_steps
+from tensorhold._common.tensor.spec import Shape, dense_steps
 from tensorhold_server.devices.cpu import states
 from tensorhold_server.devices.cpu.states import State
 from tensorhold_server.plan.boxes import Walk
@@ -16,6 +18,8 @@ from tensorhold_server.plan.reduce import ReducePart, ReducePass, ReducePlan, St
 
 MOST_STATES = 1 << 18  # of one chunk
 _PARTS_AT_ONCE = 8
+
+Part = TypeVar("Part")
 
 
 def reduce_in_parts(plan: ReducePlan, reduce_pass: Callable[[ReducePass], State], results: Sequence[Array]) -> None:
@@ -27,24 +31,26 @@ def reduce_in_parts(plan: ReducePlan, reduce_pass: Callable[[ReducePass], State]
             for result, values in zip(results, states.finish(plan, state), strict=True):
                 result[part.start : part.start + part.outputs] = values
 
-    parts = plan.parts(MOST_STATES)
+    run_a_few_at_once(run_part, plan.parts(MOST_STATES))
+
+
+def run_a_few_at_once(work: Callable[[Part], None], parts: Iterator[Part]) -> None:
+    """Each part takes working memory, so only so many run in parallel, however many cores there are."""
     while batch := list(itertools.islice(parts, _PARTS_AT_ONCE)):
-        parallel.run(run_part, batch)
+        parallel.run(work, batch)
 
 
 def _merged(part: ReducePart, reduce_pass: Callable[[ReducePass], State]) -> State:
     merged: State = ()
     for step in part.steps:
-        kind, shape = step.reduce_pass.kind, step.reduce_pass.shape
+        kind = step.reduce_pass.kind
         state = reduce_pass(step.reduce_pass)
         if kind in ("argmin", "argmax"):
             state = state[0], _among_all_reduced(step, state[1])
-        reducing = [axis + 1 for axis, stride in enumerate(step.out.strides) if stride == 0]
-        state = states.merge(kind, state, (0, *reducing))
-        out = Walk(step.out.offset, tuple(stride for stride in step.out.strides if stride))
-        kept = tuple(extent for extent, stride in zip(shape, step.out.strides, strict=True) if stride)
-        if not merged and math.prod(kept) == part.outputs and out.strides == dense_steps(kept):
-            merged = tuple(np.asarray(field).reshape(-1) for field in state)
+        folded, out, kept, dense_outputs = _placing(step)
+        state = states.merge(kind, state, folded)
+        if not merged and dense_outputs == part.outputs:
+            merged = tuple([field.reshape(-1) for field in state])
             continue
         merged = merged or tuple(np.empty(part.outputs, field.dtype) for field in state)
         places = tuple(out.view(field, kept) for field in merged)
@@ -53,6 +59,16 @@ def _merged(part: ReducePart, reduce_pass: Callable[[ReducePass], State]) -> Sta
         for place, field in zip(places, state, strict=True):
             place[...] = field
     return merged
+
+
+@lru_cache(maxsize=1024)
+def _placing(step: Step) -> tuple[Shape, Walk, Shape, int]:
+    """The axes of its states that merge, where the rest go and their shape, and their count if they go in order."""
+    strides = step.out.strides
+    folded = (0, *(axis + 1 for axis, stride in enumerate(strides) if stride == 0))
+    out = Walk(step.out.offset, tuple(filter(None, strides)))
+    kept = tuple(extent for extent, stride in zip(step.reduce_pass.shape, strides, strict=True) if stride)
+    return folded, out, kept, math.prod(kept) if out.strides == dense_steps(kept) else 0
 
 
 def _among_all_reduced(step: Step, positions: Array) -> Array:

@@ -94,6 +94,9 @@ def plan_prefetch(
         return Prefetch(_AHEAD_OF_EACH, dst, 0, -(-math.prod(tile) * size // VECTOR_BYTES))
     reach = size * sum(abs(stride) * (extent - 1) for stride, extent in zip(box.src.strides, tile, strict=True))
     if None not in move.src or reach < abs(run.src) * run.step:  # tiles follow one another
+        row_bytes = abs(run.src) * run.extent
+        if 0 < row_bytes < min(abs(rows.src), _AHEAD):  # as in a crop, where what follows a row is not wanted
+            return Prefetch(rows.src * ceil_div(_AHEAD // 2, row_bytes), dst, 0, 0)
         return Prefetch(int(math.copysign(_AHEAD, run.src)), dst, 0, 0)
     # Short rows end before a prefetch along them pays, so ask for the next set of them.
     return Prefetch(rows.src if 0 < rows.src <= _SHORT_BYTES else _AHEAD_OF_EACH, dst, 0, 0)

@@ -33,10 +33,10 @@ class MapLaunch(NamedTuple):
             nbytes *= len(plan.rows.src)
         source, target = src_reach.within(*src), dst_reach.within(*dst)
         assert not self.key.streams or target % VECTOR_BYTES == 0  # as every span is
-        scale, bias = (
-            b"" if table is None else table.tobytes()[tag_reach.within(0, table.nbytes) :]
-            for table in (plan.affine or (None, None))[:2]
-        )
+        scale = bias = b""
+        if affine := plan.affine:
+            first = tag_reach.within(0, affine.scale.nbytes)  # the two tables are equally long
+            scale, bias = affine.scale.tobytes()[first:], b"" if affine.bias is None else affine.bias.tobytes()[first:]
         tiled = run.extent - run.extent % run.step if self.key.once else run.extent
         return KernelCall(kernel, nest, nbytes, source, target, scale, bias, self.strides, tiled, *self.ahead, *offsets)
 

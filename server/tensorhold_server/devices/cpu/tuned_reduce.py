@@ -61,6 +61,7 @@ def _reach(reduce_pass: ReducePass) -> Reach:
     return reach_of(walk, (reduce_pass.length, *reduce_pass.shape), reduce_pass.dtype.itemsize)
 
 
+@lru_cache(maxsize=1024)
 def fit_reduce(reduce_pass: ReducePass) -> ReduceLaunch | None:
     return _fit(reduce_pass._replace(offset=0))
 

@@ -35,7 +35,9 @@ def common_keys() -> Iterator[KernelKey]:
         for layout in ("NCHW", "NCHW4c")
         for channel in (3, None)
     ]
+    bgr_to_rgb = select(frames.shape, np.s_[..., ::-1])  # a crop of it needs no other kernel
     maps += [
+        plan_reorder(frames, inputs, None, Affine(ones, ones), 3, bgr_to_rgb),
         plan_reorder(frames, frames.with_layout("NCHW")),
         plan_reorder(features, features.with_layout("NHWC")),
         plan_reorder(features, features.with_layout("NCHW4c")),
