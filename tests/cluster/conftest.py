@@ -3,6 +3,7 @@ import pytest
 from tests import needs
 from tests.cluster import etcd as etcd_module
 from tests.cluster import lab as lab_module
+from tests.cluster.fleet import Fleet
 
 
 @pytest.fixture(scope="session")
@@ -28,3 +29,19 @@ def lab(_needs_lab):
     """A lab that has no hosts yet."""
     with lab_module.Lab() as empty:
         yield empty
+
+
+@pytest.fixture(scope="session")
+def _shared_fleet(_needs_lab, _needs_etcd):
+    # The links are slow, so that a test can strike in the middle of a transfer.
+    with lab_module.Lab("80mbit", "64kb") as hosts:
+        yield Fleet(hosts, 5, "--memory", "64MiB", "--cluster-lease", 3)
+
+
+@pytest.fixture
+def fleet(_shared_fleet):
+    """Five servers and three members of etcd. Whatever a test does to them is undone afterwards."""
+    yield _shared_fleet
+    print(logs := _shared_fleet.take_logs())
+    _shared_fleet.reset()
+    assert "Traceback" not in logs

@@ -156,6 +156,11 @@ class Etcd:
     def keys(self, prefix=""):
         return self.members[0].control("get", "--prefix", prefix, "--keys-only", "--write-out=simple").split()
 
+    def compact(self):
+        """Forget every earlier revision, so that no watch can resume from one."""
+        revision = json.loads(self.members[0].control("get", "nothing"))["header"]["revision"]
+        assert self.members[0].control("compact", "--physical", str(revision)) is not None
+
     def url(self, name):
         """What `--cluster` takes."""
         addresses = ",".join(member.address for member in self.members)

@@ -24,7 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tensorhold as th
-from tests.servers import COMMAND, Server
+from tests.servers import COMMAND, Server, eventually
 
 PORT = 7420
 RUNTIME = "/run/tensorhold"  # each host sees its own folder here, so that no client finds another host's socket
@@ -33,7 +33,8 @@ _ROOT = Path(__file__).parents[2]
 _NAMESPACES = ["unshare", "--net", "--mount", "--pid", "--fork"]
 _CLONE_NEWPID = 0x20000000
 
-# The old /proc still gives this process's number as it is outside. A new /run keeps `ip netns` names private.
+# The old /proc still gives this process's number as it is outside. A new /run keeps `ip netns` names private,
+# and names are looked up only within the lab.
 _FIRST_PROCESS = f"""
 set -e
 read -r pid _ < /proc/self/stat
@@ -41,6 +42,10 @@ mount -t proc lab /proc
 mount -t tmpfs lab /run
 mount -t tmpfs lab /dev/shm
 mkdir {RUNTIME}
+cp /etc/hosts /run/hosts
+echo nameserver 127.0.0.1 > /run/resolv.conf
+mount --bind /run/hosts /etc/hosts
+test -e /etc/resolv.conf && mount --bind /run/resolv.conf /etc/resolv.conf
 ip link set lo up
 ip link add bridge0 type bridge
 ip address add 10.77.0.1/24 dev bridge0
@@ -61,10 +66,10 @@ def missing():
 
 
 class Lab:
-    """`rate` shapes each host's link both ways, in tc's words, such as "1gbit"."""
+    """`rate` shapes each host's link both ways, in tc's words, such as "1gbit". A `burst` may pass at any speed."""
 
-    def __init__(self, rate=None):
-        self.rate = rate
+    def __init__(self, rate=None, burst="1mb"):
+        self.rate, self.burst = rate, burst
         self.token = secrets.token_hex(16)
         self.hosts = []
         self._stack = contextlib.ExitStack()
@@ -133,10 +138,13 @@ class Host:
         self.lab, self.name, self.ip = lab, f"host{number}", f"10.77.0.{10 + number}"
         self.folder = lab.folder / self.name
         self.folder.mkdir(0o700)
+        self.socket = str(self.folder / Path(SOCKET).name)  # as seen from outside the lab
         self.env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")} | {
             "TENSORHOLD_RUNTIME_DIR": RUNTIME,
             "TENSORHOLD_TOKEN": lab.token,
+            "TENSORHOLD_ADDRESS": SOCKET,
             "GLOO_SOCKET_IFNAME": "eth0",
+            "TORCH_CPP_LOG_LEVEL": "ERROR",  # or it warns of each peer that has no name in DNS
         }
         lab.configure(f"""
             ip netns add {self.name}
@@ -145,6 +153,8 @@ class Host:
             ip -n {self.name} link set eth0 up
             ip -n {self.name} link set lo up
         """)
+        self._unplugged, self._rate = False, None
+        self.add_name(self.name)
         if lab.rate:
             self.shape(lab.rate)
 
@@ -165,6 +175,10 @@ class Host:
         ]
         return self.lab.popen([*entered, *command], env=self.env | (env or {}), **options)
 
+    def entrance(self):
+        """Before a command, it gives that command this host's network and nothing else of the lab's."""
+        return ["nsenter", f"--net=/proc/{self.lab._pid}/root/run/netns/{self.name}"]
+
     def python(self, code, *arguments, **options):
         """Start a program that has `sys`, `os`, `np` and `th`, with pipes for its input and output."""
         code = "import os, sys, numpy as np, tensorhold as th\n" + textwrap.dedent(code)
@@ -177,20 +191,38 @@ class Host:
         self.lab._stack.push(server)
         return server
 
+    def member(self, etcd, *options, cluster="lab"):
+        """A server of the cluster that this etcd coordinates, not yet started."""
+        joining = [*etcd.server_options(cluster), "--advertise", f"{self.ip}:{PORT}"]
+        return self.server(*joining, *options, env=etcd.server_env)
+
+    def add_name(self, name):
+        """From now on every host resolves that name to this one."""
+        self.lab.configure(f"echo {self.ip} {name} >> /etc/hosts")
+
     def unplug(self):
         """Its packets vanish, both ways. It still sees a carrier, and nobody gets a reset."""
         self.lab.configure(f"ip link set {self.name} nomaster")
+        self._unplugged = True
 
     def plug(self):
         # Hosts that gave up on finding each other's hardware address would otherwise wait before they ask again.
         self.lab.configure(f"ip link set {self.name} master bridge0; ip -all netns exec ip neigh flush all >/dev/null")
+        self._unplugged = False
 
-    def shape(self, rate, burst="1mb"):
-        """Limit its link, both ways. `burst` bytes may pass at any speed."""
-        limit = f"root tbf rate {rate} burst {burst} latency 20ms"
+    def shape(self, rate):
+        """Limit its link, both ways."""
+        self._rate, limit = rate, f"root tbf rate {rate} burst {self.lab.burst} latency 20ms"
         self.lab.configure(
             f"tc -n {self.name} qdisc replace dev eth0 {limit}; tc qdisc replace dev {self.name} {limit}"
         )
+
+    def mend(self):
+        """Plug it in, at the lab's own rate."""
+        if self._unplugged:
+            self.plug()
+        if self._rate != self.lab.rate:
+            self.shape(self.lab.rate)
 
     def bytes_sent(self):
         return self.lab.bytes_through(self.name)[0]
@@ -207,7 +239,7 @@ class HostServer(Server):
         if "--tls-cert" not in self.options:
             self.options.append("--plaintext")
         self.host, self.env = host, env
-        self.address, self.socket = f"{host.ip}:{PORT}", str(host.folder / Path(SOCKET).name)
+        self.address = f"{host.ip}:{PORT}"
 
     def launch(self):
         command = [*COMMAND, "serve", "--listen", f"0.0.0.0:{PORT}", "--socket", SOCKET, *self.options]
@@ -215,4 +247,13 @@ class HostServer(Server):
         return self.process
 
     def connect(self, transport="local", **options):
-        return th.connect(self.socket, transport=transport, **options)
+        return th.connect(self.host.socket, transport=transport, **options)
+
+
+def start_all(servers):
+    """Start them at the same time."""
+    for server in servers:
+        server.launch()
+    for server in servers:
+        eventually(server._answers, 60)
+    return servers
