@@ -1,5 +1,6 @@
 # docker build .                  for the CPU
 # docker build --target cuda .    for NVIDIA GPUs; the driver comes from the host
+# docker build --target etcd .    Debian's etcd, for docker-compose.yml
 #
 # The base needs glibc, and Python 3.11 or later with its venv module.
 ARG BASE_IMAGE=python:3.12-slim
@@ -12,12 +13,23 @@ COPY pyproject.toml README.md ./
 COPY client client
 COPY protos protos
 COPY server server
-RUN /opt/tensorhold/bin/pip install .
+RUN /opt/tensorhold/bin/pip install ".[cluster]"
 
 FROM build-cpu AS build-cuda
 # cuda13 needs driver 580 or later. For an older one, use cuda12.
 ARG CUDA_EXTRA=cuda13
 RUN /opt/tensorhold/bin/pip install ".[${CUDA_EXTRA}]"
+
+FROM ${BASE_IMAGE} AS etcd
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends etcd-server etcd-client \
+    && rm -rf /var/lib/apt/lists/* \
+    && install -d -o etcd -g etcd -m 700 /var/lib/etcd
+ENV ETCD_DATA_DIR=/var/lib/etcd
+VOLUME ["/var/lib/etcd"]
+USER etcd
+HEALTHCHECK --interval=2s --start-period=1m CMD etcdctl endpoint health
+ENTRYPOINT ["etcd"]
 
 FROM ${BASE_IMAGE} AS runtime
 # A new volume takes its owner and mode from the folder that it is mounted on.

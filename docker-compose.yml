@@ -1,6 +1,7 @@
-# docker compose up                  a server on the CPU, with a producer and a consumer that share a tensor
-# docker compose --profile gpu up    the same on an NVIDIA GPU
-# docker compose up -d server        the server alone
+# docker compose up                      a server on the CPU, with a producer and a consumer that share a tensor
+# docker compose --profile gpu up        the same on an NVIDIA GPU
+# docker compose --profile cluster up    etcd and three servers, with a publisher on one and a follower on another
+# docker compose up -d server            the server alone
 name: tensorhold
 
 x-confined: &confined
@@ -52,6 +53,28 @@ x-client: &client
     - socket:/run/tensorhold:ro
     - ./deploy:/deploy:ro
 
+x-cluster: &cluster
+  profiles: [cluster]
+  networks: [cluster]
+  build:
+    context: .
+    target: cpu
+    args: [BASE_IMAGE]
+
+x-member: &member
+  entrypoint: [sh, -ec, 'TENSORHOLD_TOKEN=$$(cat /run/token/token) exec tensorhold "$$@"', sh]
+  environment:
+    TENSORHOLD_LISTEN: 0.0.0.0:7420
+    TENSORHOLD_PLAINTEXT: "true"
+    TENSORHOLD_CLUSTER: etcd://etcd:2379/example
+    TENSORHOLD_ADDRESS: /run/tensorhold/tensorhold.sock # for `docker compose exec server-1 tensorhold cluster`
+    TENSORHOLD_MEMORY:
+  depends_on:
+    etcd: { condition: service_healthy }
+    token: { condition: service_completed_successfully }
+  stop_grace_period: 2m
+  restart: unless-stopped
+
 services:
   server:
     <<: [*confined, *cpu, *server]
@@ -76,7 +99,64 @@ services:
     command: [consume]
     depends_on: { server-gpu: { condition: service_healthy } }
 
+  etcd:
+    <<: [*confined, *cluster]
+    build: { context: ., target: etcd, args: [BASE_IMAGE] }
+    command:
+      - --listen-client-urls=http://0.0.0.0:2379
+      - --advertise-client-urls=http://etcd:2379
+      - --auto-compaction-retention=1h
+    volumes: ["etcd:/var/lib/etcd"]
+    restart: unless-stopped
+  token: # The servers need the same one. It is made once, and kept in a volume.
+    <<: [*confined, *cluster]
+    entrypoint: [sh, -ec]
+    command: ["cd /var/lib/tensorhold; test -s token || python -c 'import secrets; print(secrets.token_hex())' > token"]
+    healthcheck: { disable: true }
+    volumes: ["token:/var/lib/tensorhold"]
+  server-1:
+    <<: [*confined, *cluster, *member]
+    command: [serve, --advertise, "server-1:7420"]
+    volumes: ["token:/run/token:ro", "data-1:/var/lib/tensorhold", "socket-1:/run/tensorhold"]
+  server-2:
+    <<: [*confined, *cluster, *member]
+    command: [serve, --advertise, "server-2:7420", --follow, policy/]
+    volumes: ["token:/run/token:ro", "data-2:/var/lib/tensorhold", "socket-2:/run/tensorhold"]
+  server-3:
+    <<: [*confined, *cluster, *member]
+    command: [serve, --advertise, "server-3:7420", --follow, policy/]
+    volumes: ["token:/run/token:ro", "data-3:/var/lib/tensorhold", "socket-3:/run/tensorhold"]
+  publisher:
+    <<: [*confined, *cpu, *client]
+    profiles: [cluster]
+    entrypoint: [python, /deploy/release.py]
+    command: [publish]
+    volumes: ["socket-1:/run/tensorhold:ro", "./deploy:/deploy:ro"]
+    depends_on: &members
+      server-1: { condition: service_healthy }
+      server-2: { condition: service_healthy }
+      server-3: { condition: service_healthy }
+  follower:
+    <<: [*confined, *cpu, *client]
+    profiles: [cluster]
+    entrypoint: [python, /deploy/release.py]
+    command: [follow]
+    volumes: ["socket-3:/run/tensorhold:ro", "./deploy:/deploy:ro"]
+    depends_on: *members
+
+networks:
+  cluster:
+    internal: true # Its traffic is in the clear, and this etcd asks for no password.
+
 volumes:
   data:
   kernels:
   socket:
+  etcd:
+  token:
+  data-1:
+  data-2:
+  data-3:
+  socket-1:
+  socket-2:
+  socket-3:

@@ -1,9 +1,10 @@
 """Builds the Dockerfile and runs docker-compose.yml's CPU services, with no Docker engine and no image registry.
 
-    sudo python scripts/check_containers.py [--cuda] [--base FOLDER]
+    sudo python -m scripts.check_containers [--cluster] [--cuda] [--base FOLDER]
 
 It needs buildah, debootstrap, ip and docker-compose on PATH. Each container runs as its image's user, with
-no capabilities, in PID, IPC, network and mount namespaces of its own.
+no capabilities, in PID, IPC, network and mount namespaces of its own. Those of the cluster use the network of a host
+in the tests' lab.
 """
 
 import argparse
@@ -15,15 +16,18 @@ import ssl
 import subprocess
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from tests.cluster.lab import Host, Lab
+
 ROOT = Path(__file__).resolve().parent.parent
 BASE = "localhost/tensorhold-base"
-ISOLATED = ["unshare", "--pid", "--ipc", "--net", "--mount", "--fork", "--mount-proc", "--kill-child"]
-WITH_LOOPBACK = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+ISOLATED = ["unshare", "--pid", "--ipc", "--mount", "--fork", "--mount-proc", "--kill-child"]
+ONLY_LOOPBACK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
 def output(*command: Any) -> str:
@@ -62,7 +66,7 @@ class Engine:
         options = ["--isolation", "chroot", "--format", "docker", "--pull-never", "--build-arg", f"BASE_IMAGE={BASE}"]
         output(*self._buildah, "bud", *options, "--target", target, "--tag", f"localhost/tensorhold-{target}", ROOT)
 
-    def container(self, service: dict[str, Any]) -> "Container":
+    def container(self, service: dict[str, Any], host: Host | None = None) -> "Container":
         image = f"localhost/tensorhold-{service['build']['target']}"
         config = json.loads(output(*self._buildah, "inspect", "--type", "image", image))["Docker"]["config"]
         name = output(*self._buildah, "from", "--pull-never", image)
@@ -73,9 +77,10 @@ class Engine:
         for volume in service["volumes"]:
             source = volume["source"] if volume["type"] == "bind" else self._volume(volume, tree)
             options += ["--volume", f"{source}:{volume['target']}:{'ro' if volume.get('read_only') else 'rw'}"]
-        for variable, value in service["environment"].items():
+        for variable, value in service.get("environment", {}).items():
             options += ["--env", f"{variable}={value}"] if value is not None else []
-        return Container([*ISOLATED, *WITH_LOOPBACK, *self._buildah, "run", *options, name, "--"], service, config)
+        network = host.entrance() if host else ONLY_LOOPBACK
+        return Container([*network, *ISOLATED, *self._buildah, "run", *options, name, "--"], service, config)
 
     def _volume(self, volume: dict[str, Any], tree: Path) -> Path:
         """As in Docker, a new volume starts as a copy of the image's folder."""
@@ -88,7 +93,8 @@ class Engine:
 class Container:
     def __init__(self, run: list[Any], service: dict[str, Any], config: dict[str, Any]) -> None:
         self._run, self._config = run, config
-        self.command = [*run, *(service.get("entrypoint") or config["Entrypoint"]), *service["command"]]
+        words = [*(service.get("entrypoint") or config["Entrypoint"]), *service["command"]]
+        self.command = [*run, *(word.replace("$$", "$") for word in words)]
 
     def output(self, *command: str) -> str:
         return output(*self._run, *command)
@@ -145,6 +151,21 @@ def check_sharing(engine: Engine, services: dict[str, Any]) -> None:
         expect("a new container restores the tensor", "every value is right" in output(*consumer.command))
 
 
+def check_cluster(engine: Engine, services: dict[str, Any]) -> None:
+    output(*engine.container(services["token"]).command)
+    with Lab() as lab, ExitStack() as running:
+        hosts = {name: lab.add_host() for name in ("etcd", "server-1", "server-2", "server-3")}
+        for name, host in hosts.items():
+            host.add_name(name)
+        for name, host in hosts.items():
+            container = engine.container(services[name], host)
+            expect(f"{name} is healthy", running.enter_context(Server(container)).healthy)
+        publisher, follower = (engine.container(services[name]) for name in ("publisher", "follower"))
+        print(output(*publisher.command))
+        expect("a follower on another server views the last release", "step 5" in output(*follower.command))
+        expect("`tensorhold cluster` names every server", "server-1" in container.output("tensorhold", "cluster"))
+
+
 def check_cuda_image(engine: Engine, services: dict[str, Any]) -> None:
     container = engine.container(services["server-gpu"])
     compiles = (
@@ -157,6 +178,7 @@ def check_cuda_image(engine: Engine, services: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cluster", action="store_true", help="also run the cluster profile")
     parser.add_argument("--cuda", action="store_true", help="also build the CUDA image")
     parser.add_argument("--base", type=Path, help="keep the debootstrap tree here, or reuse it")
     options = parser.parse_args()
@@ -169,6 +191,9 @@ def main() -> None:
         engine.import_base(options.base or Path(folder, "base"))
         engine.build("cpu")
         check_sharing(engine, services)
+        if options.cluster:
+            engine.build("etcd")
+            check_cluster(engine, services)
         if options.cuda:
             engine.build("cuda")
             check_cuda_image(engine, services)

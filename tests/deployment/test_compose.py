@@ -31,3 +31,12 @@ def test_a_profile_runs_one_server_on_loopback_and_two_unprivileged_clients(opti
         assert service["build"]["target"] == target
         assert ("nvidia" in str(service.get("deploy"))) == (target == "cuda")
         assert not service.keys() & {"privileged", "ipc", "pid", "cap_add", "user"}
+
+
+def test_the_cluster_is_unprivileged_and_cannot_be_reached_from_outside():
+    found = services("--profile", "cluster")
+    assert set(found) == {"etcd", "token", "server-1", "server-2", "server-3", "publisher", "follower"}
+    for service in found.values():
+        assert service["cap_drop"] == ["ALL"]
+        assert service.get("network_mode") == "none" or set(service["networks"]) == {"cluster"}
+        assert not service.keys() & {"ports", "privileged", "ipc", "pid", "cap_add", "user"}
