@@ -16,6 +16,8 @@ from tests.cluster import etcd
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# The one that needs a Ray cluster runs in tests/cluster.
+EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/ray_actors_follow.py"})
 
 
 def program_of(page):
@@ -54,7 +56,7 @@ def run(script, folder, machine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs(script, tmp_path, machine):
     run(script, tmp_path, machine)
 

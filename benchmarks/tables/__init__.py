@@ -17,6 +17,7 @@ NAMES = [
     "files",
     "footprint",
     "cliffs",
+    "cluster",
     "gpu",
     "width",
 ]

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from contextlib import suppress
 
 import numpy as np
@@ -57,12 +57,12 @@ class PartTransfer:
         self._window_began = self._progressed_at = time.monotonic()
         self._progress = self._received = self._slow_windows = self._waiting = 0
 
-    def run(self, suspect: str) -> None:
-        """The `suspect` host is asked last."""
+    def run(self, wrong_hashes: Counter[str]) -> None:
+        """The more often a host has sent wrong bytes, the later it is asked."""
         self._copy_unchanged()
         tried: set[str] = set()
         while self._pending and not self._cancelled:
-            sources = sorted(self._sources(), key=lambda source: source.address == suspect)
+            sources = sorted(self._sources(), key=lambda source: wrong_hashes[source.address])
             if not (untried := [source for source in sources if source.address not in tried]):
                 # They may all be slow, so each round waits longer, until a chunk can arrive.
                 tried, untried, self._window = set(), sources, min(2 * self._window, _LONGEST_WINDOW_SECONDS)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
@@ -39,7 +40,7 @@ class Wish(NamedTuple):
 class _Fetching:
     wish: Wish
     error: str = ""
-    suspect: str = ""
+    wrong_hashes: Counter[str] = field(default_factory=Counter)  # by the address of the source
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
@@ -124,7 +125,7 @@ class Replicas:
                 return stopping.fail(str(error))
             except Exception as error:
                 if isinstance(error, WrongHashError):
-                    download.suspect = error.source
+                    download.wrong_hashes[error.source] += 1
                 if str(error) != download.error and not download.cancelled.is_set():
                     fields = {"prefix": key.prefix, "cause": str(error)}
                     log.warning("cannot fetch a release", extra=fields, exc_info=not isinstance(error, TensorholdError))
@@ -191,7 +192,7 @@ class Replicas:
 
     def _run(self, transfers: list[PartTransfer], download: _Fetching) -> None:
         with ThreadPoolExecutor(_PARTS_AT_ONCE, "transfer") as threads:
-            running = {threads.submit(transfer.run, download.suspect) for transfer in transfers}
+            running = {threads.submit(transfer.run, download.wrong_hashes) for transfer in transfers}
             try:
                 while running and not download.cancelled.is_set():
                     ended, running = wait(running, self._membership.lease_seconds / _LOOKS_A_LEASE, FIRST_EXCEPTION)
