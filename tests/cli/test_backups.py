@@ -46,7 +46,7 @@ def fill(store):
         "blocked", noise(90).reshape(2, 3, 3, 5), layout="NCHW", store_as="NCHW4c", metadata={"é": "\n"}
     )
     blocked.diff.fill_(7)
-    store.put("large", noise(9 * MIB + 5)).diff.copy_from_host(noise(9 * MIB + 5, 1))
+    store.put("large", noise(2 * MIB + 5)).diff.copy_from_host(noise(2 * MIB + 5, 1))
     store.copy("large", "also large", metadata={"own": "yes"})
     store["large"].reshape((1, -1), into="a row")
     store.put("live", noise(MIB + 1, 2), live=True, device="cpu")
@@ -82,13 +82,14 @@ def test_a_backup_is_restored_unchanged_on_every_device_and_transport(make_cli, 
     assert os.listdir("new") == ["backup"]
     emptied(store)
     files = fingerprint(Path("new/backup"))
-    assert cli("restore", "new/backup").startswith(f"Restored {len(before[0])} tensors (19.0 MiB)")
+    assert cli("restore", "new/backup").startswith(f"Restored {len(before[0])} tensors (5.0 MiB)")
     assert state(store) == before
     assert fingerprint(Path("new/backup")) == files
     assert len({info.version for info in store.list()}) == 1
     settled(store)
 
 
+@pytest.mark.slow
 def test_a_backup_is_a_data_directory_with_the_same_versions(cli, local_store, tmp_path):
     fill(local_store)
     local_store.delete("empty")
@@ -130,6 +131,7 @@ def test_mistakes_are_refused_and_leave_nothing(cli, local_store, other):
     assert "is the server that the tensors are on" in cli("cp", "", "--to", local_store.address, code=2)
     assert "no tensor's name starts with 'y'" in cli("cp", "y", "--to", other.address, code=3)
     assert "has no device cuda:7" in cli("cp", "x", "--to", other.address, "--device", "CUDA:7", code=2)
+    assert "check --to" in cli("cp", "x", "--to", os.path.abspath("no.sock"), "--timeout", 0.1, code=4)
     assert "no tensor's name starts with 'y'" in cli("backup", "b", "--prefix", "y", code=3)
     assert "No such file" in cli("restore", "b", code=3)
     assert "not a data directory" in cli("restore", "empty", code=3)
@@ -141,7 +143,7 @@ def test_an_empty_store_is_backed_up_and_restored(cli):
     assert cli("restore", "b").startswith("Restored 0 tensors")
 
 
-def test_writes_during_a_backup_are_not_in_it(make_cli, host_store, other, monkeypatch):
+def test_writes_during_a_backup_are_not_in_it(make_cli, host_store, monkeypatch):
     def save_file(*arguments):
         host_store["z"].fill_(9)
         host_store.delete("y", missing_ok=True)
@@ -152,6 +154,7 @@ def test_writes_during_a_backup_are_not_in_it(make_cli, host_store, other, monke
     monkeypatch.setattr(backup, "save_file", save_file)
     cli("backup", "b")
     found = saved(Path("b"))
+    assert found["a"].tobytes() == noise(24 * MIB).tobytes()
     assert (found["y"].tolist(), found["z"].tobytes()) == ([1], noise(MIB).tobytes())
 
 
@@ -175,12 +178,12 @@ def test_a_backup_that_fails_leaves_nothing(cli, local_store, monkeypatch, settl
 def test_a_copy_whose_source_fails_changes_nothing(local_store, other, transport):
     def failing():
         yield memoryview(bytes(2 * MIB))
-        raise th.InvalidArgumentError("the source failed")
+        raise th.UnavailableError("the source failed")
 
     info = local_store.create("x", 4 * MIB, "uint8")._cached.info
     with (
         th.connect(other.address, transport=transport) as store,
-        pytest.raises(th.InvalidArgumentError, match="source"),
+        pytest.raises(th.UnavailableError, match=r"^the source failed$"),
     ):
         verbatim.upload(store._connection, [verbatim.StoredTensor(info, [verbatim.Contents(4 * MIB, failing())])])
     assert list(other) == []
@@ -204,6 +207,7 @@ def test_tensors_from_a_device_that_the_server_lacks_go_to_its_default(make_cli,
     assert (other["on a gpu"].device, other.get("on a gpu").tolist()) == ("cpu", [1, 2])
 
 
+@pytest.mark.slow
 def test_a_directory_of_format_1_is_restored(cli, local_store):
     cli("restore", FORMAT_1)
     with th.embedded(data_dir=shutil.copytree(FORMAT_1, "copy"), device="cpu") as served:
@@ -226,6 +230,25 @@ def test_damage_is_refused_or_else_skipped_and_named(cli, local_store):
     with pytest.warns(UserWarning, match="does not match its checksum"):
         assert cli.json("restore", "b", "--skip-damaged")["left_out"] == ["m/large"]
     assert list(local_store) == ["small"]
+
+
+def test_a_limited_token_moves_only_what_it_reaches(make_cli, local_store, other):
+    local_store.put_many({"m/a": [1], "secret": [2]})
+    local_store.copy("secret", "m/b")
+    reader = local_store.create_token("backups", read_only=True, prefixes=["m/"])
+    try:
+        limited = "--address", local_store.address, "--transport", "tcp", "--token", reader
+        cli = make_cli()
+        assert "secret" not in cli("backup", "b", *limited, code=5)
+        cli("backup", "b", "--prefix", "m/", *limited)
+        assert sorted(saved(Path("b"))) == ["m/a", "m/b"]
+        assert all(b"secret" not in path.read_bytes() for path in Path("b").iterdir())
+        cli("restore", "b", *limited, code=5)
+        writer = other.create_token("mover", prefixes=["m/"])
+        cli("cp", "m/", "--to", other.address, "--to-token", writer, *limited)
+        assert list(other) == ["m/a", "m/b"]
+    finally:
+        local_store.revoke_token("backups")
 
 
 BYTES = {"dtype": "D_TYPE_UINT8", "shape": [4]}

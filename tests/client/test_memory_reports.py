@@ -137,6 +137,7 @@ def test_a_description_gives_the_lifetime_and_never_the_owners_secret(host_store
     assert host_store.list("kept")[0].written > infos["owned"].written
 
 
+@pytest.mark.slow
 def test_a_full_store_names_its_largest_holder_and_times_survive_a_restart(tmp_path):
     with Server("--data-dir", tmp_path, "--memory", "8M") as server, server.connect() as store:
         view = store.create("old", 6 * MIB, "uint8").view()

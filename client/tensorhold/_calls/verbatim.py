@@ -26,10 +26,11 @@ from tensorhold.v1.verbatim_pb2 import Stored, VerbatimDownload, VerbatimUpload
 class Contents(Source):
     """The bytes of one buffer. Tensors that share memory have the same one of these. It can be read only once."""
 
-    __slots__ = ("_pieces", "report", "spec")
+    __slots__ = ("_pieces", "failure", "report", "spec")
 
     def __init__(self, nbytes: int, pieces: Iterable[memoryview]) -> None:
         self.spec = make_spec(UINT8, (nbytes,))
+        self.failure: TensorholdError | None = None  # of its source, if that could not be read
         self.report: Callable[[int], None] = lambda nbytes: None
         self._pieces: Iterable[memoryview] | None = pieces
 
@@ -37,9 +38,13 @@ class Contents(Source):
         pieces, self._pieces = self._pieces, None
         if pieces is None:
             raise UnavailableError("the connection was lost during the transfer")
-        for piece in pieces:
-            yield piece
-            self.report(len(piece))
+        try:
+            for piece in pieces:
+                yield piece
+                self.report(len(piece))
+        except TensorholdError as error:
+            self.failure = error
+            raise
 
     def fill(self, out: Array) -> None:
         start = 0
@@ -163,9 +168,11 @@ def upload(connection: Connection, tensors: Sequence[StoredTensor], device: str 
         try:
             version = run(request.send(connection, in_order=True)).version
         except TensorholdError as error:
+            # An upload whose source failed never reached its commit, so its outcome is not in doubt.
+            cause = next((part.failure for part in places if part.failure), error)
             if done:
-                error.args = (f"{error}. The {done:,} tensors before {quote(batch[0].info.name)} were stored",)
-            raise
+                cause.args = (f"{cause}. The {done:,} tensors before {quote(batch[0].info.name)} were stored",)
+            raise cause from None
         if (done := done + len(batch)) < len(tensors):
             for info, diff, part in arrays:
                 if part not in homes or not info.HasField("ttl_seconds"):  # one with a ttl may be gone too soon

@@ -49,7 +49,7 @@ def cp(
         other = replace(other, tls=False, tls_ca=None, tls_client_cert=None, tls_client_key=None)
     elif to_tls or to_tls_ca:
         other = replace(other, tls=True, tls_ca=to_tls_ca)
-    with server.connect() as source, other.connect() as destination:
+    with server.connect() as source, other.connect("--to") as destination:
         if source._connection.server.instance == destination._connection.server.instance:
             raise InvalidArgumentError(f"{to} is the server that the tensors are on. Give another one to --to")
         with verbatim.download(source._connection, prefix, transient=True) as moment, showing_progress(moment):

@@ -36,7 +36,7 @@ def largest_holders(registry: Registry) -> str:
         if nbytes and device not in largest:
             what = f"{format_size(nbytes)} in {_HELD_AS.get(reason, reason)}"
             largest[device] = f". The largest holder on {device} is {peer}, with {what}"
-    return "".join(largest.values())
+    return "".join(largest.values()) or ". `tensorhold du` shows what takes the memory"
 
 
 def _holds(registry: Registry) -> Iterator[Hold]:
