@@ -43,14 +43,15 @@ class Server:
     )
     transport: Annotated[str, _option("--transport", "KIND", "auto, local, tcp or grpc.")] = "auto"
 
-    def connect(self) -> Store:
+    def connect(self, flag: str = "--address") -> Store:
+        """`flag` is the option that gave the address."""
         transport: Any = self.transport
         try:
             return connect(
                 self.address, token=self.token, tls=self.credentials(), timeout=self.timeout, transport=transport
             )
         except UnavailableError as error:
-            raise UnavailableError(f"{error}. Start one with `tensorhold serve`, or check --address") from None
+            raise UnavailableError(f"{error}. Start one with `tensorhold serve`, or check {flag}") from None
 
     def credentials(self) -> Any:
         files = self.tls_ca, self.tls_client_key, self.tls_client_cert
