@@ -29,7 +29,7 @@ def transfer_row(bench: Bench, name: str, verb: str, transport: Transport, shape
     elif large:
         peers, targets = [], [Target(("np.copyto",), 0.9 if verb == "put" else None)]
     else:
-        peers, targets = ["redis", "bare_socket"], [Target(("Redis",), 1)]
+        peers, targets = ["redis", "bare_socket"], [Target(("Redis",), 2 if verb == "put" else 2.5)]
 
     def measure() -> Figures:
         array, clients = noise(shape, dtype), bench.clients(transport, *peers)

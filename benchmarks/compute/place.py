@@ -17,6 +17,8 @@ from tests import cuda_emulator
 
 EMULATED = bool(cuda_emulator.running())  # then the GPU's rows are only rehearsed, at small sizes
 
+_MEANS = {"reorder": 2.5, "reduce": 4}  # the targets for the CPU
+
 Setting = tuple[str, Callable[[], Any]]  # the end of a label, and what selects it
 
 
@@ -29,7 +31,7 @@ class Cpu:
         return np
 
     def targets(self, group: str, nbytes: int) -> list[Target]:
-        return [Target(self.pooled, 0.9, 2, group) if nbytes >= 64 * MIB else Target(self.pooled)]
+        return [Target(self.pooled, 0.9, _MEANS[group], group) if nbytes >= 64 * MIB else Target(self.pooled)]
 
     def repeats(self, nbytes: int) -> int:
         """How many times a case is repeated along its first axis, which spares the oracle a huge one."""

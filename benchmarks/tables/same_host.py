@@ -11,6 +11,7 @@ from typing import Any
 import tensorhold as th
 from benchmarks.bench import Bench
 from benchmarks.data import GIB, KIB, MIB, Array, noise, prime, resnet50, same, stamp, touch
+from benchmarks.many_clients import many_clients
 from benchmarks.peers import Client
 from benchmarks.processes import talking_to
 from benchmarks.rows import OURS, Figures, Row, Skip, Target
@@ -21,14 +22,15 @@ _SHARING = ("Ray", "Vineyard")
 
 
 def rows(bench: Bench) -> Iterator[Row]:
-    yield Row("put 256 MiB into fresh memory", partial(_put_fresh, bench), [Target(_SHARING, 2.5)])
-    yield Row("put 1 KiB", partial(_put_small, bench), [Target(("Redis",), 1), Target(_SHARING, 5)])
+    yield Row("put 256 MiB into fresh memory", partial(_put_fresh, bench), [Target(_SHARING, 4)])
+    yield Row("put 1 KiB", partial(_put_small, bench), [Target(("Redis",), 2), Target(_SHARING)])
     yield transfer_row(bench, "get 1 KiB", "get", "local", (KIB,))
+    yield Row("16 clients × 50 puts and gets of 1 KiB", partial(_many_clients, bench), [Target(("Redis",), 1)])
     for mib in (16, 64, 256):
         yield transfer_row(bench, f"put {mib} MiB over a name", "put", "local", (mib * MIB,))
-    yield Row("attach 256 MiB and touch", lambda: _attach(bench, {"x": noise((256 * MIB,))}), [Target(("Ray",), 8)])
-    yield Row("put_many ResNet-50", partial(_put_model, bench), [Target(_SHARING, 3)])
-    yield Row("view_many ResNet-50 and touch", lambda: _attach(bench, resnet50()), [Target(_SHARING, 3)])
+    yield Row("attach 256 MiB and touch", lambda: _attach(bench, {"x": noise((256 * MIB,))}), [Target(("Ray",), 20)])
+    yield Row("put_many ResNet-50", partial(_put_model, bench), [Target(("np.copyto",), 0.9), Target(_SHARING)])
+    yield Row("view_many ResNet-50 and touch", lambda: _attach(bench, resnet50()), [Target(_SHARING)])
     yield Row("attach_model distilgpt2", partial(_attach_model, bench), [Target(("safetensors",), 10)])
     yield Row("commit to wake-up", partial(_wake_up, bench), [Target(("Redis",))])
 
@@ -50,6 +52,11 @@ def _put_fresh(bench: Bench) -> Figures:
 
 def _put_small(bench: Bench) -> Figures:
     return bench.race(putting(bench.clients("local", "redis", "ray", "vineyard", "bare_socket"), noise((KIB,))))
+
+
+def _many_clients(bench: Bench) -> Figures:
+    clients = itertools.islice(bench.clients("local", "redis").items(), 2)  # at this size its settings are all alike
+    return bench.race({label: many_clients(bench, client, 16) for label, client in clients})
 
 
 def _put_model(bench: Bench) -> Figures:

@@ -108,7 +108,7 @@ def _rarer(bench: Bench, draw: _Draw) -> Row:
         measure = partial(_command, bench, verb, nbytes)
         return Row(f"tensorhold {verb} with a .npy of {size(nbytes)}", measure, [Target(("a script",))])
     transport, count = draw.choice(_TRANSPORTS), draw.spread(1, 32)
-    peer, target = ("redis", Target(("Redis",), 1)) if transport == "local" else ("flight", Target(("Flight",), 0.7))
+    peer, target = ("redis", Target(("Redis",), 1)) if transport == "local" else ("flight", Target(("Flight",), 2))
 
     def race() -> Figures:
         clients = itertools.islice(bench.clients(transport, peer).items(), 2)  # at this size its settings are all alike
