@@ -77,7 +77,7 @@ class HostSource(Source):
 
     def identity(self) -> Hashable:
         array = self.array
-        return array.ctypes.data, self.spec, array.dtype.isnative, array.strides
+        return array.ctypes.data, array.dtype, array.shape, array.strides
 
 
 class GpuSource(Source):

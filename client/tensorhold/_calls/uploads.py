@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Container, Mapping, Sequence
-from functools import partial
-from itertools import chain, starmap
+from functools import lru_cache, partial
+from itertools import chain
 from operator import methodcaller
 from typing import Any, TypeAlias, cast
 
@@ -18,13 +18,13 @@ from tensorhold._calls.handle import Handle
 from tensorhold._calls.operands import Fetched
 from tensorhold._calls.requests import ValueOptions, builder
 from tensorhold._common import limits
-from tensorhold._common.errors import InvalidArgumentError, attempt
+from tensorhold._common.errors import InvalidArgumentError, TensorholdError, attempt
 from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.messages import if_version, spec_message
 from tensorhold._common.system import parallel
 from tensorhold._common.tensor.changes import Changes
 from tensorhold._common.tensor.dtypes import UINT8, Array, DType, as_dtype, is_number, to_stored_only
-from tensorhold._common.tensor.spec import Shape
+from tensorhold._common.tensor.spec import Shape, Spec
 from tensorhold._drivers.effects import TENSOR_COST, Offload, in_slices, offload
 from tensorhold._transport import COMMIT, UPLOAD, Exchange, Payload, Transport
 from tensorhold._transport.connection import Connection
@@ -33,54 +33,59 @@ from tensorhold.v1.tensor_pb2 import Loan, TensorRef
 
 Request: TypeAlias = pb.CopyFromHostRequest
 Layouts: TypeAlias = str | Mapping[str, str] | None  # one for all of a batch, or by key
+_Item: TypeAlias = tuple[str, Any, str | None]  # a name, an array and its layout
 
-_ARRAYS_A_MESSAGE = 2000
-_SERIALIZE, _PIECES = methodcaller("SerializeToString"), methodcaller("pieces")
+_ARRAYS, _NAME = Request.ARRAYS_FIELD_NUMBER, Request.HostArray.NAME_FIELD_NUMBER
+_ARRAYS_A_STEP = 100  # of `in_slices`
+_PIECES = methodcaller("pieces")
 _NO_OPTIONS = ValueOptions()
-_METADATA_A_MESSAGE = 256 << 10  # bytes
 
 
 class Upload:
     """The arrays of one CopyFromHost. Declare them, then `send`."""
 
-    __slots__ = ("_cost", "_device", "_metadata_bytes", "_nbytes", "_on_gpu", "_owned", "_requests", "_sources")
+    __slots__ = ("_cost", "_device", "_fields", "_first", "_nbytes", "_on_gpu", "_owned", "_sources")
 
     def __init__(self, first: Request, device: str, owned: bool = False) -> None:
-        self._requests, self._device, self._owned = [first], device, owned
+        self._first, self._device, self._owned = first, device, owned
+        self._fields = [first.SerializeToString()]  # serialized, and then one for each array
         self._sources: list[Source] = []
         self._on_gpu: list[_gpu.GpuArray] = []
-        self._metadata_bytes = 0  # of the arrays in the last request
         self._nbytes = 0
         self._cost = 0.0  # of reading the sources, in bytes of a copy
 
     @property
     def has_metadata(self) -> bool:
         """Whether it gives its new values metadata."""
-        return bool(self._requests[0].put.attributes.metadata)
+        return bool(self._first.put.attributes.metadata)
 
-    def declare(self, name: str, source: Source | TensorRef | int, **fields: Any) -> None:
+    def declare(
+        self,
+        name: str,
+        source: Source | TensorRef | int,
+        layout: str | None = None,
+        keep_dtype: bool = False,
+        **fields: Any,
+    ) -> None:
         """An integer is the position of an earlier array, whose bytes this one shares."""
-        arrays = self._requests[-1].arrays
-        if len(arrays) == _ARRAYS_A_MESSAGE or self._metadata_bytes > _METADATA_A_MESSAGE:
-            self._requests.append(pb.CopyFromHostRequest())
-            arrays, self._metadata_bytes = self._requests[-1].arrays, 0
-        if isinstance(source, int):
-            arrays.add(name=name, same_as=source, **fields)
-        elif isinstance(source, TensorRef):
-            arrays.add(name=name, source=source, **fields)
+        spec = None
+        if isinstance(source, (int, TensorRef)):
+            fields["same_as" if isinstance(source, int) else "source"] = source
         else:
-            arrays.add(name=name, spec=spec_message(source.spec), **fields)
+            spec = source.spec
             self._sources.append(source)
-            self._nbytes += source.spec.nbytes
-            self._cost += source.spec.nbytes + TENSOR_COST if type(source) is HostSource else math.inf
+            self._nbytes += spec.nbytes
+            self._cost += spec.nbytes + TENSOR_COST if type(source) is HostSource else math.inf
             if type(source) is GpuSource:
                 self._on_gpu.append(source.array)
-        if fields.get("metadata"):
-            self._metadata_bytes += arrays[-1].ByteSize()
+        array = wire.nested(_NAME, name.encode()) + _common_declaration(spec, layout, keep_dtype)
+        if fields:
+            array += Request.HostArray(**fields).SerializeToString()
+        self._fields.append(wire.nested(_ARRAYS, array))
 
     async def send(self, connection: Connection, *, in_order: bool = False) -> pb.CopyFromHostResponse:
         """With `in_order`, the sources are read one after another, so no memory is borrowed for them to fill."""
-        heads = list(map(_SERIALIZE, self._requests))
+        heads = list(map(b"".join, wire.pages(self._fields, len)))
         sources, nbytes, owned = self._sources, self._nbytes, self._owned
         if self._on_gpu:
             await Offload(partial(_gpu.synchronize, self._on_gpu))
@@ -119,6 +124,12 @@ class Upload:
         if self._on_gpu and (gpu := _gpu.find(uuid)) and any(array.ordinal == gpu.ordinal for array in self._on_gpu):
             return name
         return "cpu"
+
+
+@lru_cache(maxsize=4096)
+def _common_declaration(spec: Spec | None, layout: str | None, keep_dtype: bool) -> bytes:
+    """The fields that many arrays have alike, serialized once. Protobuf reads joined fields as one message."""
+    return Request.HostArray(spec=spec and spec_message(spec), layout=layout, keep_dtype=keep_dtype).SerializeToString()
 
 
 def _fill(sources: Sequence[Source], loan: Loan, fds: list[int]) -> None:
@@ -227,12 +238,13 @@ async def declare_many(
             with attempt("put", requests.text(name)):
                 resolved = await _resolve(connection, array, None if name in uncast else dtype, own_layout)
             listed[position] = name, resolved, own_layout
-    declarations = starmap(partial(_declare_in_batch, upload, {}, dtype, uncast), enumerate(listed))
-    await (in_slices(declarations) if dtype is None else Offload(partial(list, declarations)))  # a cast may be slow
+    starts = range(0, len(listed), _ARRAYS_A_STEP)
+    steps = map(partial(_declare_some, upload, listed, {}, dtype, uncast), starts)
+    await (in_slices(steps) if dtype is None else Offload(partial(list, steps)))  # a cast may be slow
 
 
 @builder
-def _listed(arrays: Mapping[str, Any], layout: Layouts) -> list[tuple[str, Any, str | None]]:
+def _listed(arrays: Mapping[str, Any], layout: Layouts) -> list[_Item]:
     if len(arrays) > limits.BATCH_TENSORS:
         raise InvalidArgumentError(f"a batch has at most {limits.BATCH_TENSORS} tensors, not {len(arrays)}")
     if layout is None or isinstance(layout, str):
@@ -241,25 +253,22 @@ def _listed(arrays: Mapping[str, Any], layout: Layouts) -> list[tuple[str, Any, 
 
 
 @builder
-def _declare_in_batch(
-    upload: Upload,
-    first_of: dict[object, int],
-    dtype: Any,
-    uncast: Container[str],
-    position: int,
-    item: tuple[str, Any, str | None],
+def _declare_some(
+    upload: Upload, listed: list[_Item], first_of: dict[object, int], dtype: Any, uncast: Container[str], start: int
 ) -> None:
     """`first_of` has the position of each array so far, so that tied arrays are sent once."""
-    name, array, layout = item
-    if keep_dtype := name in uncast:
-        dtype = None
-    with attempt("put", requests.text(name)):
-        if isinstance(array, TensorRef | Fetched):
-            _declare(upload, name, array, dtype, layout, keep_dtype=keep_dtype)
-            return
-        source = _new_source(array, dtype)
-    first = first_of.setdefault((source.identity(), layout), position)
-    upload.declare(name, source if first == position else first, layout=layout, keep_dtype=keep_dtype)
+    try:
+        for position, (name, array, layout) in enumerate(listed[start : start + _ARRAYS_A_STEP], start):
+            keep_dtype = requests.text(name) in uncast
+            if isinstance(array, (TensorRef, Fetched)):
+                _declare(upload, name, array, None if keep_dtype else dtype, layout, keep_dtype=keep_dtype)
+                continue
+            source = _new_source(array, None if keep_dtype else dtype)
+            first = first_of.setdefault((source.identity(), layout), position)
+            upload.declare(name, source if first == position else first, layout, keep_dtype)
+    except TensorholdError:
+        with attempt("put", str(name)):
+            raise
 
 
 @builder
@@ -271,14 +280,14 @@ def _declare(
     layout: str | None,
     shape: Shape | None = None,
     if_version: int | None = None,
-    **fields: Any,
+    keep_dtype: bool = False,
 ) -> None:
     metadata = None
     if isinstance(array, Fetched):
         metadata = None if upload.has_metadata else array.metadata
         array, layout, shape = array.array, array.layout, shape or array.shape
     source = array if isinstance(array, TensorRef) else _new_source(array, dtype)
-    upload.declare(name, source, layout=layout, shape=shape, if_version=if_version, metadata=metadata, **fields)
+    upload.declare(name, source, layout, keep_dtype, shape=shape, if_version=if_version, metadata=metadata)
 
 
 async def _resolve(connection: Connection, tensor: Handle, dtype: Any, layout: str | None) -> TensorRef | Fetched:
@@ -294,7 +303,7 @@ def _new_source(array: Any, dtype: Any) -> Source:
         if array is None or isinstance(array, Mapping | list | tuple):
             raise InvalidArgumentError(f"{error}. For nested values, use put_tree") from None
         raise
-    if _is_cast_here(source.spec.dtype, dtype):
+    if dtype is not None and _is_cast_here(source.spec.dtype, dtype):
         return HostSource(to_stored_only(on_host(source), as_dtype(dtype)))
     return source
 
