@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from tensorhold._arrays import gpu as _gpu
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError
-from tensorhold._common.tensor.dtypes import Array, dtype_name, is_extended, is_packed, is_text
+from tensorhold._common.tensor.dtypes import Array, dtype_name, is_native
 from tensorhold._drivers.effects import Offload, in_slices
 
 Kind: TypeAlias = Literal["numpy", "torch", "cupy"]
@@ -41,7 +41,7 @@ def as_kind(array: Array, kind: str) -> Any:
     if kind == "numpy":
         return array
     torch, dtype = _torch(), array.dtype
-    if not (is_extended(dtype) or is_packed(dtype) or is_text(dtype)):
+    if is_native(dtype):
         return torch.from_numpy(array)
     if (own := getattr(torch, dtype_name(dtype), None)) is None:
         raise InvalidArgumentError(f"{kind} has no type for {dtype_name(dtype)}: view it as numpy")

@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,8 @@ from tensorhold._common.tensor.dtypes import (
     Array,
     DType,
     as_dtype,
-    is_extended,
     is_float,
-    is_packed,
+    is_native,
     is_text,
     raw_bytes,
 )
@@ -28,6 +28,8 @@ from tensorhold._common.tensor.tiles import tiles
 
 _GPU_PART_BYTES = 16 << 20
 _FLAT = (str, bytes, bytearray, memoryview, range)  # sequences that hold no arrays
+
+_torch_dtype = cache(as_dtype)
 
 
 class Source(ABC):
@@ -150,10 +152,9 @@ def as_numpy(x: Any) -> Array:
     """The same memory, where `x` is an array on the host."""
     try:
         if (torch := sys.modules.get("torch")) and isinstance(x, torch.Tensor):
-            dtype, x = as_dtype(x.dtype), x.detach()
-            if is_extended(dtype) or is_packed(dtype):
-                x = x.view(torch.uint8 if dtype.itemsize == 1 else torch.int16)
-            return np.asarray(x.numpy(force=True)).view(dtype)
+            if not is_native(dtype := _torch_dtype(x.dtype)):
+                return as_numpy(x.detach().view(torch.uint8 if dtype.itemsize == 1 else torch.int16)).view(dtype)
+            return np.asarray(x.numpy(force=True))
         if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
             return np.from_dlpack(x)
         if isinstance(x, Mapping):  # NumPy would read some as an array of their keys

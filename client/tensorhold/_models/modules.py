@@ -2,8 +2,8 @@
 
 import operator
 from collections import deque
-from collections.abc import Iterator, Mapping, MutableMapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from tensorhold._common.errors import InvalidArgumentError, NotFoundError, quote
 
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 _COMPILED = "_orig_mod"  # the child under which torch.compile keeps the module that it was given
+_LAZY = torch.nn.parameter.UninitializedTensorMixin
 _NAMES_SHOWN = 3
 
 
@@ -20,13 +21,10 @@ class _Weight:
     """One parameter or buffer. A tied one has several names, and stands in several places."""
 
     tensor: Any
-    names: list[str] = field(default_factory=list)
-    places: list[tuple[MutableMapping[str, Any], str]] = field(default_factory=list)
-    in_checkpoints: bool = False  # False for a buffer that is not persistent, which the module's constructor computes
-
-    @property
-    def is_parameter(self) -> bool:
-        return isinstance(self.tensor, torch.nn.Parameter)
+    is_parameter: bool
+    in_checkpoints: bool  # False for a buffer that is not persistent, which the module's constructor computes
+    names: list[str]
+    places: list[tuple[MutableMapping[str, Any], str]]
 
     @property
     def needs_value(self) -> bool:
@@ -39,20 +37,11 @@ class Weights:
     def __init__(self, module: Any) -> None:
         if not isinstance(module, torch.nn.Module):
             raise InvalidArgumentError(f"a model is a torch.nn.Module, not a {type(module).__name__}")
-        self._module, self._submodules = module, list(_walk(module, ""))
-        weights: dict[int, _Weight] = {}
-        for path, submodule in self._submodules:
-            for table in (submodule._parameters, submodule._buffers):
-                for key, tensor in table.items():
-                    if tensor is not None:
-                        weight = weights.get(id(tensor)) or weights.setdefault(id(tensor), _Weight(tensor))
-                        weight.names.append(path + key)
-                        weight.places.append((table, key))
-                        weight.in_checkpoints |= key not in getattr(submodule, "_non_persistent_buffers_set", ())
-        self._weights = list(weights.values())
-        if not weights:
+        self._module, self._submodules = module, _walk(module, "", [])
+        self._weights = _weights_of(self._submodules)
+        if not self._weights:
             raise InvalidArgumentError(f"this {type(module).__name__} has no parameters or buffers")
-        if lazy := [weight.names[0] for weight in self._weights if torch.nn.parameter.is_lazy(weight.tensor)]:
+        if lazy := [weight.names[0] for weight in self._weights if isinstance(weight.tensor, _LAZY)]:
             raise InvalidArgumentError(f"there is no shape yet for {_some(lazy)}. Run the module once first")
         self._spellings = self._possible_spellings()
 
@@ -73,16 +62,14 @@ class Weights:
     def prepare(self, views: Mapping[str, Any], *, stay: bool) -> list[Any]:
         """What each weight is to become. With `stay`, those that have a device keep it. The module is not changed."""
         self._refuse_meta_attributes()
-        spelling = min(self._spellings, key=lambda spelling: len(self._missing(spelling, views)))
-        if missing := self._missing(spelling, views):
-            raise NotFoundError(_why_missing(missing, bool(views)))
         tensors, home = [], next((view.device for view in views.values()), None)
-        for weight, names in zip(self._weights, spelling, strict=True):
-            found = {name: views[name] for name in names if name in views}
-            value = _fitted(weight, found) if found else weight.tensor
-            device = weight.tensor.device if stay and not weight.tensor.is_meta else value.device if found else home
-            if device is not None and device != value.device:
-                value = value.to(device)
+        for weight, names in zip(self._weights, self._spelling_in(views), strict=True):
+            found = list(filter(views.__contains__, names))
+            value = _fitted(weight, found, views) if found else weight.tensor
+            if stay and not weight.tensor.is_meta:
+                value = value.to(weight.tensor.device)
+            elif not found:
+                value = value.to(home)
             tensors.append(torch.nn.Parameter(value, requires_grad=False) if weight.is_parameter else value)
         return tensors
 
@@ -93,11 +80,11 @@ class Weights:
             for weight, tensor in zip(self._weights, tensors, strict=True)
             for table, key in weight.places
         ]
+        # This loop runs no bytecode and frees nothing, so neither Ctrl-C nor another thread can come halfway through.
+        deque(map(operator.setitem, *zip(*changes, strict=True)), maxlen=0)
         # In training mode BatchNorm would write to its views, and dropout would change the outputs.
         if any(submodule.training for _, submodule in self._submodules):
             self._module.eval()
-        # This loop runs no bytecode and frees nothing, so neither Ctrl-C nor another thread can come halfway through.
-        deque(map(operator.setitem, *zip(*changes, strict=True)), maxlen=0)
 
     def _possible_spellings(self) -> list[list[list[str]]]:
         """Each way that a checkpoint may name the weights, with their own names first.
@@ -113,14 +100,22 @@ class Weights:
             return [own, [[name.removeprefix(f"{trunk}.") for name in names] for names in own]]
         return [own, [[f"{trunk}.{name}" for name in names] for names in own]]
 
-    def _missing(self, spelling: list[list[str]], views: Mapping[str, Any]) -> list[_Weight]:
-        pairs, stored = zip(self._weights, spelling, strict=True), views.keys()
-        return [weight for weight, names in pairs if stored.isdisjoint(names) and weight.needs_value]
+    def _spelling_in(self, views: Mapping[str, Any]) -> list[list[str]]:
+        """The first under which no value is missing."""
+        failures, stored = [], views.keys()
+        for spelling in self._spellings:
+            pairs = zip(self._weights, spelling, strict=True)
+            if not (missing := [weight for weight, names in pairs if stored.isdisjoint(names) and weight.needs_value]):
+                return spelling
+            failures.append(missing)
+        raise NotFoundError(_why_missing(min(failures, key=len), bool(views)))
 
     def _refuse_meta_attributes(self) -> None:
         """A tensor that is a plain attribute is never stored. A pre-hook may compute it anew, as pruning's does."""
         for path, submodule in self._submodules:
-            for key, value in () if submodule._forward_pre_hooks else vars(submodule).items():
+            if torch.Tensor not in map(type, vars(submodule).values()) or submodule._forward_pre_hooks:
+                continue
+            for key, value in vars(submodule).items():
                 if type(value) is torch.Tensor and value.is_meta:
                     raise InvalidArgumentError(
                         f"{quote(path + key)} is on the meta device, and is neither a parameter nor a buffer, so it "
@@ -128,23 +123,41 @@ class Weights:
                     )
 
 
-def _walk(module: Any, path: str) -> Iterator[tuple[str, Any]]:
-    yield path, module
+def _walk(module: Any, path: str, found: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Add the module and all within it to `found`, each with what goes before the names of its weights."""
+    found.append((path, module))
     for key, child in module._modules.items():
         if child is not None:
-            yield from _walk(child, path if key == _COMPILED or isinstance(module, _WRAPPERS) else f"{path}{key}.")
+            _walk(child, path if key == _COMPILED or isinstance(module, _WRAPPERS) else f"{path}{key}.", found)
+    return found
 
 
-def _fitted(weight: _Weight, found: Mapping[str, Any]) -> Any:
-    """The one value of a weight, from the views that were found under its names."""
-    (name, view), *others = found.items()
-    own = weight.tensor
+def _weights_of(modules: list[tuple[str, Any]]) -> list[_Weight]:
+    weights: dict[int, _Weight] = {}
+    for path, module in modules:
+        for table, is_parameter in ((module._parameters, True), (module._buffers, False)):
+            for key, tensor in table.items():
+                if tensor is None:
+                    continue
+                persistent = is_parameter or key not in module._non_persistent_buffers_set
+                if tied := weights.get(id(tensor)):
+                    tied.in_checkpoints |= persistent
+                    tied.names.append(path + key)
+                    tied.places.append((table, key))
+                else:
+                    weights[id(tensor)] = _Weight(tensor, is_parameter, persistent, [path + key], [(table, key)])
+    return list(weights.values())
+
+
+def _fitted(weight: _Weight, found: list[str], views: Mapping[str, Any]) -> Any:
+    """The one value of a weight, from the views of those of its names that were `found`."""
+    view, own = views[name := found[0]], weight.tensor
     if view.shape != own.shape:
         raise InvalidArgumentError(f"{quote(name)} has shape {tuple(view.shape)}, and the module's {tuple(own.shape)}")
-    for other_name, other in others:
-        if not _same(view, other):
+    for other in found[1:]:
+        if not _same(view, views[other]):
             raise InvalidArgumentError(
-                f"the module ties {quote(name)} to {quote(other_name)}, and their stored values differ. "
+                f"the module ties {quote(name)} to {quote(other)}, and their stored values differ. "
                 "Delete one of them, or build the module without the tie"
             )
     if view.dtype == own.dtype or (view.is_floating_point() and own.is_floating_point()):
