@@ -1,9 +1,13 @@
-"""A large table stays resident. DataLoader workers map it, and a remote notebook reads rows or asks for a mean."""
+"""Three processes append to one table at once. DataLoader workers then map it, and find every row."""
+
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import torch
 
 import tensorhold as th
+
+WRITERS, ROWS = 3, 5000
 
 
 class Rows(torch.utils.data.Dataset):
@@ -19,20 +23,24 @@ class Rows(torch.utils.data.Dataset):
         return list(self.rows[indices])
 
 
+def write(table: th.Tensor, writer: int) -> None:
+    for start in range(writer * ROWS, (writer + 1) * ROWS, 100):
+        rows = np.random.default_rng(start).random((100, 128), np.float32)
+        rows[:, 0] = range(start, start + 100)  # a serial number
+        table.append_(rows)
+
+
 def main() -> None:
     with th.embedded() as store:
-        table = store.create("embeddings", (20_000, 128), layout="NC")
-        with table.edit(keep=False) as array:  # made in the store's own memory
-            np.random.default_rng(0).random(out=array, dtype=np.float32)
+        table = store.create("embeddings", (0, 128), layout="NC")
+        with ProcessPoolExecutor(WRITERS) as pool:
+            list(pool.map(write, [table] * WRITERS, range(WRITERS)))
+        table.refresh()  # this handle has not seen the others' appends
 
         loader = torch.utils.data.DataLoader(Rows(table), batch_size=1000, shuffle=True, num_workers=2)
-        mean = sum(batch.double().sum(0) for batch in loader) / len(table)
-
-        with th.connect(store.address, transport="tcp") as notebook:
-            remote = notebook["embeddings"]
-            print("three rows begin", remote[[7, 19_999, 42], :2].tolist())
-            np.testing.assert_allclose(remote.mean(axis="N"), mean, rtol=1e-6)
-    print("the server's mean is that of what the workers read")
+        numbers = torch.cat([batch[:, 0] for batch in loader])
+    assert sorted(numbers.tolist()) == list(range(WRITERS * ROWS))
+    print(f"the workers read each of the {len(numbers)} rows that {WRITERS} writers appended, once")
 
 
 if __name__ == "__main__":

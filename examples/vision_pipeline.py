@@ -1,4 +1,4 @@
-"""A camera puts uint8 NHWC frames. The server normalises them in one pass, and a model views the result."""
+"""A camera process queues batches of frames, and none is dropped. Each is mirrored and packed for a mobile runtime."""
 
 import multiprocessing
 
@@ -7,6 +7,7 @@ import numpy as np
 import tensorhold as th
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+MIRRORED = np.s_[:, :, ::-1]
 BATCHES = 5
 
 
@@ -26,10 +27,11 @@ def main() -> None:
         producer.start()
         for number in range(BATCHES):
             batch = store.wait(f"frames/{number}", timeout=60)
-            packed = batch.reorder("NC4HW4", dtype="float32", scale=1 / (255 * STD), bias=-MEAN / STD)
+            packed = batch.reorder("NC4HW4", index=MIRRORED, dtype="float32", scale=1 / 255, mean=MEAN, std=STD)
             store.delete(batch.name)
             pixels = packed.view()  # [N][C/4][H][W][4], as a mobile runtime wants it
-            np.testing.assert_allclose(pixels[:, 0, :, :, :3], (frames(number) / 255 - MEAN) / STD, atol=1e-6)
+            expected = (frames(number)[MIRRORED] / 255 - MEAN) / STD
+            np.testing.assert_allclose(pixels[:, 0, :, :, :3], expected, atol=1e-6)
             print(f"batch {number}: {pixels.shape}, channel means {packed.mean(axis='NHW').round(3)}")
         producer.join()
 

@@ -116,6 +116,25 @@ def test_a_version_that_does_not_fit_changes_nothing(local_store, build, start, 
     assert follower.training
 
 
+def test_no_python_runs_while_a_module_is_half_swapped(local_store, build):
+    """So neither a signal handler nor another thread can find it that way."""
+
+    def trace(*_):
+        states.add(frozenset(table[key] is old for table, key, old in places))
+        return trace
+
+    th.torch.put_model(local_store, "m/", follower := build())
+    tables = [table for each in follower.modules() for table in (each._parameters, each._buffers)]
+    places, states = [(table, *item) for table in tables for item in table.items()], set()
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        th.torch.attach_model(local_store, "m/", follower)
+    finally:
+        sys.settrace(earlier)
+    assert states == {frozenset([True]), frozenset([False])}
+
+
 def test_what_has_no_values_or_is_no_model_is_refused(local_store, build, torch):
     version = th.torch.put_model(local_store, "m/", build())
     with pytest.raises(th.NotFoundError, match=r"none of the module's names: 'embed\.weight', .* more"):

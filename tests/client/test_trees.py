@@ -97,6 +97,8 @@ def test_what_is_not_a_tree_is_refused_by_its_path_and_changes_nothing(local_sto
             local_store.put_tree("t/", tree)
     with pytest.raises(th.InvalidArgumentError, match="must end in '/'"):
         local_store.put_tree("t", [1])
+    with pytest.raises(th.InvalidArgumentError, match="takes no replace="):
+        local_store.put_tree("t/", [1], replace=False)
     assert local_store.info().version == version
 
 
@@ -127,8 +129,9 @@ def test_a_prefix_that_holds_no_whole_tree_says_what_is_wrong(local_store):
 
 @pytest.mark.parametrize("value", [{"x": 1}, collections.UserDict(x=1), [{"x": 1}], [np.ones(1), np.ones(2)], None])
 def test_put_many_points_to_put_tree_for_a_nested_value(local_store, value):
-    with pytest.raises(th.InvalidArgumentError, match=r"cannot put 'state': .* use put_tree"):
-        local_store.put_many({"state": value})
+    for key in ("state", 0):
+        with pytest.raises(th.InvalidArgumentError, match=f"cannot put '{key}': .* use put_tree"):
+            local_store.put_many({key: value})
 
 
 @pytest.mark.gpu

@@ -129,7 +129,8 @@ class Upload:
 @lru_cache(maxsize=4096)
 def _common_declaration(spec: Spec | None, layout: str | None, keep_dtype: bool) -> bytes:
     """The fields that many arrays have alike, serialized once. Protobuf reads joined fields as one message."""
-    return Request.HostArray(spec=spec and spec_message(spec), layout=layout, keep_dtype=keep_dtype).SerializeToString()
+    message = None if spec is None else spec_message(spec)
+    return Request.HostArray(spec=message, layout=layout, keep_dtype=keep_dtype).SerializeToString()
 
 
 def _fill(sources: Sequence[Source], loan: Loan, fds: list[int]) -> None:
@@ -195,8 +196,14 @@ async def replace_prefix(
     owned: bool = False,
     persist: bool = True,
     metadata: Mapping[str, str] | None = None,
+    **others: Any,
 ) -> int:
     """Put a model's or a tree's arrays. `dtype` casts only the floats, since the others are counts and indices."""
+    if others:
+        raise InvalidArgumentError(
+            f"a model or a tree always replaces its prefix, and takes no {min(others)}=. "
+            "The options are dtype, if_version, device, live, ttl, owned, persist and metadata"
+        )
     options, prefix = ValueOptions(ttl, owned, metadata, persist), requests.text(prefix, "a prefix")
     upload = putting(options, device, live, None, dtype, prefix=prefix, replace=True, if_version=if_version)
     uncast = set() if dtype is None else {key for key, array in arrays.items() if not holds_floats(array)}
@@ -259,13 +266,13 @@ def _declare_some(
     """`first_of` has the position of each array so far, so that tied arrays are sent once."""
     try:
         for position, (name, array, layout) in enumerate(listed[start : start + _ARRAYS_A_STEP], start):
-            keep_dtype = requests.text(name) in uncast
+            keep_dtype = name in uncast
             if isinstance(array, (TensorRef, Fetched)):
                 _declare(upload, name, array, None if keep_dtype else dtype, layout, keep_dtype=keep_dtype)
                 continue
             source = _new_source(array, None if keep_dtype else dtype)
             first = first_of.setdefault((source.identity(), layout), position)
-            upload.declare(name, source if first == position else first, layout, keep_dtype)
+            upload.declare(requests.text(name), source if first == position else first, layout, keep_dtype)
     except TensorholdError:
         with attempt("put", str(name)):
             raise
