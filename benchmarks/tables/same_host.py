@@ -98,7 +98,7 @@ def _attach_model(bench: Bench) -> Figures:
 
     def new_skeleton() -> None:
         with torch.device("meta"):
-            skeletons[0] = build()
+            skeletons[0] = build().eval()  # as a server's is. The peer changes no mode either
 
     def attach(*, touching: bool) -> None:
         th.torch.attach_model(store, "gpt2/", skeletons[0])

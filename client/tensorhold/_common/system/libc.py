@@ -61,9 +61,12 @@ def map_file(fd: int, offset: int, nbytes: int, flags: int, span: list[int] | No
     At every point where an interrupt can fall, `span` holds the address and length of what is mapped so far.
     """
     span, map_, munmap = span or [0, 0], _libc().mmap, _libc().munmap
-    if nbytes < HUGE_PAGE:
-        span[:] = chain(step(map_, None, nbytes, _PROT_READ_WRITE, flags, fd, offset), [nbytes])
-        return _checked(span[0])
+    span[:] = chain(step(map_, None, nbytes, _PROT_READ_WRITE, flags, fd, offset), [nbytes])
+    start = _checked(span[0])
+    if nbytes < HUGE_PAGE or (start - offset) % HUGE_PAGE == 0:  # as it is if it lies just below an earlier one
+        return start
+    span[1] = 0
+    munmap(start, nbytes)
     room = nbytes + HUGE_PAGE
     placeholder = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE
     span[:] = chain(step(map_, None, room, _PROT_NONE, placeholder, -1, 0), [room])

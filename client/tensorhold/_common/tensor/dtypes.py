@@ -56,6 +56,11 @@ def numbers() -> tuple[DType, ...]:
     return BOOL, *INTEGERS, *_NATIVE_FLOATS, *extended()
 
 
+def is_native(dtype: DType) -> bool:
+    """Whether it is one of NumPy's own types of number."""
+    return dtype.names is None and dtype in _CANONICAL
+
+
 def is_extended(dtype: DType) -> bool:
     """Whether NumPy knows this type only through ml_dtypes."""
     return dtype.type.__name__ in _EXTENDED_NAMES
