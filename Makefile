@@ -9,7 +9,7 @@ TWO_GPU_TESTS := tests/test_docs.py tests/client/test_views.py tests/client/test
 	tests/devices/test_cuda_hardware.py tests/devices/test_cuda_pipeline.py tests/devices/test_gpu_kernels.py \
 	tests/user_kernels/test_launches.py
 
-.PHONY: demo test test-slow test-asyncio test-cuda test-cluster lint stubs bench gpu-check
+.PHONY: demo test test-slow test-asyncio test-cuda test-cluster lint stubs reference bench gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/tensorhold demo
@@ -46,6 +46,9 @@ stubs: $(VENV)-stubs/.installed-stubs
 		protos/tensorhold/v1/*.proto
 	$(VENV)-stubs/bin/python -m grpc_tools.protoc -I protos --grpc_python_out=$(STUBS) \
 		protos/tensorhold/v1/store.proto
+
+reference: $(VENV)/.installed
+	$(BIN)/python scripts/make_reference.py > docs/reference.md
 
 bench: $(VENV)/.installed-peers
 	$(BIN)/python -m benchmarks $(ARGS)

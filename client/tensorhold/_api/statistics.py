@@ -64,57 +64,57 @@ class Statistics(Elements[TensorType]):
 
     @operation
     async def sum(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
-        """The sum."""
+        """The sum over `axis`, or of all elements. It takes `reduce`'s options."""
         return await self._statistic("sum", axis, keepdims, options)
 
     @operation
     async def prod(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
-        """The product."""
+        """The product over `axis`, or of all elements. It takes `reduce`'s options."""
         return await self._statistic("prod", axis, keepdims, options)
 
     @operation
     async def mean(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
-        """The mean."""
+        """The mean over `axis`, or of all elements. It takes `reduce`'s options."""
         return await self._statistic("mean", axis, keepdims, options)
 
     @operation
     async def var(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
-        """The variance, over the count less `ddof`."""
+        """The variance, over the count less `ddof`. It takes `reduce`'s options."""
         return await self._statistic("var", axis, keepdims, options)
 
     @operation
     async def std(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
-        """The standard deviation, over the count less `ddof`."""
+        """The standard deviation, over the count less `ddof`. It takes `reduce`'s options."""
         return await self._statistic("std", axis, keepdims, options)
 
     @operation
     async def min(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
-        """The least value, or NaN if there is one."""
+        """The least value, or NaN if there is one. It takes `reduce`'s options."""
         return await self._statistic("min", axis, keepdims, options)
 
     @operation
     async def max(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
-        """The greatest value, or NaN if there is one."""
+        """The greatest value, or NaN if there is one. It takes `reduce`'s options."""
         return await self._statistic("max", axis, keepdims, options)
 
     @operation
     async def argmin(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
-        """The first position of the least value, row-major over the axes reduced."""
+        """The first position of the least value, row-major over the axes reduced. It takes `reduce`'s options."""
         return await self._statistic("argmin", axis, keepdims, options)
 
     @operation
     async def argmax(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
-        """The first position of the greatest value, row-major over the axes reduced."""
+        """The first position of the greatest value, row-major over the axes reduced. It takes `reduce`'s options."""
         return await self._statistic("argmax", axis, keepdims, options)
 
     @operation
     async def asum(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
-        """The sum of magnitudes."""
+        """The sum of magnitudes over `axis`, or of all elements. It takes `reduce`'s options."""
         return await self._statistic("asum", axis, keepdims, options)
 
     @operation
     async def sumsq(self, /, axis: AxisLike | None = None, *, keepdims: bool = False, **options: Any) -> Any:
-        """The sum of squares."""
+        """The sum of squares over `axis`, or of all elements. It takes `reduce`'s options."""
         return await self._statistic("sumsq", axis, keepdims, options)
 
     async def _statistic(self, op: str, axis: AxisLike | None, keepdims: bool, options: dict[str, Any]) -> Any:

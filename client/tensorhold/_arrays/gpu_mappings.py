@@ -59,7 +59,7 @@ class GpuMapping:
     def __init__(self, fd: int, lent: Loan.Mapping, lock: object, *, private: bool) -> None:
         _fenced()  # start its thread now, since a finalizer cannot safely do so
         key = (lent.allocation_id, lent.shared)
-        if private or not lent.allocation_id:  # an older server does not say which slab it is
+        if private:
             slab = _ImportedSlab(fd, lent)
         else:
             slab = _slabs.get(key) or _slabs.setdefault(key, _ImportedSlab(fd, lent))

@@ -56,7 +56,7 @@ class Handle:
 
     @property
     def name(self) -> str | None:
-        """None for a nameless result."""
+        """Its name in the store, or None for a nameless result."""
         name = self._cached.info.name
         return None if name.startswith(NAMELESS) else name
 
@@ -82,7 +82,7 @@ class Handle:
 
     @property
     def version(self) -> int:
-        """Of the commit that last wrote it or its diff."""
+        """The version of the commit that last wrote it or its diff."""
         return self._cached.info.version
 
     @property
@@ -112,12 +112,12 @@ class Handle:
 
     @property
     def strides(self) -> Shape:
-        """Of `storage_shape`, in bytes."""
+        """The step in bytes along each axis of `storage_shape`."""
         return tuple(step * self.dtype.itemsize for step in self._spec.steps)
 
     @property
     def nbytes(self) -> int:
-        """As stored, with padding."""
+        """Its size in bytes as stored, with padding."""
         return self._spec.nbytes
 
     @property

@@ -180,6 +180,6 @@ def parse_server_info(message: store_pb2.InfoResponse) -> ServerInfo:
         message.data_dir or None,
         message.allow_kernels,
         message.data_port.port or None,
-        message.server_version or "0.1.0",  # the one release that does not say
+        message.server_version,
         parse_token_info(message.token) if message.HasField("token") else None,
     )

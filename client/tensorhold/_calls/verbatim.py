@@ -11,7 +11,7 @@ from tensorhold._calls import downloads, requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Head
 from tensorhold._calls.uploads import Upload
 from tensorhold._common import limits
-from tensorhold._common.errors import FailedPreconditionError, TensorholdError, UnavailableError, quote
+from tensorhold._common.errors import TensorholdError, UnavailableError, quote
 from tensorhold._common.protocol import wire
 from tensorhold._common.tensor.dtypes import UINT8, Array
 from tensorhold._common.tensor.spec import make_spec
@@ -96,11 +96,6 @@ def download(connection: Connection, prefix: str, *, transient: bool) -> Iterato
     request.verbatim.CopyFrom(VerbatimDownload(transient=transient))
     exchange, head = run(connection.run(begin, repeatable=True))
     with exchange:
-        if not all(info.arrays or info.transient for info in head.tensors):
-            raise FailedPreconditionError(
-                f"the server at {connection.endpoint.address} is too old to send its tensors as they are stored. "
-                "Stop it, and restore its data directory instead"
-            )
         stream = _Stream(exchange, head, connection.endpoint.address)
         contents = [Contents(spec.nbytes, stream.read(spec.nbytes)) for spec in head.specs]
         tensors = [StoredTensor(info, [contents[at] for at in info.arrays]) for info in head.tensors if info.arrays]

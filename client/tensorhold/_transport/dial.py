@@ -17,6 +17,7 @@ from tensorhold._common.errors import (
     UnavailableError,
 )
 from tensorhold._common.protocol import addresses, discovery, wire
+from tensorhold._common.version import VERSION
 from tensorhold._drivers.blocking import run
 from tensorhold._transport import Transport
 from tensorhold._transport.unix import UnixTransport
@@ -183,7 +184,14 @@ def _greeted(
     transport.reason = reason
     try:
         serialized = request.SerializeToString() if request else b""
-        return transport, run(transport.call(wire.METHODS["Info"], serialized, deadline))
+        info = run(transport.call(wire.METHODS["Info"], serialized, deadline))
+        # Protobuf passes over fields that it does not know, so that release would take an append for an overwrite.
+        if not info.server_version:
+            raise FailedPreconditionError(
+                f"the server at {transport.address} runs tensorhold 0.1.0, which would misread the requests of this "
+                f"client, {VERSION}. Upgrade the server and restart it, or use a client of 0.1.0"
+            )
+        return transport, info
     except BaseException:
         run(transport.close())
         raise
@@ -195,7 +203,7 @@ def _same_server(info: InfoResponse, endpoint: Endpoint, deadline: float) -> Tra
         return None
     try:
         local, found = _greeted(UnixTransport(info.socket, endpoint.timeout), deadline, _SAME_HOST)
-    except UnavailableError:
+    except (UnavailableError, FailedPreconditionError):
         return None
     except AuthError as error:
         if endpoint.transport == "local":

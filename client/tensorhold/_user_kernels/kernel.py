@@ -48,12 +48,12 @@ class KernelOperations(Generic[EventType]):
 
     @property
     def name(self) -> str:
-        """Of its function."""
+        """The name of its function."""
         return self._message.name
 
     @property
     def source(self) -> str:
-        """As it was given."""
+        """Its source code, as it was given."""
         return self._message.source
 
     @property

@@ -66,9 +66,14 @@ class Watch(WatchOperations, Blocking):
 class Store(StoreOperations[Tensor, Kernel, Release, OpenRelease], Blocking):
     """A server's tensors, by name. It is thread-safe, and survives fork, pickling and a server's restart.
 
-    `if_version` makes a write a compare-and-swap (0: the name must not exist), and guards a read. `ttl` is in
-    seconds. An `owned` value goes when this process does. One with `persist=False` costs no disk, and goes when the
-    server stops.
+    Its methods share these options:
+
+    - `if_version` makes a write a compare-and-swap (0: the name must not exist), and guards a read.
+    - `device` is "cpu", "cuda:N" or "opencl:N". A new tensor goes to the server's first device by default.
+    - `metadata` is a dict of strings, which is stored with the value.
+    - `live=True` gives up snapshots: the tensor's views are writable, and see every write.
+    - `ttl` is the seconds that a value lasts. An `owned` value goes when this process does.
+    - `persist=False` costs no disk, and the value goes when the server stops.
     """
 
     _tensor_type, _kernel_type = Tensor, Kernel

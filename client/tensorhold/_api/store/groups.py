@@ -12,7 +12,6 @@ from tensorhold._arrays.kinds import Kind
 from tensorhold._calls import downloads, ownership, requests, uploads, views
 from tensorhold._calls.requests import ValueOptions
 from tensorhold._calls.results import Snapshot, TensorInfo, parse_info
-from tensorhold._common.errors import FailedPreconditionError
 from tensorhold._drivers.effects import TENSOR_COST, Operation, Result, in_slices, offload
 from tensorhold._drivers.methods import operation
 from tensorhold.v1 import store_pb2 as pb
@@ -134,8 +133,6 @@ class GroupOperations(StoreBase[TensorType]):
 
     async def _copy_prefix(self, request: pb.CommitRequest, owned: bool) -> int:
         response: pb.CommitResponse = await self._connection.call("Commit", request, owned=owned)
-        if not response.copied:  # protobuf passes over a field that it does not know, so the commit was empty
-            raise FailedPreconditionError("this server is too old to copy or rename a prefix: upgrade it")
         if owned:
             ownership.keep_alive(self._connection)
         return response.version

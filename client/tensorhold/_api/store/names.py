@@ -136,7 +136,10 @@ class NameOperations(StoreBase[TensorType]):
         persist: bool = True,
         metadata: Mapping[str, str] | None = None,
     ) -> TensorType:
-        """Replace `dst`, which `if_version` applies to, in constant time: they share memory until one is written."""
+        """Give `dst` the value of `src`, in constant time: they share memory until one of them is written.
+
+        `if_version` applies to `dst`. The copy has the source's diff and metadata, but not its lifetime.
+        """
         return await self._copy(
             src, requests.target(requests.text(dst), if_version, ValueOptions(ttl, owned, metadata, persist)), False
         )
