@@ -6,7 +6,13 @@ import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+from unittest import mock
+
+from tests.cluster import ray_nodes
+
+os.environ.update(ray_nodes.OFFLINE)  # Ray reads some of these as it is imported
 
 import ray
 
@@ -54,9 +60,10 @@ class Ray(Client):
 def started(transport: Transport) -> Iterator[dict[str, Client]]:
     if not only_loopback():
         raise Skip("it runs only in a network namespace with nothing but loopback, and `unshare --net` gave none")
-    # Given no token, it would leave one in the user's home.
-    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_TOKEN=secrets.token_hex())
-    with tempfile.TemporaryDirectory(prefix="r", ignore_cleanup_errors=True) as folder:
+    with (
+        tempfile.TemporaryDirectory(prefix="r", ignore_cleanup_errors=True) as folder,
+        mock.patch.dict(os.environ, ray_nodes.offline_environment(Path(folder), secrets.token_hex())),
+    ):
         ray.init(
             "local",
             num_cpus=1,

@@ -10,22 +10,23 @@ import sys
 
 from tests.cluster.lab import RUNTIME
 
+OFFLINE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, on any system it stops the search for an address.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off",
+}
 _PORT = 6379
+
+
+def offline_environment(home, token):
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # With this file in $HOME, Ray asks no cloud.
+    return {**OFFLINE, "HOME": str(home), "RAY_AUTH_TOKEN": token}
 
 
 def environment(hosts, host):
     """For a process on `host` that uses the Ray cluster of `hosts`. It must call `use_own_address` first."""
-    (host.folder / "ray_bootstrap_config.yaml").write_text("{}")  # With this file in $HOME, Ray asks no cloud.
-    return {
-        "HOME": str(host.folder),
-        "LAB_HOST_IP": host.ip,
-        "RAY_ADDRESS": f"{hosts[0].ip}:{_PORT}",
-        "RAY_AUTH_TOKEN": host.lab.token,
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, on any system it stops the search for an address.
-        "RAY_TMPDIR": RUNTIME,  # each host's own
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "off",
-    }
+    own = {"LAB_HOST_IP": host.ip, "RAY_ADDRESS": f"{hosts[0].ip}:{_PORT}", "RAY_TMPDIR": RUNTIME}
+    return offline_environment(host.folder, host.lab.token) | own
 
 
 def use_own_address():

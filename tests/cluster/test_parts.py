@@ -283,3 +283,31 @@ def test_dtensors_of_any_placement_are_put_together(three, prefix):
     three[1].store.follow(prefix)
     found = three[1].store.get_many(prefix, newer_than=0, timeout=30)
     same_bits(found, expected | {"short": whole[:1], "fsdp_over_tp": whole[:4]})
+
+
+def test_a_tag_with_no_tensors_makes_no_release(three, prefix):
+    with pytest.raises(th.InvalidArgumentError, match="none of its parts has a tensor"):
+        three[0].store.publish_part(prefix, {}, tag="a", part=0, parts=1)
+
+
+def test_a_tag_that_is_used_again_takes_no_part_of_the_last_release(three, prefix):
+    parts = by_rows(WHOLE, 2)
+    three[1].store.publish_part(prefix, parts[1], tag="x", part=1, parts=2)
+    assert three[0].store.publish_part(prefix, parts[0], tag="x", part=0, parts=2).number == 1
+    again = three[0].store.publish_part(prefix, by_rows(WHOLE + 1, 2)[0], tag="x", part=0, parts=2, ttl=0.3)
+    with pytest.raises(th.FailedPreconditionError, match="these are not held: 1"):
+        again.wait(30)
+
+
+def test_a_part_that_loses_a_keeper_gets_another_before_it_is_released(etcd):
+    with hosts(etcd, (), (), ()) as three:
+        parts, store = by_rows(WHOLE, 2), three[0].store
+        store.publish_part("t/", parts[0], tag="a", part=0, parts=2, replicas=2)
+        keeper = next(host for host in three[1:] if host.store.info().devices["cpu"].used)
+        assert keeper.stop() == 0
+        store.publish_part("t/", parts[1], tag="a", part=1, parts=2, replicas=2).wait(30)
+        assert release_info(store, "t/").copies == 2
+
+        with three[0].connect("tcp") as reader, reader.open_release("t/") as release:
+            three[0].kill()
+            np.testing.assert_array_equal(release["t"], WHOLE)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import secrets
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -324,3 +325,61 @@ def test_releases_travel_to_and_from_a_gpu(etcd, gpu):
         with source.store.open_release("m/") as release:
             assert release["wide"][[1], 5:9].tobytes() == arrays["wide"][[1], 5:9].tobytes()
         assert "wrong hash" not in follower.log
+
+
+def test_the_same_hosts_keep_each_release(three, prefix):
+    holders = set()
+    for seed in (0, 1, 1, 2):
+        published(three[0].store, prefix, model(seed), replicas=2)
+        holders.add(tuple(release_info(three[0].store, prefix).parts[0].hosts))
+    assert [len(each) for each in holders] == [2]
+
+
+def test_a_name_that_is_no_longer_tied_keeps_its_buffer(three, prefix):
+    table = np.ones(1 << 20, np.int8)
+    three[1].store.follow(prefix)
+    published(three[0].store, prefix, {"a": table, "b": table})
+    before = bytes_sent(METRICS)
+    published(three[0].store, prefix, arrays := {"a": table + (np.arange(1 << 20) == 5).view(np.int8), "b": table})
+    same_bits(three[1].store.get_many(prefix), arrays)
+    assert bytes_sent(METRICS) - before < 2000
+
+
+def test_full_hosts_refuse_replicas_and_fail_only_the_release_that_does_not_fit(etcd):
+    small = ("--memory", "4MiB")
+    with hosts(etcd, (), small, small, small) as (source, follower, *_):
+        source.store.put_many(model(), prefix="m/")
+        with pytest.raises(th.FailedPreconditionError, match=r"it needs 2 hosts, and 1 can hold it; at .* it needs"):
+            source.store.publish("m/", replicas=2)
+        follower.store.follow("m/")
+        for seed in range(3):
+            source.store.put_many(model(seed), prefix="m/")
+            with pytest.raises(th.FailedPreconditionError, match=f"cannot reach {follower.address} .it needs"):
+                source.store.publish("m/").wait()
+            source.store.put_many({"t": np.array(seed)}, prefix="m/", replace=True)
+            assert source.store.publish("m/").wait() == follower.store.view_many("m/").release
+
+
+@pytest.mark.usefixtures("_needs_etcd")
+def test_a_stall_of_etcd_past_every_lease_drops_nothing_and_hides_no_follower():
+    with Etcd() as etcd, hosts(etcd, (), ("--memory", "4MiB")) as (source, follower):
+        published(source.store, "m/", arrays := model())
+        follower.store.follow("m/")
+        with follower.store.open_release("m/") as opened:
+            source.store.put_many(model(1), prefix="m/")
+            release = source.store.publish("m/")
+            etcd.members[0].freeze()
+            time.sleep(5.5)
+            etcd.members[0].thaw()
+            with pytest.raises(th.FailedPreconditionError, match="release 2 cannot reach"):
+                release.wait()
+            assert opened["bytes"][:].tobytes() == arrays["bytes"].tobytes()
+
+
+def test_followers_take_the_next_release_after_etcd_has_lost_its_keys(etcd):
+    with hosts(etcd, (), ("--follow", "m/")) as (source, follower):
+        for seed in range(2):
+            published(source.store, "m/", model(seed))
+        etcd.members[0].control("del", "--prefix", f"/tensorhold/{source.store.cluster().name}/releases/")
+        assert published(source.store, "m/", model(2)) == 1
+        same_bits(follower.store.get_many("m/"), model(2))

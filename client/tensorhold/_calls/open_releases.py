@@ -1,8 +1,9 @@
 """OpenRelease and ReadShard: reading a release where it lies, from all of its hosts at once."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -39,7 +40,7 @@ class ReleaseReader:
     def __init__(self, home: Connection, opened: pb.OpenReleaseResponse, pin: Exchange | None = None) -> None:
         self.release, self._home, self._opened, self._pin = opened.release, home, opened, pin
         self._hosts: dict[str, Connection] = {}
-        self._avoided_until: dict[str, float] = {}
+        self._avoided_until: defaultdict[str, float] = defaultdict(float)
         self._sent: Counter[str] = Counter()  # how many pieces each host has been asked for
         self._closed = False
 
@@ -98,25 +99,21 @@ class ReleaseReader:
             result[read.place] = piece
 
     async def _relayed(self, copies: Sequence[PlacedShard], read: ShardRead, out: Array | None) -> Array:
-        shard, *others = sorted(
-            copies, key=lambda each: self._opened.address not in self.release.parts[each.part].hosts
-        )
-        try:
-            return await self._home.run(self._ask(shard, read, out, relay=True), repeatable=True)
-        except FailedPreconditionError:
-            if not others:
-                raise
-        return await self._relayed(others, read, out)
+        for shard in copies[1:]:  # a replicated shard is lost only with all of its parts
+            with suppress(FailedPreconditionError):
+                return await self._home.run(self._ask(shard, read, out, relay=True), repeatable=True)
+        return await self._home.run(self._ask(copies[0], read, out, relay=True), repeatable=True)
 
     def _sources(self, copies: Sequence[PlacedShard]) -> list[tuple[str, PlacedShard]]:
-        """The other hosts that are worth asking, least busy first. None if the Store's own server has it."""
+        """The hosts that are worth asking: the Store's own server, and then the others from the least busy."""
+        own, reaches_others = self._opened.address, self._opened.tls == bool(self._home.endpoint.tls)
         found = {host: shard for shard in copies for host in self.release.parts[shard.part].hosts}
-        if self._opened.address in found or self._opened.tls != bool(self._home.endpoint.tls):
-            return []
-        usable = [host for host in found if self._avoided_until.get(host, 0) < monotonic()]
-        return [(host, found[host]) for host in sorted(usable, key=self._sent.__getitem__)]
+        usable = [host for host in found if (reaches_others or host == own) and self._avoided_until[host] < monotonic()]
+        return [(host, found[host]) for host in sorted(usable, key=lambda host: (host != own, self._sent[host]))]
 
     def _connection(self, host: str) -> Connection:
+        if host == self._opened.address:
+            return self._home
         if host not in self._hosts:
             own = self._home.endpoint
             transport = "auto" if own.transport == "local" else own.transport

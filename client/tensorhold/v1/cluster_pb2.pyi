@@ -120,18 +120,22 @@ class UnfollowResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class FollowInfo(_message.Message):
-    __slots__ = ("prefix", "into", "release", "lag", "error")
+    __slots__ = ("prefix", "into", "release", "lag", "error", "stamp", "incoming_stamp")
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     INTO_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     LAG_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    INCOMING_STAMP_FIELD_NUMBER: _ClassVar[int]
     prefix: str
     into: str
     release: int
     lag: int
     error: str
-    def __init__(self, prefix: _Optional[str] = ..., into: _Optional[str] = ..., release: _Optional[int] = ..., lag: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+    stamp: int
+    incoming_stamp: int
+    def __init__(self, prefix: _Optional[str] = ..., into: _Optional[str] = ..., release: _Optional[int] = ..., lag: _Optional[int] = ..., error: _Optional[str] = ..., stamp: _Optional[int] = ..., incoming_stamp: _Optional[int] = ...) -> None: ...
 
 class HostInfo(_message.Message):
     __slots__ = ("address", "follows")
@@ -178,10 +182,8 @@ class UnfinishedTag(_message.Message):
     def __init__(self, prefix: _Optional[str] = ..., tag: _Optional[str] = ..., count: _Optional[int] = ..., missing: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DescribeClusterRequest(_message.Message):
-    __slots__ = ("brief",)
-    BRIEF_FIELD_NUMBER: _ClassVar[int]
-    brief: bool
-    def __init__(self, brief: bool = ...) -> None: ...
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class DescribeClusterResponse(_message.Message):
     __slots__ = ("name", "address", "connected", "hosts", "releases", "unfinished")
@@ -396,14 +398,16 @@ class ClusterRecord(_message.Message):
         refused: _containers.RepeatedScalarFieldContainer[bytes]
         def __init__(self, receipt: _Optional[bytes] = ..., prefix: _Optional[str] = ..., tag: _Optional[str] = ..., index: _Optional[int] = ..., count: _Optional[int] = ..., replicas: _Optional[int] = ..., part: _Optional[_Union[ClusterRecord.KeptPart, _Mapping]] = ..., held: bool = ..., error: _Optional[str] = ..., refused: _Optional[_Iterable[bytes]] = ...) -> None: ...
     class Release(_message.Message):
-        __slots__ = ("prefix", "number", "tag", "replicas", "parts", "started", "history")
+        __slots__ = ("prefix", "number", "tag", "replicas", "parts", "started", "history", "stamp")
         class Receipts(_message.Message):
-            __slots__ = ("number", "receipts")
+            __slots__ = ("number", "receipts", "stamp")
             NUMBER_FIELD_NUMBER: _ClassVar[int]
             RECEIPTS_FIELD_NUMBER: _ClassVar[int]
+            STAMP_FIELD_NUMBER: _ClassVar[int]
             number: int
             receipts: _containers.RepeatedScalarFieldContainer[bytes]
-            def __init__(self, number: _Optional[int] = ..., receipts: _Optional[_Iterable[bytes]] = ...) -> None: ...
+            stamp: int
+            def __init__(self, number: _Optional[int] = ..., receipts: _Optional[_Iterable[bytes]] = ..., stamp: _Optional[int] = ...) -> None: ...
         PREFIX_FIELD_NUMBER: _ClassVar[int]
         NUMBER_FIELD_NUMBER: _ClassVar[int]
         TAG_FIELD_NUMBER: _ClassVar[int]
@@ -411,6 +415,7 @@ class ClusterRecord(_message.Message):
         PARTS_FIELD_NUMBER: _ClassVar[int]
         STARTED_FIELD_NUMBER: _ClassVar[int]
         HISTORY_FIELD_NUMBER: _ClassVar[int]
+        STAMP_FIELD_NUMBER: _ClassVar[int]
         prefix: str
         number: int
         tag: str
@@ -418,7 +423,8 @@ class ClusterRecord(_message.Message):
         parts: _containers.RepeatedCompositeFieldContainer[ClusterRecord.KeptPart]
         started: int
         history: _containers.RepeatedCompositeFieldContainer[ClusterRecord.Release.Receipts]
-        def __init__(self, prefix: _Optional[str] = ..., number: _Optional[int] = ..., tag: _Optional[str] = ..., replicas: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[ClusterRecord.KeptPart, _Mapping]]] = ..., started: _Optional[int] = ..., history: _Optional[_Iterable[_Union[ClusterRecord.Release.Receipts, _Mapping]]] = ...) -> None: ...
+        stamp: int
+        def __init__(self, prefix: _Optional[str] = ..., number: _Optional[int] = ..., tag: _Optional[str] = ..., replicas: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[ClusterRecord.KeptPart, _Mapping]]] = ..., started: _Optional[int] = ..., history: _Optional[_Iterable[_Union[ClusterRecord.Release.Receipts, _Mapping]]] = ..., stamp: _Optional[int] = ...) -> None: ...
     HOST_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     STAGED_FIELD_NUMBER: _ClassVar[int]

@@ -55,7 +55,7 @@ RPCS = {
     "AwaitRelease": Needs.FIELDS,
     "Unpublish": Needs.FIELDS,
     "Follow": Needs.FIELDS,
-    "Unfollow": Needs.NO_LIMITS,  # a release's prefix stands for every follow of it, wherever that is kept
+    "Unfollow": Needs.FIELDS,
     "DescribeCluster": Needs.FIELDS,
     "OpenRelease": Needs.FIELDS,
     "ReadShard": Needs.FIELDS,
@@ -97,6 +97,7 @@ FIELDS: dict[str, Rule] = {
     "UnpublishRequest.prefix": Use.WRITES_PREFIX,
     "FollowRequest.prefix": lambda request: Use.READS_PREFIX if request.into else Use.WRITES_PREFIX,
     "FollowRequest.into": lambda request: Use.WRITES_PREFIX if request.into else None,
+    "UnfollowRequest.prefix": Use.WRITES_PREFIX,
     "OpenReleaseRequest.prefix": Use.READS_PREFIX,
     "ReadShardRequest.prefix": Use.READS_PREFIX,
 }

@@ -16,7 +16,7 @@ from tensorhold._common.errors import UnavailableError
 from tensorhold._transport.grpc.channel import open_channel
 from tensorhold_server.settings import EtcdUrl
 
-MOST_OPERATIONS = 128  # in a transaction, by etcd's default
+MOST_OPERATIONS, MOST_BYTES = 128, 1 << 20  # in a transaction, within etcd's defaults
 
 _PAUSE_SECONDS = 0.1
 # A member that is cut off from the others then ends a call, where it would leave a watch silent.
@@ -28,6 +28,12 @@ class KeyValue(NamedTuple):
     value: bytes | None  # None if it was deleted
     created: int
     modified: int
+
+
+class Reading(NamedTuple):
+    revision: int
+    changes: list[KeyValue]
+    total: int  # how many keys there are
 
 
 class _Session(NamedTuple):
@@ -50,10 +56,11 @@ class Etcd:
         self._failures = 0
         self._closed = False
 
-    def read(self, until: float = 0) -> tuple[int, list[KeyValue]]:
-        """The revision and all keys, linearizably. Each call keeps trying `until` that `time.monotonic`."""
-        response = self._call(rpc.KVStub, "Range", rpc.RangeRequest(**self._everything), until)
-        return response.header.revision, list(map(self._parsed, response.kvs))
+    def read(self, after: int = 0, until: float = 0) -> Reading:
+        """The keys that have been put since a revision, linearizably. Each call tries `until` that `time.monotonic`."""
+        request = rpc.RangeRequest(**self._everything, min_mod_revision=after + 1)
+        response = self._call(rpc.KVStub, "Range", request, until)
+        return Reading(response.header.revision, list(map(self._parsed, response.kvs)), response.count)
 
     def write(
         self,

@@ -3,18 +3,14 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tensorhold._common.errors import (
-    FailedPreconditionError,
-    InvalidArgumentError,
-    NotFoundError,
-    TensorholdError,
-    quote,
-)
+from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, TensorholdError, quote
 from tensorhold._common.protocol.messages import check_name, check_release_prefix
 from tensorhold.v1 import cluster_pb2 as pb
+from tensorhold_server.cluster.download import Wish
+from tensorhold_server.cluster.inventory import Inventory
 from tensorhold_server.cluster.replica import Replica, ReplicaKey
-from tensorhold_server.cluster.replicas import Replicas, Wish
 from tensorhold_server.cluster.state import ClusterState, parts_of
 from tensorhold_server.engine import moves
 from tensorhold_server.memory import Buffer, References
@@ -24,29 +20,30 @@ from tensorhold_server.store.value import Attributes, Value
 
 log = logging.getLogger(__name__)
 
-_MOST_FOLLOWS, _MOST_CUT_BYTES = 1024, 256 << 10
+_MOST_FOLLOWS, _MOST_CUT_BYTES = 256, 256 << 10  # so that a host's record fits a value in etcd
+
+
+class _Candidate(NamedTuple):
+    """A release as one follow takes it. Its number and stamp are 0 while it is only staged."""
+
+    key: ReplicaKey
+    number: int = 0
+    stamp: int = 0
 
 
 @dataclass(eq=False)
 class _Follow:
     request: pb.FollowRequest
-    release: int = 0  # that readers see
-    installed: ReplicaKey | None = None
-    # It finishes what it has begun, or it would never catch up with a publisher that is faster than the network.
-    incoming: ReplicaKey | None = None
-    incoming_release: int = 0  # 0 while that is only staged
-    error: str = ""
-
-    @property
-    def cut(self) -> bytes:
-        return self.request.cut.SerializeToString(deterministic=True)
+    installed: _Candidate | None = None  # what readers see
+    incoming: _Candidate | None = None
+    error: str = ""  # of the last try to take the prefix over, or to install
 
 
 class Following:
     """Its caller holds the member's lock."""
 
-    def __init__(self, registry: Registry, disk: CommitLog | None, replicas: Replicas) -> None:
-        self._registry, self._disk, self._replicas = registry, disk, replicas
+    def __init__(self, registry: Registry, disk: CommitLog | None, inventory: Inventory) -> None:
+        self._registry, self._disk, self._inventory = registry, disk, inventory
         self._follows: dict[str, _Follow] = {}  # by `into`
 
     def checked(self, request: pb.FollowRequest) -> pb.FollowRequest:
@@ -60,95 +57,106 @@ class Following:
             raise InvalidArgumentError("rank and ranks go with a split, which says along which axes to cut")
         if cut.ByteSize() > _MOST_CUT_BYTES:
             raise InvalidArgumentError(f"a split has at most {_MOST_CUT_BYTES} bytes: use patterns with *")
-        into, device = (
-            check_release_prefix(request.into or prefix),
-            self._registry.memory.pool(request.device).device.name,
-        )
-        return pb.FollowRequest(prefix=prefix, into=into, device=device, cut=cut if cut.rules else None)
+        into, pool = check_release_prefix(request.into or prefix), self._registry.memory.pool(request.device)
+        return pb.FollowRequest(prefix=prefix, into=into, device=pool.device.name, cut=cut if cut.rules else None)
 
     def add(self, request: pb.FollowRequest) -> bool:
-        """Make its prefix read-only. Returns whether it is new."""
-        into = request.into
-        for other, follow in self._follows.items():
-            if follow.request == request:
-                return False
-            if other.startswith(into) or into.startswith(other):
-                # What it follows is left out, since the caller's token may not reach that prefix.
-                raise FailedPreconditionError(f"{quote(other)} is followed already, in another way. Unfollow it first")
+        """Returns whether it is new."""
+        if (follow := self._follows.get(request.into)) and follow.request == request and not follow.error:
+            return False
         if len(self._follows) >= _MOST_FOLLOWS:
             raise FailedPreconditionError(f"a server follows at most {_MOST_FOLLOWS} prefixes")
-        with self._registry.write_lock(prefix=into) as lock:
-            if own := [name for name, value in lock.group().items() if not value.release]:
-                raise FailedPreconditionError(
-                    f"a release would replace this server's own tensors, such as {quote(own[0])}. Delete or rename "
-                    "them, or follow into another prefix"
-                )
-            self._registry.followed += (into,)
-        self._follows[into] = _Follow(request)
-        return True
+        if not (follow and follow.request == request and request.into in self._registry.followed):
+            self._take_over(request)
+            self._follows[request.into] = _Follow(request)
+        return follow is None
+
+    def resume(self, request: pb.FollowRequest) -> None:
+        """Go on with a follow from before a restart. If it cannot start, it shows its error and keeps trying."""
+        self._follows.setdefault(request.into, _Follow(request))
 
     def matching(self, prefix: str) -> list[str]:
         """The `into` that is meant: this one, or else each that follows a release of this prefix."""
-        found = [prefix] if prefix in self._follows else []
-        found = found or [into for into, follow in self._follows.items() if follow.request.prefix == prefix]
-        if not found:
-            raise NotFoundError("this server does not follow it")
-        return found
+        if prefix in self._follows:
+            return [prefix]
+        return [into for into, follow in self._follows.items() if follow.request.prefix == prefix]
 
     def remove(self, into: str) -> None:
         """Its tensors stay, as ordinary ones that are not saved."""
         self._follows.pop(into, None)
-        self._registry.followed = tuple(self._follows)
+        self._registry.followed = tuple(each for each in self._registry.followed if each != into)
 
     def remove_all(self) -> None:
-        for into in list(self._follows):
-            self.remove(into)
+        self._follows, self._registry.followed = {}, ()
 
     def advance(self, state: ClusterState) -> dict[ReplicaKey, Wish]:
         """Install what has come, and return the replicas that are wanted now."""
-        wishes, complete = dict[ReplicaKey, Wish](), self._replicas.complete()
-        for follow in self._follows.values():
-            _choose_incoming(follow, state, bool(follow.incoming and self._replicas.error(follow.incoming)))
-            if follow.incoming in complete and follow.incoming_release:
-                self._try_to_install(follow, complete[follow.incoming])
-                _choose_incoming(follow, state, bool(follow.error))
-            wish = Wish(self._registry.memory.pool(follow.request.device))
-            wishes |= {key: wish for key in (follow.installed, follow.incoming) if key}
+        wishes, complete = dict[ReplicaKey, Wish](), self._inventory.complete()
+        for into, follow in self._follows.items():
+            try:
+                if into not in self._registry.followed:
+                    self._take_over(self.checked(follow.request))
+                follow.incoming = self._next(follow, state)
+                if (incoming := follow.incoming) and incoming.stamp and incoming.key in complete:
+                    self._install(follow, complete[incoming.key], incoming.number)
+                    follow.installed, follow.incoming = incoming, None
+                    follow.incoming = self._next(follow, state)
+                follow.error = ""
+            except TensorholdError as error:
+                follow.error = str(error)
+            for candidate in filter(None, (follow.installed, follow.incoming)):
+                wishes[candidate.key] = Wish(self._registry.memory.pool(follow.request.device))
         return wishes
 
-    def infos(self, state: ClusterState) -> list[pb.FollowInfo]:
+    def infos(self) -> list[pb.FollowInfo]:
         infos = []
         for into, follow in self._follows.items():
-            prefix, error = follow.request.prefix, follow.error
-            if follow.incoming and follow.incoming_release:
-                error = error or self._replicas.error(follow.incoming)
-            if (current := state.releases.get(prefix)) and current.number < follow.release:
-                error = "it has a later release than etcd knows of, and will not go back. Unfollow and follow it again"
-            infos.append(pb.FollowInfo(prefix=prefix, into=into, release=follow.release, error=error))
+            info = pb.FollowInfo(prefix=follow.request.prefix, into=into, error=follow.error)
+            if installed := follow.installed:
+                info.release, info.stamp = installed.number, installed.stamp
+            if (incoming := follow.incoming) and incoming.stamp:
+                info.error, info.incoming_stamp = follow.error or self._inventory.error(incoming.key), incoming.stamp
+            infos.append(info)
         return infos
 
-    def _try_to_install(self, follow: _Follow, replica: Replica) -> None:
-        try:
-            self._install(follow, replica)
-        except TensorholdError as error:
-            follow.error = str(error)
-        else:
-            follow.installed, follow.release = follow.incoming, follow.incoming_release
-            follow.incoming, follow.error = None, ""
-            log.debug("installed a release", extra={"prefix": follow.request.into, "release": follow.release})
+    def _take_over(self, request: pb.FollowRequest) -> None:
+        """Make the prefix read-only."""
+        into = request.into
+        for other in self._registry.followed:
+            if other.startswith(into) or into.startswith(other):
+                # What it follows is left out, since the caller's token may not reach that prefix.
+                raise FailedPreconditionError(f"{quote(other)} is followed already, in another way. Unfollow it first")
+        with self._registry.write_lock(prefix=into) as lock:
+            if own := next((name for name, value in lock.group().items() if not value.release), None):
+                raise FailedPreconditionError(
+                    f"a release would replace this server's own tensors, such as {quote(own)}. Delete or rename them, "
+                    "or follow into another prefix"
+                )
+            self._registry.followed += (into,)
 
-    def _install(self, follow: _Follow, replica: Replica) -> None:
+    def _next(self, follow: _Follow, state: ClusterState) -> _Candidate | None:
+        """What to fetch: the prefix's release, or else one that is staged, so as to have it when it is released."""
+        # It finishes what it has begun, or it would never catch up with a publisher that is faster than the network.
+        if (begun := follow.incoming) and begun.stamp and not (follow.error or self._inventory.error(begun.key)):
+            return begun
+        prefix, cut = follow.request.prefix, follow.request.cut.SerializeToString(deterministic=True)
+        current = state.releases.get(prefix)
+        if current and current.stamp > (follow.installed.stamp if follow.installed else 0):
+            return _Candidate(ReplicaKey(prefix, parts_of(current), cut), current.number, current.stamp)
+        staged = next((each for each in state.staged.values() if each.prefix == prefix and each.count == 1), None)
+        return _Candidate(ReplicaKey(prefix, (staged.part.id,), cut)) if staged else None
+
+    def _install(self, follow: _Follow, replica: Replica, number: int) -> None:
         into, pool = follow.request.into, self._registry.memory.pool(follow.request.device)
         with References(self._registry.memory) as references:
             on_device: dict[Buffer, Buffer] = {}  # a replica that was fetched for another reason may lie elsewhere
             values: dict[str, Value | None] = {}
-            for name, ((spec, buffer), _, metadata, _) in replica.tensors.items():
+            for name, tensor in replica.tensors.items():
+                spec, buffer = tensor.operand
                 if buffer not in on_device:
                     on_device[buffer] = buffer if buffer.pool is pool else moves.clone(references, buffer, pool)
-                attributes = Attributes(metadata, persists=False)
-                values[check_name(into + name)] = Value(
-                    spec, on_device[buffer], attributes=attributes, release=follow.incoming_release
-                )
+                attributes = Attributes(tensor.metadata, persists=False)
+                values[check_name(into + name)] = Value(spec, on_device[buffer], attributes=attributes, release=number)
             with self._registry.write_lock(prefix=into) as lock:
                 lock.installs_release = True
                 changes: Mapping[str, Value | None] = dict.fromkeys(lock.group()) | values
@@ -156,16 +164,4 @@ class Following:
                     self._disk.commit(references, lock, changes)
                 else:
                     lock.commit(changes)
-
-
-def _choose_incoming(follow: _Follow, state: ClusterState, has_failed: bool) -> None:
-    """The prefix's release if it is behind. Otherwise one that is staged, to have it by the time it is released."""
-    prefix = follow.request.prefix
-    if (current := state.releases.get(prefix)) and current.number > follow.release:
-        key = ReplicaKey(prefix, parts_of(current), follow.cut)
-        if key == follow.incoming or has_failed or not (follow.incoming and follow.incoming_release):
-            follow.incoming, follow.incoming_release = key, current.number
-    elif has_failed or not (follow.incoming and follow.incoming_release):
-        whole = [each for each in state.staged if each.prefix == prefix and each.count == 1]
-        follow.incoming = ReplicaKey(prefix, (whole[0].part.id,), follow.cut) if whole else None
-        follow.incoming_release = 0
+        log.debug("installed a release", extra={"prefix": into, "release": number})

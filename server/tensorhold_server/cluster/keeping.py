@@ -1,52 +1,56 @@
 """Which hosts keep the copies of a part that its `replicas` ask for."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping
+from itertools import chain
 
 from tensorhold._common.errors import FailedPreconditionError
-from tensorhold.v1.cluster_pb2 import ClusterRecord
+from tensorhold_server.cluster.download import Wish
 from tensorhold_server.cluster.replica import ReplicaKey
-from tensorhold_server.cluster.replicas import Wish
 from tensorhold_server.cluster.state import ClusterState, StagedRecord
 from tensorhold_server.memory import Pool
 
 
-def choose_keepers(state: ClusterState, staged: StagedRecord) -> list[str]:
-    """Its keepers so far, with others in place of any that have gone or failed."""
-    own, part = staged.part.keepers[0], staged.part.id
-    failed = {
-        each.address: each.error for each in state.replicas if each.error and each.parts == [part] and not each.cut
-    }
-    usable = sorted(state.hosts.keys() - failed.keys() - {own})
+def choose_keepers(state: ClusterState, staged: StagedRecord, failed: Mapping[str, str]) -> list[str]:
+    """Its keepers so far, with others in place of any that have gone. `failed` has why some hosts cannot keep it."""
+    own, *chosen = staged.part.keepers
+    usable = state.hosts.keys() - failed.keys() - {own}
+    if len(chosen) + 1 == staged.replicas and usable.issuperset(chosen):
+        return [own, *chosen]
     if len(usable) + 1 < staged.replicas:
         causes = "".join(f"; at {address}, {error}" for address, error in failed.items())
         raise FailedPreconditionError(f"it needs {staged.replicas} hosts, and {len(usable) + 1} can hold it{causes}")
+    others = (part for prefix, release in state.releases.items() if prefix != staged.prefix for part in release.parts)
     load: Counter[str] = Counter()
-    for _, kept in _live_parts(state):
-        load.update(dict.fromkeys(kept.keepers[1:], kept.nbytes))
+    for part in chain(others, (each.part for each in state.staged.values())):
+        load.update(dict.fromkeys(part.keepers[1:], part.nbytes))
+    # A follower fetches an unsharded release anyway, and whoever kept the part last time needs only its deltas.
+    followers = {address for address, _ in state.followers(staged.prefix) if staged.count == 1}
+    last = state.last_release(staged.prefix).record.release.parts
+    before = last[staged.index].keepers if len(last) == staged.count else ()
 
-    def cost(address: str) -> tuple[bool, bool, int, bool]:
-        # A follower fetches an unsharded release anyway. Among equals each publisher starts after its own address, so
-        # that parts which are staged at the same moment go to different hosts.
-        follows = staged.count == 1 and any(each.prefix == staged.prefix for each in state.hosts[address].info.follows)
-        return address not in staged.part.keepers, not follows, load[address], address < own
+    def cost(host: str) -> tuple[object, ...]:
+        # Among equals each publisher starts after its own address, so that parts which are staged at the same moment go
+        # to different hosts.
+        return host not in chosen, host not in followers, host not in before, load[host], host < own, host
 
     return [own, *sorted(usable, key=cost)[: staged.replicas - 1]]
 
 
-def kept_here(state: ClusterState, address: str, pool: Pool, before: Collection[ReplicaKey]) -> dict[ReplicaKey, Wish]:
-    """The parts that this host is to keep. Those that it held `before` stay while anyone is still reading them."""
-    read = {part for host in state.hosts.values() for part in host.open_parts}
-    read.update(part for each in state.replicas if not (each.complete or each.error) for part in each.parts)
-    wishes = {key: Wish(pool) for key in before if key.parts[0] in read}
-    for prefix, part in _live_parts(state):
-        if address in part.keepers:
-            is_whole = prefix in state.releases and len(state.releases[prefix].parts) == 1
-            wishes[ReplicaKey(prefix, (part.id,))] = Wish(pool, is_whole and part.keepers[0] == address)
+def kept_here(state: ClusterState, address: str, pool: Pool) -> dict[ReplicaKey, Wish]:
+    """The parts that this host is to keep."""
+    staged = (each for each in state.staged.values() if address in each.part.keepers)
+    wishes = {ReplicaKey(each.prefix, (each.part.id,)): Wish(pool) for each in staged}
+    for prefix, release in state.releases.items():
+        for part in release.parts:
+            if address in part.keepers:
+                wishes[ReplicaKey(prefix, (part.id,))] = Wish(pool, not release.tag and part.keepers[0] == address)
     return wishes
 
 
-def _live_parts(state: ClusterState) -> Iterator[tuple[str, ClusterRecord.KeptPart]]:
-    for release in state.releases.values():
-        yield from ((release.prefix, part) for part in release.parts)
-    yield from ((staged.prefix, staged.part) for staged in state.staged)
+def still_read(state: ClusterState, keys: Collection[ReplicaKey]) -> set[ReplicaKey]:
+    """Those of the parts that belong to an open release, or that some host is fetching."""
+    opened = {part for host in state.hosts.values() for part in host.open_parts} if keys else ()
+    return {
+        key for key in keys if key.parts[0] in opened or not all(each.complete for each in state.sources(key.parts[0]))
+    }

@@ -8,27 +8,28 @@ import logging
 import socket
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
 
 from tensorhold._common.errors import (
-    TensorholdError,
+    NotFoundError,
     UnavailableError,
     attempt,
 )
 from tensorhold._common.protocol import addresses
 from tensorhold.v1 import cluster_pb2 as pb
-from tensorhold_server.cluster import keeping
+from tensorhold_server.cluster import keeping, releasing
+from tensorhold_server.cluster.download import Wish
 from tensorhold_server.cluster.etcd import Etcd
 from tensorhold_server.cluster.following import Following
+from tensorhold_server.cluster.inventory import Inventory
 from tensorhold_server.cluster.membership import Membership
 from tensorhold_server.cluster.peers import Peers
 from tensorhold_server.cluster.publishing import Publishing
 from tensorhold_server.cluster.replica import ReplicaKey
-from tensorhold_server.cluster.replicas import Replicas, Wish
 from tensorhold_server.cluster.sending import Outgoing, Sender
 from tensorhold_server.cluster.state import ClusterState, ReleaseRecord, follow_key, parts_of
 from tensorhold_server.persistence import CommitLog
@@ -57,14 +58,14 @@ class ClusterMember:
         self.peers = Peers(self.address, settings.token, _peer_tls(settings), timeout=max(lease / 2, 2))
         self._lock = threading.RLock()
         self._alarm = Alarm("cluster", self._reconcile)
-        self.replicas = Replicas(registry, self.membership, self.peers, self._changed)
+        self.inventory = Inventory(registry, self.membership, self.peers, self._changed)
         self.publishing = Publishing(
-            self._memory, self.membership, self.peers, self.replicas, self._lock, self._changed
+            self._memory, self.membership, self.peers, self.inventory, self._lock, self._changed
         )
-        self._following = Following(registry, disk, self.replicas)
+        self._following = Following(registry, disk, self.inventory)
         self._kept: set[ReplicaKey] = set()
         self._open_parts: Counter[bytes] = Counter()
-        self._has_resumed = False
+        self._has_resumed = self._had_twin = False
         for prefix in settings.follow:
             with attempt("follow", prefix):
                 self._following.add(self._following.checked(pb.FollowRequest(prefix=prefix)))
@@ -80,7 +81,7 @@ class ClusterMember:
         self.membership.close()
         with self._lock:
             self._following.remove_all()
-            self.replicas.settle({})
+            self.inventory.settle({})
 
     def follow(self, caller: Caller, request: pb.FollowRequest) -> None:
         request = self._following.checked(request)
@@ -97,17 +98,21 @@ class ClusterMember:
             raise
         self._declare(caller)
 
-    def unfollow(self, caller: Caller, prefix: str) -> None:
+    def unfollow(self, caller: Caller, prefix: str, may_write: Callable[[str], bool]) -> None:
         with self._lock:
-            matching = self._following.matching(prefix)
+            if not (matching := list(filter(may_write, self._following.matching(prefix)))):
+                raise NotFoundError("this server does not follow it")
         for into in matching:
             self.membership.write(follow_key(self.address, into), None)
             with self._lock:
                 self._following.remove(into)
         self._declare(caller)
 
+    def unpublish(self, prefix: str) -> None:
+        releasing.withdraw(self.membership, prefix)
+
     def send(self, request: pb.FetchShardsRequest) -> Iterator[Outgoing]:
-        with self.replicas.by_id(request.replica).in_use() as replica:
+        with self.inventory.by_id(request.replica).in_use() as replica:
             yield from Sender(replica, self.membership.lease_seconds / _HEARTBEATS_A_LEASE).responses(request)
 
     @contextmanager
@@ -146,36 +151,47 @@ class ClusterMember:
                 return
             state, host = self.membership.state, self._memory.host
             self._resume_follows(state)
-            staged = dict.fromkeys(self.publishing.advance(state), Wish(host))
-            kept = keeping.kept_here(state, self.address, host, self._kept & self.replicas.complete().keys())
-            self._kept = {*staged, *kept}
-            self.replicas.settle(staged | kept | self._following.advance(state))
+            kept = dict.fromkeys(self.publishing.advance(state), Wish(host)) | keeping.kept_here(
+                state, self.address, host
+            )
+            superseded = (self._kept & self.inventory.complete().keys()) - kept.keys()
+            kept |= dict.fromkeys(
+                keeping.still_read(state, superseded) if self.membership.is_steady else superseded, Wish(host)
+            )
+            self._kept = set(kept)
+            self.inventory.settle(kept | self._following.advance(state))
             self._drop_spent_deltas(state)
+            self._warn_of_a_twin(state)
             self.peers.forget_all_but(state)
-            info = pb.HostInfo(address=self.address, follows=self._following.infos(state))
+            info = pb.HostInfo(address=self.address, follows=self._following.infos())
             own = pb.ClusterRecord(host=pb.ClusterRecord.Host(info=info, open_parts=sorted(self._open_parts)))
-            self.membership.declare({"host": own} | self.replicas.records() | self.publishing.records())
+            self.membership.declare({"host": own} | self.inventory.records() | self.publishing.records())
         self._alarm.within(_TICK_SECONDS)
 
     def _resume_follows(self, state: ClusterState) -> None:
-        if self._has_resumed or not state.revision:
-            return
-        for record in state.under(follow_key(self.address, "")).values():
-            try:
-                self._following.add(self._following.checked(record.follow))
-            except TensorholdError as error:
-                log.error("cannot go on following", extra={"prefix": record.follow.into, "cause": str(error)})
-        self._has_resumed = True
+        if state.revision and not self._has_resumed:
+            for record in state.under(follow_key(self.address, "")).values():
+                self._following.resume(record.follow)
+            self._has_resumed = True
 
     def _drop_spent_deltas(self, state: ClusterState) -> None:
         """Once every follower and keeper has the release, its deltas only take memory."""
-        behind = {each.prefix for host in state.hosts.values() for each in host.info.follows if state.lag(each)}
-        for key, replica in self.replicas.complete().items():
-            if key.prefix not in behind and (release := state.releases.get(key.prefix)):
-                parts = [part for part in release.parts if part.id in key.parts]
-                awaited = {keeper for part in parts for keeper in part.keepers if keeper not in state.holders(part.id)}
+        for key, replica in self.inventory.complete().items():
+            if replica.has_deltas and (release := state.releases.get(key.prefix)):
+                own = set(key.parts)
+                parts = [part for part in release.parts if part.id in own]
+                awaited = {keeper for part in parts for keeper in set(part.keepers) - state.holders(part.id).keys()}
+                awaited.update(address for address, follow in state.followers(key.prefix) if state.lag(follow))
                 if parts and awaited.isdisjoint(state.hosts):
                     replica.drop_deltas()
+
+    def _warn_of_a_twin(self, state: ClusterState) -> None:
+        has_twin = sum(each.host.info.address == self.address for each in state.under("members/").values()) > 1
+        if has_twin and not self._had_twin:
+            log.error(
+                "another server has this address too: give each its own --advertise", extra={"address": self.address}
+            )
+        self._had_twin = has_twin
 
 
 def _advertised(settings: Settings, port: int) -> str:

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from tensorhold._common.errors import UnavailableError
 from tensorhold.v1.cluster_pb2 import ClusterRecord
-from tensorhold_server.cluster.etcd import MOST_OPERATIONS, Etcd
+from tensorhold_server.cluster.etcd import MOST_BYTES, MOST_OPERATIONS, Etcd
 from tensorhold_server.cluster.state import ClusterState
 from tensorhold_server.store.write_locks import Caller, InternalCaller
 
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 Found = TypeVar("Found")
 
 _RETRY_SECONDS = 0.25
+_SAFE_SHARE = 0.7  # of a lease. Members renew after a quarter, so none expires in a stall that is shorter than this
 _ELECTION_SECONDS = 5.0  # for which a caller waits for etcd, which is enough for it to choose a new leader
 
 
@@ -33,9 +34,18 @@ class Membership:
         self._lock = threading.Lock()
         self._declared: Mapping[str, ClusterRecord] = {}
         self._lease = 0
+        self._renewed_at = self._steady_from = -math.inf
         self._trouble = ""
         self._writer = InternalCaller()
         self.wakers.add(self._writer.waker())
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether a host that is missing from `state` can be taken to be gone.
+
+        When etcd stalls for a whole lease, all members' keys expire at once, and they need a moment to put them back.
+        """
+        return self._steady_from <= time.monotonic() <= self._renewed_at + self.lease_seconds * _SAFE_SHARE
 
     def start(self) -> None:
         for name, work in (("etcd watch", self._watch), ("etcd lease", self._write)):
@@ -79,7 +89,7 @@ class Membership:
             while not (found := look()) and (left := deadline - time.monotonic()) > 0:
                 if self.closed:
                     raise UnavailableError("the server is stopping")
-                caller.sleep(min(left, self.lease_seconds))
+                caller.sleep(min(left, self.lease_seconds / 8))  # `is_steady` changes with no wake
             return found
         finally:
             with self._lock:
@@ -91,12 +101,16 @@ class Membership:
                 wake()
 
     def _refresh(self, until: float = 0) -> ClusterState:
-        known = self.state.revision
-        revision, everything = self._etcd.read(until)
+        known = self.state
+        revision, changes, total = self._etcd.read(known.revision, until)
+        state = known.after(revision, changes)
+        if len(state.entries) != total or revision < known.revision:  # a read does not say which keys were deleted
+            revision, changes, _ = self._etcd.read(0, until)
+            state = ClusterState().after(revision, changes)
         with self._lock:
             # A read never goes back, unless etcd has been restored or made anew. Then that is the truth.
-            if revision > self.state.revision or revision < known:
-                self.state = ClusterState().after(revision, everything)
+            if revision > self.state.revision or revision < known.revision:
+                self.state = state
         self.notify()
         return self.state
 
@@ -117,7 +131,7 @@ class Membership:
                 if time.monotonic() >= due:
                     self._renew()
                     due = time.monotonic() + self.lease_seconds / 4
-                if changes := dict(islice(self._undeclared().items(), MOST_OPERATIONS)):
+                if changes := _first_transaction(self._undeclared()):
                     self._catch_up(self._etcd.write(changes, lease=self._lease))
                 self._report("")
                 if not changes:
@@ -128,10 +142,14 @@ class Membership:
                 time.sleep(_RETRY_SECONDS)
 
     def _renew(self) -> None:
-        if not self._lease:
+        if is_first := not self._lease:
             self._evict_earlier_runs()
-        if not (self._lease and self._etcd.renew(self._lease)):
+        if is_first or not self._etcd.renew(self._lease):
             self._lease = self._etcd.grant(math.ceil(self.lease_seconds))
+        now = time.monotonic()
+        if not is_first and now > self._renewed_at + self.lease_seconds * _SAFE_SHARE:
+            self._steady_from = now + self.lease_seconds / 2
+        self._renewed_at = now
 
     def _evict_earlier_runs(self) -> None:
         """A server that was killed at this address would seem to hold its replicas until its lease ran out."""
@@ -161,3 +179,12 @@ class Membership:
         was_connected, self.connected, self._trouble = self.connected, not trouble, trouble
         if was_connected != self.connected:
             self.notify()
+
+
+def _first_transaction(changes: Mapping[str, bytes | None]) -> dict[str, bytes | None]:
+    taken, room = dict[str, bytes | None](), MOST_BYTES
+    for key, value in islice(changes.items(), MOST_OPERATIONS):
+        if (room := room - len(value or b"")) < 0 and taken:
+            break
+        taken[key] = value
+    return taken

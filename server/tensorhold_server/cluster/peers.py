@@ -8,6 +8,7 @@ from xxhash import xxh3_128_digest
 
 from tensorhold._calls.open_releases import reading_shard
 from tensorhold._common.errors import (
+    DeadlineError,
     FailedPreconditionError,
     InvalidArgumentError,
     OutOfRangeError,
@@ -74,5 +75,7 @@ class Peers:
             except (InvalidArgumentError, OutOfRangeError):
                 raise
             except TensorholdError as error:
-                failure = UnavailableError(f"cannot read it from {holder.address}: {error}")
+                may_pass = isinstance(error, UnavailableError | DeadlineError) or isinstance(failure, UnavailableError)
+                kind = UnavailableError if may_pass else FailedPreconditionError
+                failure = kind(f"cannot read it from {holder.address}: {error}")
         raise failure

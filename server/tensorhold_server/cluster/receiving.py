@@ -106,10 +106,10 @@ class PartTransfer:
         None of them can be waiting for this replica, so the chain has no loop.
         """
         key, own = self._replica.key, self._peers.address
-        same = [each for each in self._membership.state.replicas if self._part in each.parts and not each.error]
-        same = [each for each in same if each.cut in (b"", key.cut_digest)]
+        cut = key.cut_id
+        same = [each for each in self._membership.state.sources(self._part) if each.cut in (b"", cut)]
         place = next((n for n, each in enumerate(same) if (each.address, each.id) == (own, key.id)), 0)
-        chain = [] if self._needs_complete_source else [each for each in same[:place] if each.cut == key.cut_digest]
+        chain = [] if self._needs_complete_source else [each for each in same[:place] if each.cut == cut]
         complete = [each for each in same if each.complete and (each.address, each.id) != (own, key.id)]
         if not complete:
             raise FailedPreconditionError("every copy of it is lost")

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from xxhash import xxh3_128_digest
@@ -11,27 +13,29 @@ from xxhash import xxh3_128_digest
 from tensorhold._common.errors import NotFoundError, OutOfMemoryError
 from tensorhold._common.tensor.regions import Region
 from tensorhold._common.tensor.shards import PlacedShard
+from tensorhold._common.tensor.spec import Spec
 from tensorhold_server.cluster.chunks import ChunkedBox
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Allocator, Buffer, References
 
 _SHARD_HEAP_BYTES = 1536  # measured on CPython 3.11, apart from its name and metadata
 
-Place: TypeAlias = tuple[str, Region, Region]
-"""Where a held shard lies, which is the same from one release to the next: its name, its region, and what is held."""
+Contents: TypeAlias = tuple[Spec, frozenset[tuple[Region, bytes]]]
+"""A whole tensor's spec, and the regions and digests of some of its shards."""
 
 
-class ReplicaKey(NamedTuple):
+@dataclass(frozen=True)
+class ReplicaKey:
     prefix: str
     parts: tuple[bytes, ...]
     cut: bytes = b""  # a serialized Cut
 
-    @property
+    @cached_property
     def id(self) -> bytes:
         return xxh3_128_digest(b"".join((*self.parts, self.cut)))
 
     @property
-    def cut_digest(self) -> bytes:
+    def cut_id(self) -> bytes:
         return self.cut and xxh3_128_digest(self.cut)
 
 
@@ -39,7 +43,8 @@ class HeldTensor(NamedTuple):
     operand: Operand
     bounds: Region  # the part of the whole tensor that it is
     metadata: Mapping[str, str]
-    contents: object  # equal for two that are made of the same shards
+    contents: Contents
+    shards: Mapping[Region, "HeldShard"]  # by the shard's own region. Tied names have the same ones
 
 
 @dataclass(eq=False, slots=True)
@@ -48,7 +53,8 @@ class HeldShard:
 
     shard: PlacedShard
     region: Region
-    tensor: HeldTensor
+    operand: Operand  # the held tensor's, and its bounds
+    bounds: Region
     box: ChunkedBox
     ready: int = 0  # how many chunks have come
     digest: bytes = b""  # of the region, once all of it has come and been checked
@@ -62,14 +68,14 @@ class HeldShard:
 class Replica:
     """It is freed when its last user lets go. Whoever makes it is the first."""
 
-    def __init__(self, memory: Allocator, prefix: str) -> None:
-        self.memory, self.key = memory, ReplicaKey(prefix, ())
+    def __init__(self, memory: Allocator, key: ReplicaKey) -> None:
+        self.memory, self.key = memory, key
         self.references = References(memory, label="releases")
         self.manifests: dict[bytes, bytes] = {}  # serialized, by part
         self.tensors: dict[str, HeldTensor] = {}
         self.shards: dict[bytes, list[HeldShard | None]] = {}  # by part and position; None if nothing of it is held
         self.changed = threading.Condition()
-        self.complete = self.withdrawn = False
+        self.withdrawn = False
         self.waiting = 0  # as FetchShardsResponse has it, for this host's source
         self._users = 1
         self._kept: list[Buffer] = []
@@ -81,10 +87,6 @@ class Replica:
         if position >= len(shards) or (held := shards[position]) is None:
             raise NotFoundError("this host does not hold that shard")
         return held
-
-    def places(self) -> dict[Place, HeldShard]:
-        every = (held for shards in self.shards.values() for held in shards if held)
-        return {(held.shard.name, held.shard.region, held.region): held for held in every}
 
     def keep(self, buffers: Sequence[Buffer]) -> None:
         """Mark buffers that `references` has as ones that no write or allocation should wait for."""
@@ -108,14 +110,17 @@ class Replica:
                     held.deltas[index] = delta
                     self._delta_bytes += len(delta)
 
+    @property
+    def has_deltas(self) -> bool:
+        return self._delta_bytes > 0
+
     def drop_deltas(self) -> None:
         with self.changed:
             self._keeps_deltas = False
-            if self._delta_bytes:
-                for held in self.places().values():
-                    held.deltas = {}
-                self.memory.rename((), (), -self._delta_bytes)
-                self._delta_bytes = 0
+            for held in filter(None, chain(*self.shards.values())):
+                held.deltas = {}
+            self.memory.rename((), (), -self._delta_bytes)
+            self._delta_bytes = 0
 
     @contextmanager
     def in_use(self) -> Iterator["Replica"]:

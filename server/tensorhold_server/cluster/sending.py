@@ -49,7 +49,7 @@ class Sender:
         if len(region) != len(held.region) or region != regions.intersection(region, held.region):
             raise InvalidArgumentError(f"this host holds {regions.describe(held.region)} of that shard, and no more")
         yield from self._until(lambda: bool(held.digest))
-        box = ChunkedBox(self._replica.memory, held.tensor.operand, regions.relative(region, held.tensor.bounds))
+        box = ChunkedBox(self._replica.memory, held.operand, regions.relative(region, held.bounds))
         offset = regions.offset_of(regions.relative(region, held.region))
         digest = xxh3_128()
         for index, chunk in enumerate(box.chunks):

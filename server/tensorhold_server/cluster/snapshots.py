@@ -13,21 +13,22 @@ from tensorhold._common.tensor.shards import PlacedShard
 from tensorhold._common.tensor.spec import Spec
 from tensorhold.v1 import cluster_pb2 as pb
 from tensorhold_server.cluster import deltas
-from tensorhold_server.cluster.assembly import Bases, contents_of
-from tensorhold_server.cluster.chunks import ChunkedBox
-from tensorhold_server.cluster.replica import HeldShard, HeldTensor, Replica
+from tensorhold_server.cluster.assembly import Bases, contents_of, hold
+from tensorhold_server.cluster.replica import HeldShard, HeldTensor, Replica, ReplicaKey
 from tensorhold_server.engine import moves
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Allocator
+from tensorhold_server.memory import Allocator, Buffer
 from tensorhold_server.store.value import Value
 
-Places: TypeAlias = Mapping[str, tuple[Spec, Region]]
+ShardRegions: TypeAlias = Mapping[str, tuple[Spec, Region]]
 """For each value that is a shard: the whole tensor's spec, and its region of that."""
 
 
-def make_part(memory: Allocator, prefix: str, values: Mapping[str, Value], places: Places, bases: Bases) -> Replica:
+def make_part(
+    memory: Allocator, prefix: str, values: Mapping[str, Value], places: ShardRegions, bases: Bases
+) -> Replica:
     """It shares the values' memory, which the caller has referenced. The same tensors always give the same id."""
-    replica = Replica(memory, prefix)
+    replica = Replica(memory, ReplicaKey(prefix, ()))
     try:
         _fill(replica, values, places, bases)
     except BaseException:
@@ -36,49 +37,46 @@ def make_part(memory: Allocator, prefix: str, values: Mapping[str, Value], place
     return replica
 
 
-def _fill(replica: Replica, values: Mapping[str, Value], places: Places, bases: Bases) -> None:
-    shards: list[PlacedShard] = []
-    firsts: dict[object, HeldShard] = {}
-    held: list[HeldShard] = []
-    for position, (full_name, value) in enumerate(values.items()):
-        name = full_name.removeprefix(replica.key.prefix)
-        spec, region = places.get(full_name) or (value.spec, regions.whole(value.spec.shape))
-        shard = PlacedShard(0, position, name, spec, region, b"", value.attributes.metadata, position)
+def _fill(replica: Replica, values: Mapping[str, Value], places: ShardRegions, bases: Bases) -> None:
+    prefix, shards, held = replica.key.prefix, list[PlacedShard](), list[HeldShard]()
+    firsts: dict[tuple[Buffer, Spec, Region], HeldShard] = {}
+    for position, (name, value) in enumerate(values.items()):
+        spec, region = places.get(name) or (value.spec, regions.whole(value.spec.shape))
+        shards.append(
+            PlacedShard(0, position, name[len(prefix) :], spec, region, b"", value.attributes.metadata, position)
+        )
         if (tie := (value.data, spec, region)) not in firsts:
-            firsts[tie] = _hold(replica, shard, value)
+            firsts[tie] = hold(replica, shards[-1], Operand(value.spec, _kept(replica, value)), region)
         held.append(firsts[tie])
-        shards.append(shard._replace(first=held[-1].shard.position))
 
     untied = list(firsts.values())
-    sizes = [each.tensor.operand.spec.nbytes for each in untied]
-    parallel.run_by_size(lambda place: _digest(replica, untied[place], bases), sizes)
+    parallel.run_by_size(lambda at: _digest(replica, untied[at], bases), [each.operand.spec.nbytes for each in untied])
 
-    shards = [shard._replace(digest=each.digest) for shard, each in zip(shards, held, strict=True)]
-    for shard, each in zip(shards, held, strict=True):
-        each.shard = shards[shard.first]
-        replica.tensors[shard.name] = each.tensor._replace(metadata=shard.metadata, contents=contents_of([shard]))
-    message = pb.PartManifest(prefix=replica.key.prefix, shards=map(shard_message, shards))
-    part = xxh3_128_digest(manifest := message.SerializeToString(deterministic=True))
-    replica.add_manifest(part, manifest, len(shards))
-    replica.key, replica.shards[part], replica.complete = replica.key._replace(parts=(part,)), list(held), True
+    for position, each in enumerate(held):
+        shard = shards[position] = shards[position]._replace(digest=each.digest, first=each.shard.position)
+        each.shard, contents = shards[shard.first], contents_of([shard])
+        replica.tensors[shard.name] = HeldTensor(
+            each.operand, each.bounds, shard.metadata, contents, {shard.region: each}
+        )
+    manifest = pb.PartManifest(prefix=prefix, shards=map(shard_message, shards)).SerializeToString(deterministic=True)
+    replica.add_manifest(part := xxh3_128_digest(manifest), manifest, len(shards))
+    replica.key, replica.shards[part] = ReplicaKey(prefix, (part,)), list(held)
 
 
-def _hold(replica: Replica, shard: PlacedShard, value: Value) -> HeldShard:
+def _kept(replica: Replica, value: Value) -> Buffer:
     if value.live:  # it may change at any moment
         buffer = moves.clone(replica.references, value.data)
     else:
         replica.memory.admit([buffer := value.data])
         replica.references.add([buffer])
     replica.keep([buffer])
-    operand = Operand(value.spec, buffer)
-    box = ChunkedBox(replica.memory, operand, regions.whole(value.spec.shape))
-    return HeldShard(shard, shard.region, HeldTensor(operand, shard.region, shard.metadata, None), box)
+    return buffer
 
 
 def _digest(replica: Replica, held: HeldShard, bases: Bases) -> None:
     """One pass, so that each chunk is compared while hashing has left it in the cache."""
     base, box = bases.shard(held), held.box
-    if base and base.tensor.operand == held.tensor.operand and base.tensor.bounds == held.tensor.bounds:
+    if base and base.operand == held.operand:
         return held.finish(base.digest)  # the base references that buffer, so it has not been written
     digest, unit = xxh3_128(), deltas.unit_of(box.dtype)
     for index in range(len(box.chunks)):

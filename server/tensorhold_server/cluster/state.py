@@ -34,15 +34,15 @@ class StagedTag:
     parts: dict[int, StagedRecord]
     started: int  # the revision of the first
 
-    @property
+    @cached_property
     def count(self) -> int:
         return self.parts[min(self.parts)].count
 
-    @property
+    @cached_property
     def missing(self) -> list[int]:
         return [index for index in range(self.count) if not (index in self.parts and self.parts[index].held)]
 
-    @property
+    @cached_property
     def is_finished(self) -> bool:
         """Whether waiting for more parts cannot change its fate."""
         return not self.missing or (0 in self.parts and any(each.count != self.count for each in self.parts.values()))
@@ -83,13 +83,20 @@ class ClusterState:
         return {host.info.address: host for host in self._records("host")}
 
     @cached_property
-    def replicas(self) -> list[ReplicaRecord]:
-        """In the order in which they were registered, which is that of the chain."""
-        return self._records("replica")
+    def staged(self) -> dict[bytes, StagedRecord]:
+        """By receipt, oldest first. A part that has been released is left out, though its host has yet to remove it."""
+        return {each.receipt: each for each in self._records("staged") if each.receipt not in self.released}
 
     @cached_property
-    def staged(self) -> list[StagedRecord]:
-        return self._records("staged")
+    def released(self) -> dict[bytes, int]:
+        """The number of the release that each recent part went into, by receipt."""
+        history = (each for release in self._records("release") for each in release.history)
+        return {receipt: each.number for each in history for receipt in each.receipts}
+
+    @cached_property
+    def verdicts(self) -> dict[bytes, StagedRecord]:
+        """By the receipt of each part that has been refused: part 0 of its tag, which says why."""
+        return {receipt: each for each in self.staged.values() for receipt in each.refused}
 
     @cached_property
     def releases(self) -> dict[str, ReleaseRecord]:
@@ -101,7 +108,7 @@ class ClusterState:
         """By prefix and tag."""
         tags: dict[tuple[str, str], StagedTag] = {}
         for record, created, _ in self._in_order:
-            if (staged := record.staged).tag:
+            if (staged := record.staged).tag and staged.receipt in self.staged:
                 tags.setdefault((staged.prefix, staged.tag), StagedTag({}, created)).parts[staged.index] = staged
         return tags
 
@@ -109,14 +116,28 @@ class ClusterState:
         """Also one that was unpublished. If there has been none, it is empty, at revision 0."""
         return self.entries.get(release_key(prefix)) or Revised(pb.ClusterRecord(), 0, 0)
 
-    def number_of(self, prefix: str, receipt: bytes) -> int:
-        """The recent release that a staged part went into, or 0."""
+    def stamp_of(self, prefix: str, number: int) -> int:
+        """That release's, or if it is too old to be remembered, that of a later one."""
         history = self.last_release(prefix).record.release.history
-        return next((each.number for each in history if receipt in each.receipts), 0)
+        if not (stamps := [each.stamp for each in history if each.number >= number]):
+            raise NotFoundError(f"it has had no release {number}")
+        return min(stamps)
+
+    def sources(self, part: bytes) -> list[ReplicaRecord]:
+        """The replicas that have or will have some of the part, in the order of the chain."""
+        return [each for each in self._replicas.get(part, ()) if not each.error]
 
     def holders(self, part: bytes) -> dict[str, ReplicaRecord]:
         """The live hosts that hold all of the part, by address."""
-        return self._holders.get(part, {})
+        return {each.address: each for each in self._replicas.get(part, ()) if each.complete and not each.cut}
+
+    def failures(self, part: bytes) -> dict[str, str]:
+        """Why hosts have failed to fetch all of the part, by address."""
+        return {each.address: each.error for each in self._replicas.get(part, ()) if each.error and not each.cut}
+
+    def is_kept(self, part: pb.ClusterRecord.KeptPart, besides: str = "") -> bool:
+        """Whether all of its keepers hold it. Any other holder may be about to drop it."""
+        return self.holders(part.id).keys() >= set(part.keepers) - {besides}
 
     def available(self, prefix: str) -> ReleaseRecord:
         """The prefix's release, if all of it can still be had."""
@@ -142,22 +163,22 @@ class ClusterState:
         )
 
     def lag(self, follow: pb.FollowInfo) -> int:
-        """One that has no release yet is one behind."""
-        if (release := self.releases.get(follow.prefix)) is None:
+        """How many releases it is behind. One that has none yet is one behind."""
+        if (release := self.releases.get(follow.prefix)) is None or follow.stamp >= release.stamp:
             return 0
-        return max(release.number - follow.release, 0) if follow.release else 1
+        return max(release.number - follow.release, 1) if follow.release else 1
 
     @cached_property
-    def _holders(self) -> dict[bytes, dict[str, ReplicaRecord]]:
-        holders: dict[bytes, dict[str, ReplicaRecord]] = {}
-        for replica in self.replicas:
-            for part in replica.parts if replica.complete and not replica.cut else ():
-                holders.setdefault(part, {})[replica.address] = replica
-        return holders
+    def _replicas(self) -> dict[bytes, list[ReplicaRecord]]:
+        by_part: dict[bytes, list[ReplicaRecord]] = {}
+        for replica in self._records("replica"):
+            for part in set(replica.parts):
+                by_part.setdefault(part, []).append(replica)
+        return by_part
 
     @cached_property
     def _in_order(self) -> list[Revised]:
         return sorted(self.entries.values(), key=lambda entry: entry.created)
 
-    def _records(self, kind: str) -> list[Any]:
-        return [getattr(entry.record, kind) for entry in self._in_order if entry.record.WhichOneof("record") == kind]
+    def _records(self, kind: Any) -> list[Any]:
+        return [getattr(entry.record, kind) for entry in self._in_order if entry.record.HasField(kind)]

@@ -57,8 +57,6 @@ class ClusterOperations(StoreBase[TensorType], Generic[TensorType, ReleaseType, 
         upload = uploads.putting(
             ValueOptions(metadata=metadata), device, False, None, dtype, prefix=prefix, part=message
         )
-        # A server that knows nothing of parts would take the upload for an ordinary put, but it refuses this call.
-        await self._connection.call("DescribeCluster", pb.DescribeClusterRequest(brief=True))
         await uploads.declare_many(self._connection, upload, arrays, dtype, layout)
         response = await upload.send(self._connection)
         return self._release_type(self._connection, prefix, response.release, response.receipt)

@@ -17,9 +17,14 @@ def await_release(store: ServerState, call: Call, request: pb.AwaitReleaseReques
         if not (number := number or member.publishing.outcome(request.receipt)):
             return False
         state = member.membership.state
-        if late := [(address, follow) for address, follow in state.followers(prefix) if follow.release < number]:
+        stamp = state.stamp_of(prefix, number)
+        late = [(address, follow) for address, follow in state.followers(prefix) if follow.stamp < stamp]
+        if not member.membership.is_steady:
+            return False
+        if late:
             state.available(prefix)
-            if timeout == math.inf and all(follow.error for _, follow in late):
+            # An error may be about an earlier release, unless the follower cannot start on any.
+            if timeout == math.inf and all(each.error and not 0 < each.incoming_stamp < stamp for _, each in late):
                 raise FailedPreconditionError(f"release {number} cannot reach {_listed(late)}")
         return not late
 
@@ -32,6 +37,8 @@ def await_release(store: ServerState, call: Call, request: pb.AwaitReleaseReques
             return pb.AwaitReleaseResponse(number=number).SerializeToString()
         if not number:
             raise DeadlineError(f"it is not released yet, since {member.publishing.missing(request.receipt)}")
+        if not late:
+            raise DeadlineError("etcd has been away, so some followers may have yet to register again")
         raise DeadlineError(f"release {number} has not reached {_listed(late)}")
 
 

@@ -11,8 +11,6 @@ def describe_cluster(store: ServerState, call: Call, request: pb.DescribeCluster
     member = store.member(call)
     membership = member.membership
     response = pb.DescribeClusterResponse(name=member.name, address=member.address)
-    if request.brief:
-        return response.SerializeToString()
     with suppress(UnavailableError):
         response.connected = membership.connected and bool(membership.refresh())
     state = membership.state

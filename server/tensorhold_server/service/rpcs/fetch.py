@@ -9,7 +9,7 @@ _RAW = pb.FetchShardsResponse(raw=True).SerializeToString()
 
 
 def fetch_manifest(store: ServerState, call: Call, request: pb.FetchManifestRequest) -> wire.Stream:
-    if (manifest := store.member(call).replicas.by_id(request.replica).manifests.get(request.part)) is None:
+    if (manifest := store.member(call).inventory.by_id(request.replica).manifests.get(request.part)) is None:
         raise NotFoundError("this host does not hold that part")
     return wire.stream([b""], [manifest], len(manifest))
 

@@ -13,5 +13,5 @@ def follow(store: ServerState, call: Call, request: pb.FollowRequest) -> bytes:
 
 def unfollow(store: ServerState, call: Call, request: pb.UnfollowRequest) -> bytes:
     with attempt("unfollow", request.prefix):
-        store.member(call).unfollow(call, request.prefix)
+        store.member(call).unfollow(call, request.prefix, lambda into: not call.token or call.token.covers(into))
     return b""

@@ -21,5 +21,5 @@ def publish(store: ServerState, call: Call, request: pb.PublishRequest) -> bytes
 
 def unpublish(store: ServerState, call: Call, request: pb.UnpublishRequest) -> bytes:
     with attempt("unpublish", request.prefix):
-        store.member(call).publishing.unpublish(request.prefix)
+        store.member(call).unpublish(request.prefix)
     return b""

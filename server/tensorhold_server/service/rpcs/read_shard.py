@@ -25,7 +25,7 @@ _RETRY_SECONDS = 0.2
 
 def read_shard(store: ServerState, call: Call, request: pb.ReadShardRequest) -> wire.Stream:
     member = store.member(call)
-    for key, replica in member.replicas.complete().items():
+    for key, replica in member.inventory.complete().items():
         if key.prefix == request.prefix and request.part in key.parts and not key.cut:
             gathered = _gathered(call, replica, request)
             return delivery.deliver(call, [reads.array_head(gathered.specs[0])], [gathered])
@@ -38,16 +38,16 @@ def read_shard(store: ServerState, call: Call, request: pb.ReadShardRequest) -> 
 def _gathered(call: Call, replica: "Replica", request: pb.ReadShardRequest) -> results.Gathered:
     with replica.in_use():
         held = replica.held_shard(request.part, request.shard)
-        call.references.add([held.tensor.operand.buffer])
+        call.references.add([held.operand.buffer])
     spec = make_spec(held.shard.spec.dtype, regions.shape_of(held.region), held.shard.spec.layout)
     picked = select(spec.shape, parse_index_message(request.index, spec))
     if make_spec(spec.dtype, picked.shape).nbytes > _MOST_BYTES:
         raise InvalidArgumentError(f"one read of a shard gives at most {_MOST_BYTES} bytes")
-    place = regions.relative(held.region, held.tensor.bounds)
+    place = regions.relative(held.region, held.bounds)
     ranges, rows = regions.absolute(picked.ranges, place), picked.rows
     if rows is not None:
         ranges, rows = (range(1), *ranges[1:]), rows + place[0].start
-    return results.Gathered(held.tensor.operand, dataclasses.replace(picked, ranges=ranges, rows=rows), spec.dtype)
+    return results.Gathered(held.operand, dataclasses.replace(picked, ranges=ranges, rows=rows), spec.dtype)
 
 
 def _relayed(member: "ClusterMember", call: Call, request: pb.ReadShardRequest) -> Array:
