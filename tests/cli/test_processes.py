@@ -57,7 +57,7 @@ def test_the_manuals_examples_run(make_cli, tmp_path):
             assert program == "tensorhold"
             printed = make_cli(address=server.address)(*arguments)
         with server.connect("grpc", token=printed) as store:
-            assert list(store) == ["input", "photos", "rows"]
+            assert list(store) == ["input", "photos", "photos.files", "rows"]
     assert np.load(tmp_path / "input.npy")[0, :, 0, 0] == pytest.approx([0, 0.2, 1])
 
 

@@ -14,7 +14,7 @@ from tensorhold_server.store.holders import Hold, holds
 _MOST_VALUES = 2000  # that are listed by name, so that the response fits in one message
 
 
-class _Key(NamedTuple):
+class _HolderKey(NamedTuple):
     """What the holds in one entry have in common."""
 
     peer: Peer
@@ -46,13 +46,13 @@ def holders(store: ServerState, call: Call, request: pb.HoldersRequest) -> bytes
     return pb.HoldersResponse(holders=entries).SerializeToString()
 
 
-def _grouped(found: Iterable[Hold]) -> dict[_Key, list[Hold]]:
+def _grouped(found: Iterable[Hold]) -> dict[_HolderKey, list[Hold]]:
     """A group for each holder of each value. A buffer is counted with whoever has held it the longest."""
-    groups: dict[_Key, list[Hold]] = {}
+    groups: dict[_HolderKey, list[Hold]] = {}
     counted: set[Buffer] = set()
     for hold in sorted(found, key=lambda hold: (-hold.buffer.nbytes, -hold.age)):
         buffer = hold.buffer
-        key = _Key(hold.peer, hold.reason, buffer.device.name, buffer in counted)
+        key = _HolderKey(hold.peer, hold.reason, buffer.device.name, buffer in counted)
         name, version = buffer.last_name
         if not (buffer.names or name.startswith(NAMELESS)) and len(groups) < _MOST_VALUES:
             key = key._replace(name=name, version=version)

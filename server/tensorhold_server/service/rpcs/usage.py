@@ -12,13 +12,13 @@ from tensorhold_server.store.value import Value
 _MOST_GROUPS = 2000  # so that the response fits in one message
 
 
-class _Key(NamedTuple):
+class _UsageKey(NamedTuple):
     kind: "UsageEntry.Kind"
     name: str
     device: str
 
 
-class _Group:
+class _Tally:
     __slots__ = ("nbytes", "values")
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class _Group:
                 counted.add(buffer)
                 self.nbytes += buffer.nbytes
 
-    def entry(self, key: _Key) -> UsageEntry:
+    def entry(self, key: _UsageKey) -> UsageEntry:
         inside = Counter(buffer for value in self.values for buffer in value.buffers if buffer.names > 1)
         shared = sum(buffer.nbytes for buffer, names in inside.items() if buffer.names > names)
         return UsageEntry(**key._asdict(), tensors=len(self.values), nbytes=self.nbytes, shared=shared)
@@ -45,7 +45,7 @@ def usage(store: ServerState, call: Call, request: UsageRequest) -> bytes:
     groups = _largest(_by_prefix(census.values, request.prefix, request.depth, counted), request.prefix)
     if is_whole := prefixes == ("",):
         for value in census.nameless.values():
-            groups[_Key(UsageEntry.KIND_NAMELESS, "", value.data.device.name)].add(value, counted)
+            groups[_UsageKey(UsageEntry.KIND_NAMELESS, "", value.data.device.name)].add(value, counted)
     entries = [group.entry(key) for key, group in groups.items()]
     for device, memory in census.usage.items() if is_whole else ():
         tensors = sum(entry.nbytes for entry in entries if entry.device == device)
@@ -54,24 +54,26 @@ def usage(store: ServerState, call: Call, request: UsageRequest) -> bytes:
     return UsageResponse(entries=entries).SerializeToString()
 
 
-def _by_prefix(values: Mapping[str, Value], prefix: str, depth: int, counted: set[Buffer]) -> Mapping[_Key, _Group]:
-    groups: defaultdict[_Key, _Group] = defaultdict(_Group)
+def _by_prefix(
+    values: Mapping[str, Value], prefix: str, depth: int, counted: set[Buffer]
+) -> Mapping[_UsageKey, _Tally]:
+    groups: defaultdict[_UsageKey, _Tally] = defaultdict(_Tally)
     for name, value in values.items():
         *parts, rest = name[len(prefix) :].split("/", depth)
         if len(parts) < depth:
-            key = _Key(UsageEntry.KIND_TENSOR, name, value.data.device.name)
+            key = _UsageKey(UsageEntry.KIND_TENSOR, name, value.data.device.name)
         else:
-            key = _Key(UsageEntry.KIND_PREFIX, name[: len(name) - len(rest)], value.data.device.name)
+            key = _UsageKey(UsageEntry.KIND_PREFIX, name[: len(name) - len(rest)], value.data.device.name)
         groups[key].add(value, counted)
     return groups
 
 
-def _largest(groups: Mapping[_Key, _Group], prefix: str) -> defaultdict[_Key, _Group]:
+def _largest(groups: Mapping[_UsageKey, _Tally], prefix: str) -> defaultdict[_UsageKey, _Tally]:
     """The largest groups, and on each device one more for all the others."""
     ordered = sorted(groups.items(), key=lambda item: -item[1].nbytes)
-    kept = defaultdict(_Group, ordered[:_MOST_GROUPS])
+    kept = defaultdict(_Tally, ordered[:_MOST_GROUPS])
     for key, group in ordered[_MOST_GROUPS:]:
-        rest = kept[_Key(UsageEntry.KIND_REST, prefix, key.device)]
+        rest = kept[_UsageKey(UsageEntry.KIND_REST, prefix, key.device)]
         rest.nbytes += group.nbytes
         rest.values += group.values
     return kept
