@@ -28,7 +28,7 @@ _MOST_SECONDS_FOR_READS = 120.0  # a client that was stopped in the middle of a 
 Taken = TypeVar("Taken")
 
 
-class Usage(NamedTuple):
+class PoolUsage(NamedTuple):
     """In bytes, as DeviceInfo explains them."""
 
     limit: int
@@ -71,11 +71,11 @@ class Allocator(ReferenceCounts):
             raise InvalidArgumentError(f"this server has no device {canonical_name(name)}; it serves {served}")
         return pool
 
-    def usage(self, pool: Pool) -> Usage:
+    def usage(self, pool: Pool) -> PoolUsage:
         with self._lock:
             mirrored = total_bytes(pool.mirrors)
             reserved = pool.slabs.reserved + pool.adopted + pool.name_charge(0)
-            return Usage(pool.limit, pool.used, pool.held, mirrored, pool.used - pool.held - mirrored, reserved)
+            return PoolUsage(pool.limit, pool.used, pool.held, mirrored, pool.used - pool.held - mirrored, reserved)
 
     def unnamed(self) -> tuple[list[tuple[Buffer, LoanLock]], set[Buffer]]:
         """The loans of buffers that no name holds, and the buffers that only reads and saves under way keep."""

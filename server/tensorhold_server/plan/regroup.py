@@ -21,7 +21,7 @@ _LEAST_COLUMNS = 1024
 _LONG_PASS_BYTES = 256  # for each state. Merging then costs little beside the pass
 
 
-class Piece(NamedTuple):
+class ReducePiece(NamedTuple):
     gather: MapPlan  # from the tensor to the matrix
     reduce: ReducePlan  # of the matrix
     scatters: tuple[MapPlan, ...]  # from each of its results to the whole one
@@ -53,7 +53,7 @@ def pieces(plan: ReducePlan) -> Iterator[tuple[range, ...]]:
 
 
 @lru_cache(maxsize=1024)
-def plan_piece(plan: ReducePlan, ranges: tuple[range, ...]) -> Piece:
+def plan_piece(plan: ReducePlan, ranges: tuple[range, ...]) -> ReducePiece:
     dtype, kept = plan.src.dtype, _kept_axes(plan)
     order = (*plan.axes, *kept)
     matrix = Selection(
@@ -65,7 +65,7 @@ def plan_piece(plan: ReducePlan, ranges: tuple[range, ...]) -> Piece:
     starts = [ranges[axis].start - plan.ranges[axis].start for axis in kept]
     places = tuple(range(start, start + extent) for start, extent in zip(starts, shape, strict=True))
     place = Selection(places, None, shape, tuple(range(len(kept))))
-    return Piece(
+    return ReducePiece(
         plan_gather(plan.src, matrix, dtype),
         plan_reduce(columns, plan.op, (0,), False, plan.reduced - plan.divisor),
         tuple(plan_scatter(make_spec(each.dtype, shape), make_spec(each.dtype, whole), place) for each in plan.results),

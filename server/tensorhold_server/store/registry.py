@@ -23,7 +23,7 @@ from tensorhold._common.errors import (
 )
 from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold_server.memory import Allocator, Buffer, References
-from tensorhold_server.memory.allocator import Usage
+from tensorhold_server.memory.allocator import PoolUsage
 from tensorhold_server.store import deletions
 from tensorhold_server.store.name_cover import NameCover
 from tensorhold_server.store.value import Value, heap_bytes, now
@@ -47,7 +47,7 @@ class Page(NamedTuple):
 class Census(NamedTuple):
     values: dict[str, Value]
     nameless: dict[str, Value]
-    usage: dict[str, Usage]  # by device
+    usage: dict[str, PoolUsage]  # by device
 
 
 class Group(NamedTuple):
