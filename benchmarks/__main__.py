@@ -71,7 +71,11 @@ def _write(about: dict[str, str], tables: report.Tables, folder: Path) -> None:
     if importlib.util.find_spec("matplotlib"):
         from benchmarks.chart import draw
 
-        draw(tables, about["CPU"], folder / "chart.png")
+        panels = {
+            title(name): [(each.row.name, ratio) for each in outcomes for ratio in each.ratios().values()]
+            for name, outcomes in tables.items()
+        }
+        draw(panels, about["CPU"], folder / "chart.png")
     else:
         print("No chart: matplotlib is not installed.")
 
