@@ -24,7 +24,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"by default all: {' '.join(NAMES)}")
     parser.add_argument("--quick", action="store_true", help="fewer rows, smaller sizes and fewer rounds")
     parser.add_argument("-k", "--rows", default="", metavar="REGEX", help="only the rows whose names match")
-    parser.add_argument("--seed", type=int, default=0, help="which cases and sizes the width and remote tables draw")
+    parser.add_argument("--seed", type=int, default=0, help="which cases and sizes are drawn")
     parser.add_argument("--list", action="store_true", help="name the rows, and measure nothing")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the folder for the results")
     options = parser.parse_args()

@@ -1,6 +1,7 @@
 """What rows are measured with: the run's options, and the servers, each started when a row first asks."""
 
 import importlib
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Mapping
@@ -8,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
+from unittest import mock
 
 import psutil
 
@@ -88,6 +90,11 @@ class Bench:
         others = servers()
         store = self.for_row(th.embedded(transport=transport, device="cpu"))
         return store, next(process for process in servers() if process not in others)
+
+    def fresh_install(self) -> th.Store:
+        """A server with an empty cache of kernels, until the row ends."""
+        with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(self.folder())):
+            return self.for_row(th.embedded(device="cpu"))
 
     def clients(self, transport: Transport, *peers: str) -> dict[str, Client]:
         """Ours, and each setting of these modules of `benchmarks.peers`. All are emptied when the row ends."""

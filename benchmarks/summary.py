@@ -60,6 +60,7 @@ SECTIONS = {
     ],
     "CPU kernels": [
         Line("Reorder", "cpu-reorder", r"\w+\d N", 2.5, _BEST),
+        Line("Reorder, a fresh install's first calls", "first-minute", "", 1.2, "the best of NumPy and PyTorch"),
         Line("Crop and normalise 1080p frames", "cpu-reorder", "crop", 2, "the best of OpenCV and PyTorch"),
         Line("Reduce", "cpu-reduce", r"\w+ (whole|per|inner|outer)", 4, _BEST),
         Line("Reduce blocked layouts to millions of outputs", "cpu-reduce", r"\w+ over"),

@@ -1,6 +1,7 @@
 """A reorder, as a row."""
 
 import math
+import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,8 +12,8 @@ from benchmarks.bench import Bench
 from benchmarks.compute import reorder_peers
 from benchmarks.compute.place import CPU, Cpu
 from benchmarks.data import Shape, close, noise, numbers, raw, same
-from benchmarks.rows import OURS, Figures, Row
-from benchmarks.timing import Side
+from benchmarks.rows import OURS, Figures, Row, Target, peer_of
+from benchmarks.timing import Side, sample
 from tests import oracle
 
 
@@ -38,7 +39,12 @@ class Reorder(NamedTuple):
         name = f"{self.dtype} {self.source} to{cast} {self.target} {shape}"
         return Row(name, partial(self._measure, bench, place), place.targets("reorder", self.nbytes))
 
-    def _measure(self, bench: Bench, place: Cpu) -> Figures:
+    def first_calls_row(self, bench: Bench) -> Row:
+        """On a server that has compiled nothing yet."""
+        target = Target(("NumPy", "PyTorch"), 0.7, 1.2, "reorder")
+        return Row(self.row(bench).name, partial(self._measure, bench, CPU, fresh=True), [target])
+
+    def _measure(self, bench: Bench, place: Cpu, *, fresh: bool = False) -> Figures:
         xp, repeats, channels = place.xp, place.repeats(self.nbytes), self.shape[1]
         values = result = (numbers if self.normalised_to else noise)(self.shape, self.dtype)
         options: dict[str, Any] = {}
@@ -58,7 +64,8 @@ class Reorder(NamedTuple):
             tolerance = 16 * np.finfo(expected.dtype).eps
             return actual.shape == expected.shape and close(actual, expected, tolerance)
 
-        store, shape = bench.store(device=place.device), (self.shape[0] * repeats, *self.shape[1:])
+        store = bench.fresh_install() if fresh else bench.store(device=place.device)
+        shape = (self.shape[0] * repeats, *self.shape[1:])
         logical = [shape[self.letters.index(letter)] for letter in self.source[: len(shape)]]
         tensor = store.put("x", source, layout=self.source, shape=logical)
         reorder = partial(tensor.reorder, self.target, into="y", **options)
@@ -76,7 +83,11 @@ class Reorder(NamedTuple):
 
         sides |= {label: peer(run, select) for label, run, select in reorder_peers.ways(bench, place, job)}
         sides[place.floor] = place.copying(source.nbytes + out.nbytes)
-        return bench.race(sides, pooled=place.pooled)
+        if not fresh:
+            return bench.race(sides, pooled=place.pooled)
+        ours = sides.pop(OURS)  # It goes last, since its first call sets a compiler going.
+        figures = bench.race({label: side for label, side in sides.items() if peer_of(label) != "OpenCV"})
+        return figures | {OURS: statistics.median(sample(ours) for _ in range(5))}
 
 
 CASES = [

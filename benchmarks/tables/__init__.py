@@ -9,6 +9,7 @@ NAMES = [
     "asyncio-client",
     "durable",
     "cpu-reorder",
+    "first-minute",
     "cpu-reduce",
     "in-place",
     "rows",

@@ -7,7 +7,6 @@ the same host or the command line, and a transfer under 16 MiB is held to the ta
 import itertools
 import math
 import os
-import random
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -17,8 +16,8 @@ import numpy as np
 
 from benchmarks.bench import Bench
 from benchmarks.compute.reduce import Reduce
-from benchmarks.compute.reorder import Reorder
-from benchmarks.data import GIB, KIB, MIB, Shape, noise, same, size
+from benchmarks.data import GIB, KIB, MIB, noise, same, size
+from benchmarks.drawing import NUMBERS, Draw, drawn_reorder
 from benchmarks.many_clients import CALLS, many_clients
 from benchmarks.peers import Transport
 from benchmarks.rows import OURS, Figures, Row, Target
@@ -27,82 +26,53 @@ from benchmarks.timing import Side
 from benchmarks.transfers import transfer_row
 from tests import oracle
 
-_LAYOUTS = ["NCHW", "NHWC", "NCHW4c", "NCHW8c", "NCHW16c", "CNHW4c"]
-_NUMBERS = [dtype.name for dtype in oracle.NUMBERS]
 _TRANSPORTS: list[Transport] = ["local", "tcp", "grpc"]
 
 
 def rows(bench: Bench) -> Iterator[Row]:
     kinds = [_reorder, _reduce, _transfer, _reorder, _reduce, _selection, _reorder, _reduce, _transfer, _rarer]
-    draw = _Draw(bench.seed)
+    draw = Draw(bench.seed)
     for number, kind in zip(range(1, 11 if bench.quick else 31), itertools.cycle(kinds)):
         row = kind(bench, draw)
         yield row._replace(name=f"#{number} {row.name}")
 
 
-class _Draw(random.Random):
-    def spread(self, least: int, most: int) -> int:
-        """Evenly over the orders of magnitude."""
-        return round(math.exp(self.uniform(math.log(least), math.log(most))))
-
-    def nbytes(self, large: int, most: int) -> int:
-        """Mostly from `large`, where the targets are."""
-        return self.spread(large, most) if self.random() < 0.75 else self.spread(KIB, large)
-
-    def images(self, nbytes: int, dtype: str) -> Shape:
-        """NCHW, with odd sides."""
-        count = nbytes // np.dtype(dtype).itemsize
-        channels = self.spread(1, min(512, count // 18))
-        side = max(min(math.isqrt(count // channels // 2), 500), 3)
-        height, width = (self.spread(max(side // 16, 3), side) | 1 for _ in range(2))
-        return max(-(-count // (channels * height * width)), 2), channels, height, width
+def _reorder(bench: Bench, draw: Draw) -> Row:
+    return drawn_reorder(draw, bench.quick).row(bench)
 
 
-def _reorder(bench: Bench, draw: _Draw) -> Row:
-    normalised_to = draw.choice([None, None, None, "float32"])
-    dtype = draw.choice(["uint8", "int8", "float16", "float32"] if normalised_to else [*_NUMBERS, "complex64"])
-    shape = draw.images(draw.nbytes(64 * MIB, (96 if bench.quick else 256) * MIB), normalised_to or dtype)
-    source, target = draw.sample(_LAYOUTS, 2)
-    positions = np.arange(1, 1 + 8 * shape[1]).reshape(2, shape[1], 2, 2)
-    before, after = (oracle.stored(positions, "NCHW", layout).ravel() for layout in (source, target))
-    # Where no element moves we would only share the buffer, and much padding would take too much memory.
-    if np.array_equal(before, after) or max(before.size, after.size) > 4 * positions.size:
-        return _reorder(bench, draw)
-    return Reorder(shape, dtype, source, target, normalised_to).row(bench)
-
-
-def _reduce(bench: Bench, draw: _Draw) -> Row:
-    dtype, layout = draw.choice(_NUMBERS), draw.choice(["NCHW", "NHWC"])
+def _reduce(bench: Bench, draw: Draw) -> Row:
+    dtype, layout = draw.choice(NUMBERS), draw.choice(["NCHW", "NHWC"])
     extents = dict(zip("NCHW", draw.images(draw.nbytes(64 * MIB, 128 * MIB), dtype), strict=True))
     over = draw.choice(["NCHW", "NHW", "HW", "CHW", "N", *["C"] * (extents["C"] > 1)])
     shape, axes = tuple(extents[letter] for letter in layout), tuple(sorted(map(layout.index, over)))
     return Reduce(draw.choice(oracle.OPS), f"over {over} of {layout}", shape, dtype, axes).row(bench)
 
 
-def _transfer(bench: Bench, draw: _Draw) -> Row:
+def _transfer(bench: Bench, draw: Draw) -> Row:
     verb, transport, dtype = (
         draw.choice(["put", "get"]),
         draw.choice(_TRANSPORTS),
-        draw.choice([*_NUMBERS, "complex128"]),
+        draw.choice([*NUMBERS, "complex128"]),
     )
     shape = draw.images(draw.spread(KIB, 64 * MIB if bench.quick else GIB), dtype)
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     return transfer_row(bench, f"{verb} {size(nbytes)} of {dtype}, {transport}", verb, transport, shape, dtype)
 
 
-def _selection(bench: Bench, draw: _Draw) -> Row:
+def _selection(bench: Bench, draw: Draw) -> Row:
     verb = draw.choice(["gather", "scatter", "read", "write"])
     nbytes, step = draw.spread(16 * MIB, GIB if bench.quick else 4 * GIB), draw.randint(1, 3)
     form = (
         draw.choice(_TRANSPORTS),
         draw.spread(1, 512),
-        draw.choice(_NUMBERS),
+        draw.choice(NUMBERS),
         step if verb in ("read", "write") else 1,
     )
     return Selection(verb, draw.spread(1, 300), nbytes, *form).row(bench)
 
 
-def _rarer(bench: Bench, draw: _Draw) -> Row:
+def _rarer(bench: Bench, draw: Draw) -> Row:
     if draw.random() < 0.3:
         verb, nbytes = draw.choice(["put", "get"]), draw.spread(KIB, 256 * MIB)
         measure = partial(_command, bench, verb, nbytes)
