@@ -168,7 +168,7 @@ def _cluster_metrics(member: "ClusterMember") -> Iterator[Metric]:
     yield GaugeMetricFamily("tensorhold_cluster_connected", "1 while etcd answers.", member.membership.connected)
     yield GaugeMetricFamily("tensorhold_cluster_hosts", "Live servers.", len(state.hosts))
     lag = GaugeMetricFamily("tensorhold_release_lag", "Releases that this server is behind.", labels=["prefix"])
-    for follow in state.hosts[member.address].info.follows if member.address in state.hosts else ():
+    for follow in state.hosts[member.name].info.follows if member.name in state.hosts else ():
         lag.add_metric([follow.into], state.lag(follow))
     copies = GaugeMetricFamily("tensorhold_release_copies", "Of the part that has fewest.", labels=["prefix"])
     wanted = GaugeMetricFamily("tensorhold_release_copies_wanted", "Its `replicas`.", labels=["prefix"])

@@ -63,6 +63,12 @@ def _advertised(value: Any) -> str:
     return addresses.join_address(*addresses.split_address(str(value), 0))
 
 
+def _host_name(value: Any) -> str:
+    if not re.fullmatch(r"[\w.:-]{1,253}", text := str(value).strip(), re.ASCII):
+        raise InvalidArgumentError(f"{quote(text)} is not a name of up to 253 letters, digits and '._:-'")
+    return text
+
+
 def _etcd_url(value: Any) -> EtcdUrl:
     text = str(value).strip()
     if re.match(r"\w+://[^/]*:[^/]*@", text):
@@ -208,6 +214,9 @@ class Settings:
         None, _etcd_url, "URL", "Join the cluster at etcd://[USER@]HOST:PORT,.../NAME, or etcds:// for TLS."
     )
     advertise: str | None = _option(None, _advertised, "HOST:PORT", "Where the other hosts reach this one.", "--listen")
+    host_name: str | None = _option(
+        None, _host_name, "NAME", "By which its follows and copies outlast a change of address.", "--advertise"
+    )
     follow: Sequence[str] = _option((), _prefixes, "PREFIX", "Fetch each release of this prefix. Repeat it for more.")
     cluster_lease: float = _option(10.0, _seconds, "SECONDS", "How long a silent host stays in the cluster.")
     cluster_ca: Path | None = _option(None, _path, "FILE", "The authority of the other hosts' certificates.")

@@ -100,7 +100,8 @@ def start_pod(kubernetes, namespace, pod, host):
     def value_of(variable):
         if secret := variable.get("valueFrom", {}).get("secretKeyRef"):
             return kubernetes.secret(namespace, secret["name"])[secret["key"]].decode()
-        return variable.get("value") or {"status.podIP": host.ip}[variable["valueFrom"]["fieldRef"]["fieldPath"]]
+        fields = {"status.podIP": host.ip, "spec.nodeName": host.folder.name}
+        return variable.get("value") or fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
 
     env = {variable["name"]: value_of(variable) for variable in container["env"]}
     mounts = {mount["mountPath"]: host.folder / mount["name"] for mount in container["volumeMounts"]}

@@ -383,3 +383,19 @@ def test_followers_take_the_next_release_after_etcd_has_lost_its_keys(etcd):
         etcd.members[0].control("del", "--prefix", f"/tensorhold/{source.store.cluster().name}/releases/")
         assert published(source.store, "m/", model(2)) == 1
         same_bits(follower.store.get_many("m/"), model(2))
+
+
+def test_follows_and_copies_outlast_a_change_of_every_hosts_address(etcd):
+    with hosts(etcd, ("--host-name", "a"), ("--host-name", "b")) as (source, follower):
+        follower.store.follow("m/")
+        published(source.store, "m/", arrays := model(), replicas=2)
+        for host in (source, follower):
+            host.kill()
+            host.address = f"127.0.0.1:{free_port()}"
+            store = host.start().connect("local")
+            eventually(lambda: host.address in release_info(store, "m/").parts[0].hosts)  # noqa: B023
+        same_bits(store.get_many("m/", newer_than=0, timeout=30), arrays)
+        assert [(each.name, each.address) for each in store.cluster().hosts] == [
+            ("a", source.address),
+            ("b", follower.address),
+        ]

@@ -18,10 +18,11 @@ class FollowInfo:
 
 @dataclass(frozen=True, slots=True)
 class HostInfo:
-    """A live server of the cluster."""
+    """A live server of the cluster. Its `name` is its address, unless it was given a `--host-name`."""
 
     address: str
     follows: list[FollowInfo]
+    name: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +69,7 @@ class ClusterInfo:
 
 
 def parse_cluster(message: pb.DescribeClusterResponse) -> ClusterInfo:
-    hosts = [HostInfo(host.address, list(map(_parse_follow, host.follows))) for host in message.hosts]
+    hosts = [HostInfo(host.address, list(map(_parse_follow, host.follows)), host.name) for host in message.hosts]
     unfinished = [UnfinishedTag(each.prefix, each.tag, each.count, list(each.missing)) for each in message.unfinished]
     releases = list(map(_parse_release, message.releases))
     return ClusterInfo(message.name, message.address, message.connected, hosts, releases, unfinished)

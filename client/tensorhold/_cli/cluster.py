@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from tensorhold._calls.cluster_results import ClusterInfo, FollowInfo, ReleaseInfo
+from tensorhold._calls.cluster_results import ClusterInfo, FollowInfo, HostInfo, ReleaseInfo
 from tensorhold._cli import output
 from tensorhold._cli.options import Device, Json, Server, name_argument, option
 from tensorhold._common.errors import InvalidArgumentError, quote
@@ -97,8 +97,11 @@ def _host_rows(state: ClusterInfo) -> list[list[str]]:
         name = follow.prefix if follow.into == follow.prefix else f"{follow.prefix} into {follow.into}"
         return [name, str(follow.release or "-"), str(follow.lag), follow.error or ""]
 
+    def named(host: HostInfo) -> str:
+        return host.address if host.name == host.address else f"{host.name} at {host.address}"
+
     idle = [["-", "-", "-", ""]]
-    return [[host.address, *row] for host in state.hosts for row in list(map(cells, host.follows)) or idle]
+    return [[named(host), *row] for host in state.hosts for row in list(map(cells, host.follows)) or idle]
 
 
 def _release_rows(release: ReleaseInfo) -> list[list[str]]:

@@ -138,12 +138,14 @@ class FollowInfo(_message.Message):
     def __init__(self, prefix: _Optional[str] = ..., into: _Optional[str] = ..., release: _Optional[int] = ..., lag: _Optional[int] = ..., error: _Optional[str] = ..., stamp: _Optional[int] = ..., incoming_stamp: _Optional[int] = ...) -> None: ...
 
 class HostInfo(_message.Message):
-    __slots__ = ("address", "follows")
+    __slots__ = ("address", "follows", "name")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     FOLLOWS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     address: str
     follows: _containers.RepeatedCompositeFieldContainer[FollowInfo]
-    def __init__(self, address: _Optional[str] = ..., follows: _Optional[_Iterable[_Union[FollowInfo, _Mapping]]] = ...) -> None: ...
+    name: str
+    def __init__(self, address: _Optional[str] = ..., follows: _Optional[_Iterable[_Union[FollowInfo, _Mapping]]] = ..., name: _Optional[str] = ...) -> None: ...
 
 class PartInfo(_message.Message):
     __slots__ = ("id", "nbytes", "hosts")
@@ -351,20 +353,22 @@ class ClusterRecord(_message.Message):
         open_parts: _containers.RepeatedScalarFieldContainer[bytes]
         def __init__(self, info: _Optional[_Union[HostInfo, _Mapping]] = ..., open_parts: _Optional[_Iterable[bytes]] = ...) -> None: ...
     class Replica(_message.Message):
-        __slots__ = ("address", "id", "parts", "cut", "complete", "error")
+        __slots__ = ("address", "id", "parts", "cut", "complete", "error", "host")
         ADDRESS_FIELD_NUMBER: _ClassVar[int]
         ID_FIELD_NUMBER: _ClassVar[int]
         PARTS_FIELD_NUMBER: _ClassVar[int]
         CUT_FIELD_NUMBER: _ClassVar[int]
         COMPLETE_FIELD_NUMBER: _ClassVar[int]
         ERROR_FIELD_NUMBER: _ClassVar[int]
+        HOST_FIELD_NUMBER: _ClassVar[int]
         address: str
         id: bytes
         parts: _containers.RepeatedScalarFieldContainer[bytes]
         cut: bytes
         complete: bool
         error: str
-        def __init__(self, address: _Optional[str] = ..., id: _Optional[bytes] = ..., parts: _Optional[_Iterable[bytes]] = ..., cut: _Optional[bytes] = ..., complete: bool = ..., error: _Optional[str] = ...) -> None: ...
+        host: str
+        def __init__(self, address: _Optional[str] = ..., id: _Optional[bytes] = ..., parts: _Optional[_Iterable[bytes]] = ..., cut: _Optional[bytes] = ..., complete: bool = ..., error: _Optional[str] = ..., host: _Optional[str] = ...) -> None: ...
     class KeptPart(_message.Message):
         __slots__ = ("id", "nbytes", "keepers")
         ID_FIELD_NUMBER: _ClassVar[int]

@@ -94,6 +94,9 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: { fieldPath: status.podIP }
+            - name: TENSORHOLD_HOST_NAME # so that the next pod on this node takes over its follows and copies
+              valueFrom:
+                fieldRef: { fieldPath: spec.nodeName }
             - name: TENSORHOLD_ADDRESS # for `kubectl exec ... tensorhold cluster`
               value: /run/tensorhold/tensorhold.sock
             - name: TENSORHOLD_TOKEN

@@ -80,9 +80,9 @@ class Inventory:
         return records
 
     def _record(self, key: ReplicaKey, *, complete: bool = False, error: str = "") -> ClusterRecord:
-        address = self._membership.address
+        host, address = self._membership.name, self._membership.address
         record = ReplicaRecord(
-            address=address, id=key.id, parts=key.parts, cut=key.cut_id, complete=complete, error=error
+            host=host, address=address, id=key.id, parts=key.parts, cut=key.cut_id, complete=complete, error=error
         )
         return ClusterRecord(replica=record)
 

@@ -18,33 +18,33 @@ def choose_keepers(state: ClusterState, staged: StagedRecord, failed: Mapping[st
     if len(chosen) + 1 == staged.replicas and usable.issuperset(chosen):
         return [own, *chosen]
     if len(usable) + 1 < staged.replicas:
-        causes = "".join(f"; at {address}, {error}" for address, error in failed.items())
+        causes = "".join(f"; at {name}, {error}" for name, error in failed.items())
         raise FailedPreconditionError(f"it needs {staged.replicas} hosts, and {len(usable) + 1} can hold it{causes}")
     others = (part for prefix, release in state.releases.items() if prefix != staged.prefix for part in release.parts)
     load: Counter[str] = Counter()
     for part in chain(others, (each.part for each in state.staged.values())):
         load.update(dict.fromkeys(part.keepers[1:], part.nbytes))
     # A follower fetches an unsharded release anyway, and whoever kept the part last time needs only its deltas.
-    followers = {address for address, _ in state.followers(staged.prefix) if staged.count == 1}
+    followers = {name for name, _ in state.followers(staged.prefix) if staged.count == 1}
     last = state.last_release(staged.prefix).record.release.parts
     before = last[staged.index].keepers if len(last) == staged.count else ()
 
     def cost(host: str) -> tuple[object, ...]:
-        # Among equals each publisher starts after its own address, so that parts which are staged at the same moment go
+        # Among equals each publisher starts after its own name, so that parts which are staged at the same moment go
         # to different hosts.
         return host not in chosen, host not in followers, host not in before, load[host], host < own, host
 
     return [own, *sorted(usable, key=cost)[: staged.replicas - 1]]
 
 
-def kept_here(state: ClusterState, address: str, pool: Pool) -> dict[ReplicaKey, Wish]:
+def kept_here(state: ClusterState, name: str, pool: Pool) -> dict[ReplicaKey, Wish]:
     """The parts that this host is to keep."""
-    staged = (each for each in state.staged.values() if address in each.part.keepers)
+    staged = (each for each in state.staged.values() if name in each.part.keepers)
     wishes = {ReplicaKey(each.prefix, (each.part.id,)): Wish(pool) for each in staged}
     for prefix, release in state.releases.items():
         for part in release.parts:
-            if address in part.keepers:
-                wishes[ReplicaKey(prefix, (part.id,))] = Wish(pool, not release.tag and part.keepers[0] == address)
+            if name in part.keepers:
+                wishes[ReplicaKey(prefix, (part.id,))] = Wish(pool, not release.tag and part.keepers[0] == name)
     return wishes
 
 

@@ -50,11 +50,12 @@ class ClusterMember:
         self, settings: Settings, registry: Registry, disk: CommitLog | None, instance: str, port: int
     ) -> None:
         assert settings.cluster is not None
-        self.name, self.address = settings.cluster.name, _advertised(settings, port)
+        self.cluster_name, self.address = settings.cluster.name, _advertised(settings, port)
+        self.name = settings.host_name or self.address
         lease, self._memory = settings.cluster_lease, registry.memory
         etcd_tls = _tls(settings.etcd_ca, settings.etcd_key, settings.etcd_cert) if settings.cluster.tls else None
         etcd = Etcd(settings.cluster, settings.etcd_password, etcd_tls, timeout=min(max(lease / 4, 1), 3))
-        self.membership = Membership(etcd, instance[:16], self.address, lease)
+        self.membership = Membership(etcd, instance[:16], self.name, self.address, lease)
         self.peers = Peers(self.address, settings.token, _peer_tls(settings), timeout=max(lease / 2, 2))
         self._lock = threading.RLock()
         self._alarm = Alarm("cluster", self._reconcile)
@@ -90,7 +91,7 @@ class ClusterMember:
             self._resume_follows(self.membership.state)
             is_new = self._following.add(request)
         try:
-            self.membership.write(follow_key(self.address, request.into), pb.ClusterRecord(follow=request))
+            self.membership.write(follow_key(self.name, request.into), pb.ClusterRecord(follow=request))
         except UnavailableError:
             with self._lock:
                 if is_new:
@@ -103,7 +104,7 @@ class ClusterMember:
             if not (matching := list(filter(may_write, self._following.matching(prefix)))):
                 raise NotFoundError("this server does not follow it")
         for into in matching:
-            self.membership.write(follow_key(self.address, into), None)
+            self.membership.write(follow_key(self.name, into), None)
             with self._lock:
                 self._following.remove(into)
         self._declare(caller)
@@ -151,9 +152,7 @@ class ClusterMember:
                 return
             state, host = self.membership.state, self._memory.host
             self._resume_follows(state)
-            kept = dict.fromkeys(self.publishing.advance(state), Wish(host)) | keeping.kept_here(
-                state, self.address, host
-            )
+            kept = dict.fromkeys(self.publishing.advance(state), Wish(host)) | keeping.kept_here(state, self.name, host)
             superseded = (self._kept & self.inventory.complete().keys()) - kept.keys()
             kept |= dict.fromkeys(
                 keeping.still_read(state, superseded) if self.membership.is_steady else superseded, Wish(host)
@@ -163,14 +162,14 @@ class ClusterMember:
             self._drop_spent_deltas(state)
             self._warn_of_a_twin(state)
             self.peers.forget_all_but(state)
-            info = pb.HostInfo(address=self.address, follows=self._following.infos())
+            info = pb.HostInfo(name=self.name, address=self.address, follows=self._following.infos())
             own = pb.ClusterRecord(host=pb.ClusterRecord.Host(info=info, open_parts=sorted(self._open_parts)))
             self.membership.declare({"host": own} | self.inventory.records() | self.publishing.records())
         self._alarm.within(_TICK_SECONDS)
 
     def _resume_follows(self, state: ClusterState) -> None:
         if state.revision and not self._has_resumed:
-            for record in state.under(follow_key(self.address, "")).values():
+            for record in state.under(follow_key(self.name, "")).values():
                 self._following.resume(record.follow)
             self._has_resumed = True
 
@@ -181,16 +180,14 @@ class ClusterMember:
                 own = set(key.parts)
                 parts = [part for part in release.parts if part.id in own]
                 awaited = {keeper for part in parts for keeper in set(part.keepers) - state.holders(part.id).keys()}
-                awaited.update(address for address, follow in state.followers(key.prefix) if state.lag(follow))
+                awaited.update(name for name, follow in state.followers(key.prefix) if state.lag(follow))
                 if parts and awaited.isdisjoint(state.hosts):
                     replica.drop_deltas()
 
     def _warn_of_a_twin(self, state: ClusterState) -> None:
-        has_twin = sum(each.host.info.address == self.address for each in state.under("members/").values()) > 1
+        has_twin = len(self.membership.namesakes(state)) > 1
         if has_twin and not self._had_twin:
-            log.error(
-                "another server has this address too: give each its own --advertise", extra={"address": self.address}
-            )
+            log.error("another server has this address or name too: give each its own", extra={"address": self.address})
         self._had_twin = has_twin
 
 

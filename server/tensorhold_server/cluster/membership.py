@@ -25,8 +25,8 @@ _ELECTION_SECONDS = 5.0  # for which a caller waits for etcd, which is enough fo
 
 
 class Membership:
-    def __init__(self, etcd: Etcd, instance: str, address: str, lease_seconds: float) -> None:
-        self.address, self.lease_seconds = address, lease_seconds
+    def __init__(self, etcd: Etcd, instance: str, name: str, address: str, lease_seconds: float) -> None:
+        self.name, self.address, self.lease_seconds = name, address, lease_seconds
         self.state = ClusterState()
         self.connected = self.closed = False
         self.wakers: set[Callable[[], object]] = set()  # called after each change. They must not block
@@ -68,6 +68,13 @@ class Membership:
     def is_declared(self) -> bool:
         """Whether `state` shows what was last declared."""
         return not self._undeclared()
+
+    def namesakes(self, state: ClusterState) -> list[str]:
+        """Where the keys lie of each server that has this one's name or address."""
+        hosts = ((key, record.host.info) for key, record in state.under("members/").items())
+        return [
+            key.removesuffix("host") for key, info in hosts if self.name == info.name or self.address == info.address
+        ]
 
     def refresh(self) -> ClusterState:
         """The state, with all that had happened by the time of this call."""
@@ -152,12 +159,11 @@ class Membership:
         self._renewed_at = now
 
     def _evict_earlier_runs(self) -> None:
-        """A server that was killed at this address would seem to hold its replicas until its lease ran out."""
+        """A server that was killed here would seem to hold its replicas until its lease ran out."""
         state = self._refresh()
-        for key, record in state.under("members/").items():
-            if record.host.info.address == self.address:
-                for stale in state.under(key.removesuffix("host")):
-                    self._etcd.write({stale: None})
+        for namesake in self.namesakes(state):
+            for stale in state.under(namesake):
+                self._etcd.write({stale: None})
 
     def _catch_up(self, revision: int) -> None:
         """The watch brings the server's own write within moments, unless it is being set up again."""

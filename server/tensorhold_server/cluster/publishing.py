@@ -46,7 +46,7 @@ class _StagedPart:
     record: StagedRecord
     expires: float = math.inf
     is_being_judged: bool = False
-    failed_keepers: dict[str, str] = field(default_factory=dict)  # with the cause, by address
+    failed_keepers: dict[str, str] = field(default_factory=dict)  # with the cause, by name
 
 
 class Publishing:
@@ -137,7 +137,7 @@ class Publishing:
         """Returns once etcd shows that the part has its copies."""
         membership = self._membership
         record.receipt = secrets.token_bytes(8)
-        record.part.keepers.append(membership.address)
+        record.part.keepers.append(membership.name)
         keeping.choose_keepers(membership.state, record, {})  # to refuse it before the work of hashing
         # A replicated shard is in several parts of the tag, and each needs its deltas from the release before.
         tag = membership.state.tags.get((record.prefix, record.tag))

@@ -3,7 +3,7 @@
 Under the cluster's root, each value is a ClusterRecord:
 
     releases/PREFIX            the prefix's latest release
-    follows/ADDRESS/INTO       what a server follows, for its next start
+    follows/HOST/INTO          what a server follows, for its next start
     members/INSTANCE/...       under a running server's lease: itself, its replicas and its staged parts
 """
 
@@ -52,8 +52,8 @@ def release_key(prefix: str) -> str:
     return f"releases/{prefix}"
 
 
-def follow_key(address: str, into: str) -> str:
-    return f"follows/{address}/{into}"
+def follow_key(host: str, into: str) -> str:
+    return f"follows/{host}/{into}"
 
 
 def parts_of(release: ReleaseRecord) -> tuple[bytes, ...]:
@@ -80,7 +80,7 @@ class ClusterState:
 
     @cached_property
     def hosts(self) -> dict[str, pb.ClusterRecord.Host]:
-        return {host.info.address: host for host in self._records("host")}
+        return {host.info.name: host for host in self._records("host")}
 
     @cached_property
     def staged(self) -> dict[bytes, StagedRecord]:
@@ -128,12 +128,12 @@ class ClusterState:
         return [each for each in self._replicas.get(part, ()) if not each.error]
 
     def holders(self, part: bytes) -> dict[str, ReplicaRecord]:
-        """The live hosts that hold all of the part, by address."""
-        return {each.address: each for each in self._replicas.get(part, ()) if each.complete and not each.cut}
+        """The live hosts that hold all of the part, by name."""
+        return {each.host: each for each in self._replicas.get(part, ()) if each.complete and not each.cut}
 
     def failures(self, part: bytes) -> dict[str, str]:
-        """Why hosts have failed to fetch all of the part, by address."""
-        return {each.address: each.error for each in self._replicas.get(part, ()) if each.error and not each.cut}
+        """Why hosts have failed to fetch all of the part, by name."""
+        return {each.host: each.error for each in self._replicas.get(part, ()) if each.error and not each.cut}
 
     def is_kept(self, part: pb.ClusterRecord.KeptPart, besides: str = "") -> bool:
         """Whether all of its keepers hold it. Any other holder may be about to drop it."""
@@ -152,12 +152,15 @@ class ClusterState:
         return release
 
     def followers(self, prefix: str) -> list[tuple[str, pb.FollowInfo]]:
-        """Each with its host's address."""
+        """Each with its host's name."""
         hosts = self.hosts.items()
-        return [(address, each) for address, host in hosts for each in host.info.follows if each.prefix == prefix]
+        return [(name, each) for name, host in hosts for each in host.info.follows if each.prefix == prefix]
 
     def describe(self, release: ReleaseRecord) -> pb.ReleaseInfo:
-        parts = [pb.PartInfo(id=part.id, nbytes=part.nbytes, hosts=self.holders(part.id)) for part in release.parts]
+        parts = [
+            pb.PartInfo(id=part.id, nbytes=part.nbytes, hosts=[each.address for each in self.holders(part.id).values()])
+            for part in release.parts
+        ]
         return pb.ReleaseInfo(
             prefix=release.prefix, number=release.number, tag=release.tag, replicas=release.replicas, parts=parts
         )

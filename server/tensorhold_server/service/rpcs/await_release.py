@@ -18,7 +18,7 @@ def await_release(store: ServerState, call: Call, request: pb.AwaitReleaseReques
             return False
         state = member.membership.state
         stamp = state.stamp_of(prefix, number)
-        late = [(address, follow) for address, follow in state.followers(prefix) if follow.stamp < stamp]
+        late = [(name, follow) for name, follow in state.followers(prefix) if follow.stamp < stamp]
         if not member.membership.is_steady:
             return False
         if late:
@@ -43,4 +43,4 @@ def await_release(store: ServerState, call: Call, request: pb.AwaitReleaseReques
 
 
 def _listed(late: list[tuple[str, pb.FollowInfo]]) -> str:
-    return ", ".join(f"{address} ({follow.error})" if follow.error else address for address, follow in late)
+    return ", ".join(f"{name} ({follow.error})" if follow.error else name for name, follow in late)
