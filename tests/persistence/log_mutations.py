@@ -1,6 +1,7 @@
 """Fuzz targets for the log. Each reads its choices from its input, so that a fuzzer can steer them."""
 
 import functools
+import io
 import itertools
 import json
 import tempfile
@@ -8,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import tensorhold as th
-from tensorhold_server.persistence.log_format import FRAME, LogRecord, encode_frame, records, scan
+from tensorhold_server.persistence.log_format import FRAME, LogRecord, encode_frame, read_body, records, scan
 from tests.persistence.in_process import restored
 from tests.persistence.power import lay_out
 from tests.persistence.workload import observe
@@ -23,14 +24,19 @@ _ODD_VALUES = (
 
 def logged_records(folder):
     """Each with its version."""
-    bodies = [body for path in sorted(folder.glob("*.log")) for body in scan(path.read_bytes(), _number(path)).bodies]
+    bodies = [body for path in sorted(folder.glob("*.log")) for body in _bodies(path.read_bytes(), _number(path))]
     return [each for body in bodies for each in records(body)]
+
+
+def _bodies(content, number):
+    file = io.BytesIO(content)
+    return [read_body(file, body) for body in scan(file, number).bodies]
 
 
 def fuzz_frames(data):
     """Any bytes, and any body within a sound frame, give records that the bytes really hold, or a refusal."""
     frame = encode_frame(7, 0, [(1, LogRecord(1, b"", data))])
-    assert scan(frame + data + bytes(FRAME.size), 7).bodies[0] == frame[FRAME.size :]
+    assert _bodies(frame + data + bytes(FRAME.size), 7)[0] == frame[FRAME.size :]
     with suppress(ValueError):
         assert sum(len(record.blob) for _, record in records(memoryview(data))) <= len(data)
 

@@ -1,13 +1,17 @@
 """Reading a directory with no server finds what a restart would, and past damage it finds nothing wrong."""
 
+import errno
+import io
+import os
 import random
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from tensorhold._common.protocol.messages import parse_spec
-from tensorhold_server.persistence import offline, scratch
+from tensorhold_server.persistence import directory, lazy_loading, log_format, offline, scratch
 from tensorhold_server.service import redo
 from tests.persistence.disk import MIB, fingerprint, noise
 from tests.persistence.in_process import restored, serving
@@ -99,6 +103,86 @@ def test_a_damaged_log_is_read_up_to_the_damage(saving, folder, tmp_path):
     state, _, (damage,), _ = read(log.parent)
     assert list(state) == ["first"]
     assert damage.endswith("so the commits from there on are lost")
+
+
+def spoil_sector(monkeypatch, path, at):
+    """As on Linux, a read stops short of the bad byte, and one that starts there fails."""
+
+    def readable(name, offset, nbytes):
+        if name != path.name or not offset <= at < offset + nbytes:
+            return nbytes
+        if offset == at:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return at - offset
+
+    class File(io.FileIO):
+        read, readall = io.RawIOBase.read, io.RawIOBase.readall
+
+        def readinto(self, buffer):
+            return super().readinto(memoryview(buffer)[: readable(self.name, self.tell(), len(buffer))])
+
+    def pread(fd, nbytes, offset):
+        return original(fd, readable(os.path.basename(os.readlink(f"/proc/self/fd/{fd}")), offset, nbytes), offset)
+
+    original = os.pread
+    monkeypatch.setattr(directory, "FileIO", File)
+    monkeypatch.setattr(lazy_loading.os, "pread", pread)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "place", "lost"),
+    [
+        ("*.log", b"second", ["second", "third"]),
+        ("*.log", b"", ["first", "second", "third"]),
+        ("manifest.json", b"", []),
+        ("*.safetensors", b"\7" * 99, ["live"]),
+    ],
+)
+def test_a_bad_sector_costs_only_what_depends_on_it(saving, folder, tmp_path, monkeypatch, pattern, place, lost):
+    store, checkpoint = saving
+    store.put("saved", 1)
+    store.put("live", np.full(MIB, 7, "u1"), live=True)
+    checkpoint()
+    for name in ("first", "second", "third"):
+        store.put(name, 1)
+    (path,) = (each for each in shutil.copytree(folder, tmp_path / "copy").glob(pattern) if place in each.read_bytes())
+    spoil_sector(monkeypatch, path, path.read_bytes().rindex(place) if place else 0)
+    state, _, (damage,), _ = read(path.parent)
+    assert sorted(set(store) - set(state)) == lost
+    assert damage.startswith(f"{path.name} cannot be read")
+
+
+def test_a_log_that_cannot_be_opened_leaves_the_checkpoint(saving, folder, tmp_path):
+    saving[0].put("saved", 1)
+    saving[1]()
+    (log,) = shutil.copytree(folder, tmp_path / "copy").glob("*.log")
+    log.unlink()
+    log.mkdir()
+    state, _, (damage,), _ = read(log.parent)
+    assert list(state) == ["saved"]
+    assert "cannot be read: Is a directory" in damage
+
+
+def test_a_long_log_is_read_a_frame_at_a_time(saving, folder, tmp_path):
+    table = saving[0].put("table", noise(MIB))
+    for seed in range(60):
+        table[: MIB // 4] = noise(MIB // 4, seed)
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert sum(path.stat().st_size for path in copy.glob("*.log")) >= 15 * MIB
+    tracemalloc.start()
+    try:
+        found, peak = read(copy)[0], tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(found["table"].data, table.copy_to_host())
+    assert peak < 6 * MIB
+
+
+def test_a_later_frame_is_found_wherever_the_reads_divide_it(monkeypatch):
+    monkeypatch.setattr(log_format, "_READ_BYTES", 20)
+    for offset in range(1, 50):
+        file = io.BytesIO(bytes(offset) + log_format.encode_frame(7, offset, ()))
+        assert (log_format.has_frame(file, 7), log_format.has_frame(file, 7, offset + 1)) == (True, False)
 
 
 def test_only_what_the_log_changes_takes_scratch_space(saving, folder, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """A server that cannot restore everything does not start, says how to go on, and changes nothing."""
 
+import io
 import itertools
 import os
 import shutil
@@ -127,7 +128,9 @@ def outcome(folder):
 
 def logs(folder):
     """Each file of the log, with its frames' places."""
-    return [(path, scan(path.read_bytes(), int(path.stem[-16:], 16))) for path in sorted(folder.glob("*.log"))]
+    return [
+        (path, scan(io.BytesIO(path.read_bytes()), int(path.stem[-16:], 16))) for path in sorted(folder.glob("*.log"))
+    ]
 
 
 def test_a_change_to_any_byte_of_format_1_is_refused(format_1):

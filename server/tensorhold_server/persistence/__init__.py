@@ -48,7 +48,7 @@ def persisted(
             commits.checkpoints.tidy()
             if _map_live_tensors(directory, log, registry, restored) or restored.moved:
                 commits.checkpoints.make(every_record=restored.moved)
-        del restored  # which unmaps the log's files
+        del restored  # which lists every frame of the log
         with closing(high_water_mark), closing(log), closing(commits.checkpoints):
             yield commits
             _delete_unsaved(registry)

@@ -26,10 +26,11 @@ class SourceFile:
     def __init__(self, directory: Directory, opened: Opened) -> None:
         assert opened.header is not None
         self.file, self._directory, self._header = opened.file, directory, opened.header
-        self.checked = self.file.live or not self.file.checksum  # a rebuilt manifest has no checksums
+        self.checked = False
         self.damage: str | None = None
 
     def check(self, report: Callable[[int], None] = lambda nbytes: None) -> None:
+        """Read it all, even if it has no checksum: a live file's is out of date, and a rebuilt manifest has none."""
         if self.checked:
             return
         checksum = xxh3_64()
@@ -37,10 +38,10 @@ class SourceFile:
             for piece in self._read(0, self.file.size or 0):
                 checksum.update(piece)
                 report(len(piece))
-            if checksum.hexdigest() != self.file.checksum:
+            if not self.file.live and self.file.checksum not in ("", checksum.hexdigest()):
                 self.damage = f"{self.file.name} does not match its checksum"
         except OSError as error:
-            self.damage = _unreadable(self.file.name, error)
+            self.damage = unreadable(self.file.name, error)
         self.checked = True
 
     def array(self, key: str) -> Iterator[memoryview]:
@@ -78,7 +79,7 @@ class LazyLoader(Loader):
         try:
             opened = super().open(listing)
         except (DamageError, OSError) as error:
-            self._unreadable[listing.name] = cause = _unreadable(listing.name, error)
+            self._unreadable[listing.name] = cause = unreadable(listing.name, error)
             if not listing.live:
                 self.lost_records[listing.name] = cause
             return Opened(DataFile(listing.name), None, {})
@@ -148,5 +149,5 @@ def _pieces(fd: int, offset: int, nbytes: int) -> Iterator[memoryview]:
         yield memoryview(piece)
 
 
-def _unreadable(name: str, error: Exception) -> str:
+def unreadable(name: str, error: Exception) -> str:
     return f"{name} cannot be read: {error.strerror}" if isinstance(error, OSError) else str(error)

@@ -5,14 +5,14 @@ So a bad frame with another after it is damage. Files are filled with zeros ahea
 """
 
 import enum
+import os
 import re
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
-from mmap import mmap
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from tensorhold._common.protocol.wire import Bytes
 
@@ -22,6 +22,7 @@ FRAME = struct.Struct("<QQQQ")  # the file's number, the frame's offset, its bod
 RECORD = struct.Struct("<BQII")  # kind, version, and the lengths of its head and its blob
 _NUMBER = struct.Struct("<Q")
 _PLACE = struct.Struct("<QQ")
+_READ_BYTES = 1 << 20
 _DEFLATED = 0x80
 _DEFLATE_FROM = 64 << 10  # bytes of head, so that even a vast delete fits in the room kept for deletes
 
@@ -44,7 +45,7 @@ class LogRecord(NamedTuple):
 
 
 class Scan(NamedTuple):
-    bodies: list[memoryview]
+    bodies: list[range]  # where each lies in the file
     last: int  # where the last whole frame starts
     end: int  # and where it ends
     sealed: bool  # whether the log goes on in the next file
@@ -74,39 +75,54 @@ def encode_frame(number: int, offset: int, records: Iterable[tuple[int, LogRecor
     return FRAME.pack(number, offset, len(body), xxh3_64_intdigest(body, number ^ offset)) + body
 
 
-def scan(content: bytes | mmap, number: int) -> Scan:
-    """The whole frames of one file. A torn last frame is left out."""
-    view = memoryview(content)
-    bodies: list[memoryview] = []
-    last = offset = 0
-    while True:
-        start = offset + FRAME.size
-        if start > len(view):
-            return Scan(bodies, last, offset, False, f"is cut short at byte {len(view)}")
-        *place, length, checksum = FRAME.unpack_from(view, offset)
-        if place != [number, offset]:
-            break
-        if start + length > len(view):
-            return Scan(bodies, last, offset, False, f"is cut short, or damaged at byte {offset}")
-        body = view[start : start + length]
-        if xxh3_64_intdigest(body, number ^ offset) != checksum:
-            break
-        if not length:
-            return Scan(bodies, offset, start, True)
-        bodies.append(body)
-        last, offset = offset, start + length
-    if has_frame(content, number, offset + 1):
-        return Scan(bodies, last, offset, False, f"is damaged at byte {offset}, ahead of later commits")
+def scan(file: BinaryIO, number: int) -> Scan:
+    """The whole frames of one file. A torn last frame is left out.
+
+    The file is read, and not mapped, since a bad sector in a mapping would kill the process.
+    """
+    size = file.seek(0, os.SEEK_END)
+    bodies: list[range] = []
+    last = offset = file.seek(0)
+    try:
+        while True:
+            start = offset + FRAME.size
+            if start > size:
+                return Scan(bodies, last, offset, False, f"is cut short at byte {size}")
+            *place, length, checksum = FRAME.unpack(file.read(FRAME.size))
+            if place != [number, offset]:
+                break
+            if start + length > size:
+                return Scan(bodies, last, offset, False, f"is cut short, or damaged at byte {offset}")
+            digest = xxh3_64(seed=number ^ offset)
+            for done in range(0, length, _READ_BYTES):
+                digest.update(file.read(min(length - done, _READ_BYTES)))
+            if digest.intdigest() != checksum:
+                break
+            if not length:
+                return Scan(bodies, offset, start, True)
+            bodies.append(range(start, start + length))
+            last, offset = offset, start + length
+        if has_frame(file, number, offset + 1):
+            return Scan(bodies, last, offset, False, f"is damaged at byte {offset}, ahead of later commits")
+    except OSError as error:
+        return Scan(bodies, last, offset, False, f"cannot be read beyond byte {offset}: {error.strerror}")
     return Scan(bodies, last, offset, False)
 
 
-def has_frame(content: bytes | mmap, number: int, offset: int = 0) -> bool:
+def has_frame(file: BinaryIO, number: int, offset: int = 0) -> bool:
     """Whether any frame was begun from that offset on. Only a real one stands at the offset that it states."""
-    while (offset := content.find(_NUMBER.pack(number), offset)) >= 0:
-        if content[offset : offset + _PLACE.size] == _PLACE.pack(number, offset):
-            return True
-        offset += 1
+    for start in range(offset, file.seek(0, os.SEEK_END), _READ_BYTES):
+        file.seek(start)
+        piece, at = file.read(_READ_BYTES + _PLACE.size), -1  # Pieces overlap, so that a frame's start is whole in one.
+        while (at := piece.find(_NUMBER.pack(number), at + 1)) >= 0:
+            if piece.startswith(_PLACE.pack(number, start + at), at):
+                return True
     return False
+
+
+def read_body(file: BinaryIO, body: range) -> memoryview:
+    file.seek(body.start)
+    return memoryview(file.read(len(body)))
 
 
 def records(body: memoryview) -> Iterator[tuple[int, LogRecord]]:

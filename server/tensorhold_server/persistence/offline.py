@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from tensorhold._calls.verbatim import Contents, Moment, StoredTensor
 from tensorhold._common.errors import NotFoundError
@@ -18,10 +18,10 @@ from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.dirty import DirtySet
 from tensorhold_server.persistence.entries import LoggedOperation
 from tensorhold_server.persistence.file_index import FileIndex
-from tensorhold_server.persistence.lazy_loading import LazyLoader
+from tensorhold_server.persistence.lazy_loading import LazyLoader, unreadable
 from tensorhold_server.persistence.loading import header_and_checksum
-from tensorhold_server.persistence.log_format import LOG_FILE
-from tensorhold_server.persistence.manifest import DATA_FILE, DamageError, Listing, Manifest
+from tensorhold_server.persistence.log_format import LOG_FILE, log_name
+from tensorhold_server.persistence.manifest import DATA_FILE, MANIFEST, DamageError, Listing, Manifest
 from tensorhold_server.persistence.records import decode_records
 from tensorhold_server.persistence.replay import LogContents, Redo, Replay
 from tensorhold_server.persistence.restore import load_checkpoint
@@ -71,8 +71,9 @@ class DirectoryContents:
     def _manifest(self, directory: Directory) -> Manifest:
         try:
             manifest = directory.read_manifest()
-        except DamageError as error:
-            self._damage.append(f"{error}, so contents cannot be checked, and deleted tensors may come back")
+        except (DamageError, OSError) as error:
+            cause = unreadable(MANIFEST, error)
+            self._damage.append(f"{cause}, so contents cannot be checked, and deleted tensors may come back")
             return _rebuilt_manifest(directory, self._damage)
         if directory.manifest is None:
             raise NotFoundError("it has no manifest.json, so it is not a data directory")
@@ -114,9 +115,23 @@ class _SoundLog(LogContents):
 
     damage: DamageError | None = None
 
-    def _scan(self, directory: Directory, number: int) -> None:
+    def _scan(self, number: int) -> None:
         try:
-            super()._scan(directory, number)
+            super()._scan(number)
+        except DamageError as error:
+            self.damage = error
+
+    @contextmanager
+    def _opened(self, number: int) -> Iterator[BinaryIO]:
+        try:
+            with super()._opened(number) as file:
+                yield file
+        except OSError as error:
+            raise DamageError(log_name(number), f"cannot be read: {error.strerror}") from error
+
+    def _note_files(self) -> None:
+        try:
+            super()._note_files()
         except DamageError as error:
             self.damage = error
 

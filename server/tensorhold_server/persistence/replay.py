@@ -1,11 +1,10 @@
 """Reading the commit log, and making its commits again."""
 
 import json
-import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -40,10 +39,30 @@ class LogContents:
         self.files: dict[str, Listing] = {}
         self.freed: dict[str, int] = {}  # files, and the versions that freed them
         self.nbytes = 0
-        self._after = manifest.version
-        self._frames: list[tuple[int, memoryview]] = []
+        self._directory, self._after = directory, manifest.version
+        self._bodies: dict[int, list[range]] = {}  # by the number of their file
         if manifest.log is not None:
-            self._scan(directory, manifest.log)
+            self._scan(manifest.log)
+        self._note_files()
+
+    def records(self) -> Iterator[tuple[int, int, LogRecord]]:
+        """Each with the number of its file and its version."""
+        for number, bodies in self._bodies.items():
+            with self._opened(number) as file:
+                for body in bodies:
+                    with _understood(number, None):
+                        found = list(log_format.records(log_format.read_body(file, body)))
+                    yield from ((number, version, record) for version, record in found if version > self._after)
+
+    @contextmanager
+    def _opened(self, number: int) -> Iterator[BinaryIO]:
+        try:
+            with self._directory.open(log_name(number)) as file:
+                yield file
+        except FileNotFoundError:
+            raise DamageError(log_name(number), "is missing") from None
+
+    def _note_files(self) -> None:
         for number, version, record in self.records():
             with _understood(number, version):
                 if record.kind == Kind.FILE:
@@ -52,19 +71,11 @@ class LogContents:
                 elif record.kind == Kind.FREED:
                     self.freed.update(dict.fromkeys(map(_data_file, _head(record)), version))
 
-    def records(self) -> Iterator[tuple[int, int, LogRecord]]:
-        """Each with the number of its file and its version."""
-        for number, body in self._frames:
-            with _understood(number, None):
-                found = list(log_format.records(body))
-            yield from ((number, version, record) for version, record in found if version > self._after)
-
-    def _scan(self, directory: Directory, number: int) -> None:
+    def _scan(self, number: int) -> None:
         while True:
-            if (content := _mapped(directory, number)) is None:
-                raise DamageError(log_name(number), "is missing")
-            scan = log_format.scan(content, number)
-            self._frames += [(number, body) for body in scan.bodies]
+            with self._opened(number) as file:
+                scan = log_format.scan(file, number)
+            self._bodies[number] = scan.bodies
             self.nbytes += scan.end
             if scan.damage:
                 raise DamageError(log_name(number), scan.damage)
@@ -72,8 +83,10 @@ class LogContents:
                 break
             self.sealed.append(log_name(number))
             number += 1
-        if log_format.has_frame(_mapped(directory, number + 1) or b"", number + 1):
-            raise DamageError(log_name(number), f"is damaged at byte {scan.end}, ahead of later commits")
+        if log_name(number + 1) in self._directory.names():
+            with self._opened(number + 1) as file:
+                if log_format.has_frame(file, number + 1):
+                    raise DamageError(log_name(number), f"is damaged at byte {scan.end}, ahead of later commits")
         self.tail = Tail(number, scan.last, scan.end)
 
 
@@ -197,13 +210,6 @@ def _data_file(name: str) -> str:
 
 def _head(record: LogRecord) -> Any:
     return json.loads(str(record.head, "utf-8"))
-
-
-def _mapped(directory: Directory, number: int) -> mmap.mmap | bytes | None:
-    if not (size := directory.size(log_name(number))):
-        return None if size is None else b""
-    with directory.open(log_name(number)) as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 @contextmanager
