@@ -6,6 +6,7 @@ import json
 import queue
 import secrets
 import struct
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -17,12 +18,20 @@ from typer.testing import CliRunner
 import tensorhold as th
 from tensorhold._cli import app
 from tensorhold._common.protocol import wire
+from tensorhold._common.tensor.dtypes import UINT8
+from tensorhold._common.tensor.spec import make_spec
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1 import tokens_pb2
 from tensorhold.v1.store_pb2_grpc import TensorStoreServiceStub
 from tensorhold_server.auth import guard, rules
 from tensorhold_server.auth.token import Token
 from tensorhold_server.auth.tokens import Tokens
+from tensorhold_server.devices import open_devices
+from tensorhold_server.memory import Allocator, References
+from tensorhold_server.process.peers import Peer
+from tensorhold_server.store.lifetimes import Lifetimes
+from tensorhold_server.store.registry import Registry
+from tensorhold_server.store.value import Attributes, Value
 from tests.deployment import peers
 from tests.servers import Server, eventually, free_port
 
@@ -278,6 +287,44 @@ def test_a_further_token_stays_off_the_local_socket_unless_asked(server, admin):
         store.delete("a/x")
 
 
+def test_a_further_token_in_the_environment_keeps_its_limits_on_the_server_s_host(server, admin, monkeypatch):
+    monkeypatch.setenv("TENSORHOLD_TOKEN", admin.create_token("exported", prefixes="a/") + "\n")
+    with server.connect() as store:
+        assert list(store) == ["a/x"]
+    with th.embedded(device="cpu") as private:
+        assert private.info().token is None
+    admin.revoke_token("exported")
+    with pytest.raises(th.AuthError, match=r"revoked.*from TENSORHOLD_TOKEN"):
+        server.connect()
+
+
+def test_holders_name_a_token_and_revoking_it_frees_its_nameless_results(admin, stub):
+    def holders():
+        return sorted(each.program for each in admin.holders() if each.reason == "nameless" and "hog" in each.program)
+
+    for name, limits in {"hog1": {"read_only": True}, "hog2": {}}.items():
+        token = bearer(admin, name, **limits)
+        for into in [f"<unnamed>/{name}", *["kept"] * (not limits)]:
+            target = {"name": into, "attributes": {"ttl_seconds": 1e9}}
+            stub.Reorder(pb.ReorderRequest(tensor=ref("a/x"), into=target, dtype="D_TYPE_FLOAT64"), 20, token)
+    assert holders() == ["127.0.0.1 with token hog1", "127.0.0.1 with token hog2"]
+    admin.revoke_token("hog1")
+    assert holders() == ["127.0.0.1 with token hog2"]
+    admin.revoke_token("hog2")
+    assert (holders(), "kept" in admin) == ([], True)
+
+
+def test_a_nameless_result_that_is_committed_after_the_revocation_is_freed_too():
+    registry = Registry(memory := Allocator(open_devices(["cpu"]), {}))
+    Lifetimes(registry, 60).release_token(b"id")
+    attributes = Attributes(expires=time.monotonic() + 1e9, writer=Peer().with_token("late", b"id"))
+    with References(memory) as references, registry.write_lock(["<unnamed>/r"]) as lock:
+        lock.commit(
+            {"<unnamed>/r": Value(make_spec(UINT8, (4,)), references.allocate(memory.host, 4), None, attributes)}
+        )
+    eventually(lambda: not registry.nameless())
+
+
 def test_revoking_ends_waits_and_watches_and_spares_other_tokens(admin, guest):
     store, other = guest(read_only=True), guest(read_only=True)
     with ThreadPoolExecutor() as threads, store.watch("") as watch:
@@ -347,11 +394,11 @@ def test_a_revocation_that_cannot_be_saved_still_takes_effect(tmp_path):
     with pytest.raises(th.FailedPreconditionError, match="Nothing was changed"):
         tokens.create(tokens_pb2.TokenInfo(name="b"))
     with pytest.raises(th.FailedPreconditionError, match="revoke it again"):
-        tokens.revoke("a")
+        tokens.revoke(token)
     with pytest.raises(th.AuthError):
         token.check_valid()
     (tmp_path / "tokens.tmp").rmdir()
-    tokens.revoke("a")
+    tokens.revoke(tokens.named("a"))
     assert not list(Tokens(path))
 
 

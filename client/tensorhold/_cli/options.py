@@ -31,7 +31,7 @@ class Server:
     """Each field is an option of every command that talks to a server."""
 
     address: Address = None
-    token: Annotated[  # `connect` reads the variable, and prefers the token of the user's own server to it
+    token: Annotated[  # `connect` reads the variable, and chooses between it and the token of the user's own server
         str | None, _option("--token", "TOKEN", "Prefer $TENSORHOLD_TOKEN, which `ps` does not show.", variable=False)
     ] = None
     tls: Annotated[bool, _option("--tls", None, "Use TLS, trusting the usual authorities.")] = False

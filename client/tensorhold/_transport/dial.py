@@ -31,6 +31,9 @@ _SAME_HOST = "the server is on this host"
 _NOT_IN_REACH = "the server's local socket is not within reach, and its data port is"
 _FURTHER_TOKEN = "the local socket takes no token, and this is a further one"
 
+# As `token`: the one that this user's server at that address made, or else none. The environment's is not sent.
+DISCOVERED_TOKEN = "<discovered>"
+
 _forbidden_sockets: set[str] = set()
 
 
@@ -75,7 +78,7 @@ def dial(endpoint: Endpoint, deadline: float) -> tuple[Transport, InfoResponse]:
     if endpoint.is_path:
         return _greeted(UnixTransport(endpoint.address, endpoint.timeout), deadline, "the address is its socket")
     found = discovery.find_server(endpoint.address)
-    token = (endpoint.token or (found and found.token) or os.environ.get("TENSORHOLD_TOKEN", "")).strip()
+    token = _token(endpoint.token, found)
     # The local socket is trusted with everything, so it would lift a further token's limits.
     may_be_local = wanted == "local" or (wanted == "auto" and not token.startswith(discovery.FURTHER_TOKEN_MARK))
     if found and may_be_local and os.path.exists(found.socket):
@@ -91,9 +94,11 @@ def dial(endpoint: Endpoint, deadline: float) -> tuple[Transport, InfoResponse]:
         remote, info = _greeted(
             GrpcTransport(address, token, endpoint.tls, endpoint.timeout), deadline, request=request
         )
-    except AuthError:
+    except AuthError as error:
         if found is None and discovery.find_server(endpoint.address):  # the server started just now
             return dial(endpoint, deadline)
+        if found and not endpoint.token and token.startswith(discovery.FURTHER_TOKEN_MARK):
+            raise AuthError(f"{error}. It is from TENSORHOLD_TOKEN: unset that to use the server's own") from None
         raise
     try:
         chosen = remote if wanted == "grpc" else _faster(remote, info, endpoint, deadline, monotonic() - started)
@@ -103,6 +108,15 @@ def dial(endpoint: Endpoint, deadline: float) -> tuple[Transport, InfoResponse]:
     if chosen is not remote:
         run(remote.close())
     return chosen, info
+
+
+def _token(given: str | None, found: discovery.DiscoveryFile | None) -> str:
+    """A further token in the environment comes before the server's own, which would lift its limits."""
+    own = (found and found.token) or ""
+    if given:
+        return own if given == DISCOVERED_TOKEN else given.strip()
+    variable = os.environ.get("TENSORHOLD_TOKEN", "").strip()
+    return variable if variable.startswith(discovery.FURTHER_TOKEN_MARK) else own or variable
 
 
 def _faster(

@@ -38,6 +38,11 @@ class Tokens:
     def with_id(self, token_id: bytes) -> Token | None:
         return self._by_id.get(token_id)
 
+    def named(self, name: str) -> Token:
+        if (token := self._by_name.get(name)) is None:
+            raise NotFoundError("there is none of that name. `tensorhold token list` shows them")
+        return token
+
     def create(self, described: TokenInfo) -> str:
         """Returns the secret, once its hash is on disk."""
         secret, described.created_at = FURTHER_TOKEN_MARK + secrets.token_urlsafe(32), time.time()
@@ -52,16 +57,14 @@ class Tokens:
         log.info("created a token", extra={"token_name": token.name})
         return secret
 
-    def revoke(self, name: str) -> None:
+    def revoke(self, token: Token) -> None:
         """It takes effect even if the disk refuses it. Then it stays listed, so that it can be revoked again."""
         with self._lock:
-            if (token := self._by_name.get(name)) is None:
-                raise NotFoundError("there is none of that name. `tensorhold token list` shows them")
             token.revoke()
             others = [other for other in self if other is not token]
             self._save(others, "The token is refused for now, but a restart would bring it back: revoke it again")
             self._adopt(others)
-        log.info("revoked a token", extra={"token_name": name})
+        log.info("revoked a token", extra={"token_name": token.name})
 
     def _adopt(self, tokens: Iterable[Token]) -> None:
         """Each index is replaced whole, so that readers need no lock."""

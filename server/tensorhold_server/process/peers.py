@@ -14,6 +14,7 @@ _CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 class Peer(NamedTuple):
     pid: int = 0  # in the server's PID namespace, or 0 if it has none there
     words: str = ""  # for one with no pid: its address, or what it says of itself from another container
+    token_id: bytes = b""  # of the further token that it gave, if any
 
     @classmethod
     def of(cls, connection: socket.socket) -> Self:
@@ -30,6 +31,9 @@ class Peer(NamedTuple):
     @classmethod
     def server(cls) -> Self:
         return cls(os.getpid())
+
+    def with_token(self, name: str, token_id: bytes) -> Self:
+        return self._replace(words=f"{self.words} with token {name}".lstrip(), token_id=token_id)
 
     def program(self) -> str:
         return program_of(self.pid) if self.pid else self.words

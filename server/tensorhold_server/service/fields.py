@@ -56,7 +56,7 @@ def parse_attributes(call: Call, parent: Any) -> Attributes:
         raise InvalidArgumentError(f"an owner has at most {_OWNER_BYTES} bytes")
     call.owner = message.owner or call.owner
     if message.owner or expires:
-        return Attributes(metadata, expires, message.owner, False, call.peer())
+        return Attributes(metadata, expires, message.owner, False, call.identity())
     return Attributes(metadata, persists=not message.transient)
 
 

@@ -1,4 +1,4 @@
-"""Values that are deleted automatically: when their ttl ends, or when their owner goes."""
+"""Values that are deleted automatically: when their ttl ends, their owner goes, or their token is revoked."""
 
 import math
 import os
@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from sortedcontainers import SortedList
 
+from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold_server.process.alarm import Alarm, LeaseClock
 from tensorhold_server.store.registry import Changes, Registry, WriteLock
 from tensorhold_server.store.value import Attributes, Value
@@ -31,6 +32,8 @@ class Lifetimes:
         self._lock = threading.Lock()
         self._expiring: SortedList[tuple[float, str]] = SortedList()
         self._owners: dict[str, _Owner] = {}
+        self._revoked: set[bytes] = set()  # the ids of tokens
+        self._revoked_has_written = False
         self._alarm = Alarm("expiry", self._expire)
         self._processes = select.epoll()
         self._owner_of_pidfd: dict[int, str] = {}
@@ -46,6 +49,11 @@ class Lifetimes:
         with self._lock:
             names = list(self._owners[owner].names) if owner in self._owners else []
         self._delete(names, lambda attributes: attributes.owner == owner)
+
+    def release_token(self, token_id: bytes) -> None:
+        """Delete a revoked token's nameless results, which nobody else can name. Any still being made go too."""
+        self._revoked.add(token_id)
+        self._delete_revoked()
 
     def bind(self, owner: str, pidfd: int) -> None:
         """Let the owner last exactly as long as a process, with no need to renew."""
@@ -78,6 +86,9 @@ class Lifetimes:
                         self._owners[had_owner].names.remove(name)
                     if owner:
                         self._renewed(owner).names.add(name)
+                    if new.writer.token_id in self._revoked and name.startswith(NAMELESS):
+                        self._revoked_has_written = True
+                        self._alarm.by(0)
 
     def _expire(self) -> None:
         now, lease_now = time.monotonic(), self._clock.now()
@@ -86,6 +97,9 @@ class Lifetimes:
             due = [name for _, name in self._expiring[:count]]
             del self._expiring[:count]
             lapsed = [name for name, owner in self._owners.items() if owner.deadline <= lease_now]
+            revoked_has_written, self._revoked_has_written = self._revoked_has_written, False
+        if revoked_has_written:
+            self._delete_revoked()
         self._delete(due, lambda attributes: attributes.expires is not None and attributes.expires <= now)
         for name in lapsed:
             self.release(name)
@@ -97,6 +111,12 @@ class Lifetimes:
                     del self._owners[name]
             deadline = min((owner.deadline for owner in self._owners.values()), default=math.inf)
             self._alarm.by(min([self._clock.next_reading(deadline), *(due for due, _ in self._expiring[:1])]))
+
+    def _delete_revoked(self) -> None:
+        def doomed(attributes: Attributes) -> bool:
+            return attributes.writer.token_id in self._revoked
+
+        self._delete([name for name, value in self._registry.nameless().items() if doomed(value.attributes)], doomed)
 
     def _delete(self, names: Collection[str], doomed: _Doomed) -> None:
         """Names that a write holds are left to a thread that waits for that write, so that they delay no others."""

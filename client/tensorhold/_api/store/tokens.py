@@ -41,7 +41,7 @@ class TokenOperations(StoreBase[TensorType]):
 
     @operation
     async def revoke_token(self, name: str) -> None:
-        """Refuse that token from now on, and end its open calls."""
+        """Refuse that token from now on, end its open calls, and free its nameless results."""
         await self._connection.call("RevokeToken", _revoking(name))
 
 

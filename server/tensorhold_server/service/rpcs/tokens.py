@@ -20,5 +20,9 @@ def list_tokens(store: ServerState, call: Call, request: pb.ListTokensRequest) -
 
 def revoke_token(store: ServerState, call: Call, request: pb.RevokeTokenRequest) -> bytes:
     with attempt("revoke the token", request.name):
-        store.tokens.revoke(request.name)
+        token = store.tokens.named(request.name)
+        try:
+            store.tokens.revoke(token)
+        finally:
+            store.lifetimes.release_token(token.id)
     return b""
