@@ -3,6 +3,8 @@
 import signal
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -23,19 +25,15 @@ def backup(
 ) -> None:
     """Save one moment of the server as a data directory."""
     _require_linux()
-    from tensorhold._calls import verbatim
     from tensorhold_server.persistence.backup import new_directory, write_checkpoint
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a job that is stopped leaves nothing behind
     with (
+        _signals_as_interrupts(),
         attempt("back up to", folder),
         server.connect() as store,
         new_directory(as_path(folder)) as directory,
-        verbatim.download(store._connection, prefix, transient=False) as moment,
-        cp.showing_progress(moment),
+        cp.downloading(store, prefix, "--prefix", transient=False) as moment,
     ):
-        if prefix and not (moment.tensors or moment.left_out):
-            raise NotFoundError(f"no tensor's name starts with {quote(prefix)}")
         write_checkpoint(directory, moment)
     cp.report("Saved", moment, moment.version, f"to {folder}", "since a restart would not keep them", as_json)
 
@@ -69,6 +67,26 @@ def restore(
         with cp.showing_progress(moment):
             version = verbatim.upload(store._connection, moment.tensors, device)
     cp.report("Restored", moment, version, f"from {folder}", "since they are damaged", as_json)
+
+
+@contextmanager
+def _signals_as_interrupts() -> Iterator[None]:
+    """So that a job that is stopped, or loses its terminal, cleans up. A signal that `nohup` ignores stays ignored."""
+
+    def interrupt(*_: object) -> None:
+        for number in before:  # A hangup often comes twice, and the second must not cut the clean-up short.
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    before = {number: handler for number in numbers if (handler := signal.getsignal(number)) != signal.SIG_IGN}
+    try:
+        for number in before:
+            signal.signal(number, interrupt)
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _require_linux() -> None:

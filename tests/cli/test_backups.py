@@ -13,6 +13,7 @@ import pytest
 import tensorhold as th
 from tensorhold._calls import verbatim
 from tensorhold._common import limits
+from tensorhold._common.protocol.discovery import find_server
 from tensorhold._common.protocol.messages import parse_dtype
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1 import tensor_pb2
@@ -167,11 +168,11 @@ def test_a_backup_that_fails_leaves_nothing(cli, local_store, monkeypatch, settl
 
     original = backup.save_file
     local_store.put_many({"a": noise(MIB), "b": noise(20 * MIB)})
-    if existing:
-        os.mkdir("b")
+    os.makedirs("old/new/er/b" if existing else "old")
+    before = set(Path().rglob("*"))
     monkeypatch.setattr(backup, "save_file", save_file)
-    assert cli("backup", "b", code=7) == "tensorhold: b: No space left on device"
-    assert [path.name for path in Path().rglob("*")] == ["b"] * existing
+    assert cli("backup", "old/new/er/b", code=7) == "tensorhold: old/new/er/b: No space left on device"
+    assert set(Path().rglob("*")) == before
     settled(local_store)
 
 
@@ -239,7 +240,8 @@ def test_a_limited_token_moves_only_what_it_reaches(make_cli, local_store, other
     try:
         limited = "--address", local_store.address, "--transport", "tcp", "--token", reader
         cli = make_cli()
-        assert "secret" not in cli("backup", "b", *limited, code=5)
+        assert cli("backup", "b", *limited, code=5).endswith("store. Name one of its prefixes, as in `--prefix m/`")
+        assert cli("cp", "m", "--to", other.address, *limited, code=5).endswith("as in `cp m/`")
         cli("backup", "b", "--prefix", "m/", *limited)
         assert sorted(saved(Path("b"))) == ["m/a", "m/b"]
         assert all(b"secret" not in path.read_bytes() for path in Path("b").iterdir())
@@ -249,6 +251,40 @@ def test_a_limited_token_moves_only_what_it_reaches(make_cli, local_store, other
         assert list(other) == ["m/a", "m/b"]
     finally:
         local_store.revoke_token("backups")
+
+
+def test_cp_never_sends_the_source_s_token_to_the_destination(make_cli, local_store):
+    local_store.put("x", [1])
+    token = find_server(local_store.address).token
+    with th.embedded(device="cpu", token=token) as twin:  # It would accept that token, if it were sent.
+        cli, command = (
+            make_cli(address=local_store.address, transport="grpc", token=token),
+            ("cp", "", "--to", twin.address),
+        )
+        for options in ([], ["--token", token], ["--to-token", "wrong"]):
+            message = cli(*command, *options, code=5)
+            assert f"the destination, {twin.address}, refused" in message
+            assert message.endswith("--to-token")
+        assert "the source refused" in cli(*command, "--token", "wrong", code=5)
+        assert list(twin) == []
+        cli(*command, "--to-token", token)
+        assert list(twin) == ["x"]
+
+
+@pytest.mark.parametrize("ignored", [False, True])
+def test_a_hangup_ends_a_backup_cleanly_unless_it_is_ignored(cli, local_store, monkeypatch, ignored):
+    def hanging_up_first(function):
+        return lambda *arguments: (signal.raise_signal(signal.SIGHUP), function(*arguments))[1]
+
+    local_store.put("x", [1])
+    monkeypatch.setattr(backup, "save_file", hanging_up_first(backup.save_file))
+    monkeypatch.setattr(backup.Directory, "erase", hanging_up_first(backup.Directory.erase))
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN if ignored else lambda *_: pytest.fail("it was not handled"))
+    try:
+        cli("backup", "new/b", code=0 if ignored else 130)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert os.listdir() == ["new"] * ignored
 
 
 BYTES = {"dtype": "D_TYPE_UINT8", "shape": [4]}

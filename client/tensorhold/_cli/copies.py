@@ -19,7 +19,7 @@ def copy(
     if_version: IfVersion = None,
     as_json: Json = False,
 ) -> None:
-    """Copy a tensor or a prefix in one commit. The copy takes no memory until one side is written."""
+    """Copy a tensor or a prefix in one commit, sharing memory until a write. To another server, use `cp`."""
     _transfer(server, source, destination, replace, if_version, as_json, rename=False)
 
 

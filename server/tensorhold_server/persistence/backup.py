@@ -1,9 +1,10 @@
 """Writing a new data directory from tensors that arrive one after another."""
 
+import itertools
 import os
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from tensorhold._calls.verbatim import Contents, Moment
@@ -21,27 +22,29 @@ from tensorhold_server.store.deletions import SavedDeletions
 
 @contextmanager
 def new_directory(path: Path) -> Iterator[Directory]:
-    """An empty directory, which is at `path` once the block has ended well. Otherwise nothing is left of it.
+    """An empty directory, which is at `path` once the block has ended well. Otherwise nothing that it made is left.
 
     One that is there already may be a mount point, so it is filled where it is. Its manifest comes last.
     """
     if (existing := os.path.lexists(path)) and not (path.is_dir() and _is_empty(path)):
         raise AlreadyExistsError("it exists, and is not an empty directory. Give each backup a directory of its own")
     filled = path if existing else path.with_name(f".tensorhold-{secrets.token_hex(8)}.partial")
+    made = list(itertools.takewhile(lambda each: not os.path.lexists(each), [filled, *path.parents]))
     try:
         with closing(Directory(filled)) as directory:
             try:
                 yield directory
                 if not existing:
-                    filled = filled.rename(path)
+                    made[0] = filled.rename(path)
                     sync_parent(path)
             except BaseException:
                 directory.erase()
-                if not existing:
-                    filled.rmdir()
                 raise
-    except OSError as error:
-        if error.strerror:
+    except BaseException as error:
+        for folder in made:
+            with suppress(OSError):  # It was never made, or another program has put something in it.
+                folder.rmdir()
+        if isinstance(error, OSError) and error.strerror:
             error.filename = str(path)  # the user knows nothing of the files in it
         raise
 
