@@ -106,6 +106,7 @@ def test_the_page_stays_on_loopback_and_names_its_extra(cli, monkeypatch):
     assert "stays on loopback" in cli("ui", "--listen", "0.0.0.0:0", code=2)
     assert "Choose another port" in cli("ui", "--listen", cli.variables["TENSORHOLD_ADDRESS"], code=1)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
+    monkeypatch.delitem(sys.modules, "tensorhold._cli.ui.web_server")
     assert "pip install 'tensorhold[ui]'" in cli("ui", code=1)
 
 
@@ -250,6 +251,23 @@ def test_a_limited_token_s_page_shows_only_its_names_until_it_is_revoked(server,
         store.revoke_token("guest")
         expect(page.get_by_role("alert")).to_contain_text("revoked")
     expect(page.locator("#gone")).to_be_visible()
+
+
+@pytest.mark.slow
+def test_the_page_says_when_the_server_is_silent_and_ctrl_c_still_ends_it(server, store, page, expect):
+    store.put("x", np.ones(1))
+    try:
+        with ui(server) as url:
+            page.goto(url.replace("/?", "/memory?"))
+            expect(panel(page, "usage")).to_contain_text("x")
+            server.freeze()
+            expect(page.get_by_role("alert")).to_be_visible()
+            server.thaw()
+            expect(panel(page, "status")).to_contain_text("1 tensor")
+            server.freeze()
+            page.wait_for_timeout(1500)  # by when each panel has a call under way
+    finally:
+        server.thaw()
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ async def store_html(connection: Connection) -> str:
     except TensorholdError as error:
         return _table(f"{title}: {error}", [])
     memory = (f"{each.name} {format_size(each.used)} of {format_size(each.limit)}" for each in server.devices)
-    rows = [_row(summary(parse_info(info))) for info in page.tensors[:_MOST_ROWS]]
+    rows = [_row(summary(parse_info(info), connection)) for info in page.tensors[:_MOST_ROWS]]
     if (more := server.tensors - len(rows)) > 0:
         rows.append(_row([f"and {more:,} more"]))
     heading = [_row(COLUMNS, "th")] if rows else []
@@ -35,7 +35,7 @@ async def store_html(connection: Connection) -> str:
 
 
 def tensor_html(tensor: Handle) -> str:
-    facts = [*tensor_facts(parse_info(tensor._cached.info)), *sorted(tensor.metadata.items())]
+    facts = [*tensor_facts(parse_info(tensor._cached.info), tensor._connection), *sorted(tensor.metadata.items())]
     rows = [f"<tr>{_cell(label, 'th')}{_cell(value, 'td')}</tr>" for label, value in facts]
     return _table(f"Tensor {tensor.name or '(unnamed)'}{'.diff' * tensor._is_diff}", rows)
 

@@ -7,6 +7,7 @@ from tensorhold._calls.handle import Handle
 from tensorhold._calls.results import TensorInfo, TokenInfo
 from tensorhold._common.sizes import format_size
 from tensorhold._common.tensor.dtypes import dtype_name
+from tensorhold._transport.connection import Connection
 
 COLUMNS = ("name", "shape", "dtype", "layout", "size", "device", "version", "written", "lifetime")
 
@@ -33,23 +34,24 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
-def lifetime(info: TensorInfo) -> str:
+def lifetime(info: TensorInfo, connection: Connection) -> str:
     """What ends the value, apart from a delete or an overwrite."""
     ends = [f"{duration(info.ttl)} left"] if info.ttl is not None else []
     ends += [f"owned by {info.owner}"] if info.owner else []
-    return ", ".join(ends) or ("persistent" if info.persist else "until restart")
+    return ", ".join(ends) or ("persistent" if info.persist and connection.server.data_dir else "until restart")
 
 
-def summary(info: TensorInfo) -> tuple[str, ...]:
+def summary(info: TensorInfo, connection: Connection) -> tuple[str, ...]:
     """A text for each of `COLUMNS`."""
     spec = shape_text(info.shape), dtype_name(info.dtype), info.layout or "-"
     written = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(info.written)) if info.written else "-"
-    return info.name, *spec, format_size(info.nbytes), info.device, str(info.version), written, lifetime(info)
+    size, ends = format_size(info.nbytes), lifetime(info, connection)
+    return info.name, *spec, size, info.device, str(info.version), written, ends
 
 
-def tensor_facts(info: TensorInfo) -> list[tuple[str, str]]:
+def tensor_facts(info: TensorInfo, connection: Connection) -> list[tuple[str, str]]:
     """Labelled, and with what is unusual about it. The name is left for a title."""
-    facts = list(zip(COLUMNS, summary(info), strict=True))[1:]
+    facts = list(zip(COLUMNS, summary(info, connection), strict=True))[1:]
     unusual = {
         ("stored as", shape_text(info.storage_shape)): info.storage_shape != info.shape,
         ("live", "yes"): info.live,

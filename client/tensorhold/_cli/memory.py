@@ -29,7 +29,7 @@ def du(
 ) -> None:
     """Show memory by prefix and device, largest first."""
     with server.connect() as store:
-        entries, devices = store.usage(prefix, depth=depth), store.info().devices
+        entries, info = store.usage(prefix, depth=depth), store.info()
     if as_json:
         output.print_json(entries)
     elif not entries:
@@ -40,10 +40,11 @@ def du(
         totals: Counter[str] = Counter()
         for entry in entries:
             totals[entry.device] += entry.nbytes
-        output.lines(
-            [(f"{format_size(nbytes)} of {format_size(devices[device].limit)} on {device}", "dim")]
-            for device, nbytes in totals.items()
-        )
+        is_part = prefix or (info.token and info.token.prefixes)
+        for name, nbytes in totals.items():
+            size, device = format_size(nbytes), info.devices[name]
+            used = f"{size} here. The whole store uses {format_size(device.used)}" if is_part else size
+            output.say((f"{used} of {format_size(device.limit)} on {name}", "dim"))
 
 
 def _usage_row(entry: Usage) -> list[str]:

@@ -38,7 +38,8 @@ def show(
         output.print_json({"tensor": info, "first": first, "stats": stats, "histogram": histogram})
         return
     output.say((info.name + ".diff" * diff, "bold cyan"))
-    facts = [*words.tensor_facts(info), *(("metadata", f"{key}={text}") for key, text in sorted(info.metadata.items()))]
+    facts = words.tensor_facts(info, store._connection)
+    facts += [("metadata", f"{key}={text}") for key, text in sorted(info.metadata.items())]
     if first.size:
         facts.append(("values", " ".join(map(brief, first.tolist())) + " ..." * (tensor.size > first.size)))
     if stats:

@@ -24,7 +24,7 @@ def ls(server: Server, prefix: Prefix = "", as_json: Json = False) -> None:
     elif not infos:
         output.say(f"No tensor's name starts with {quote(prefix)}." if prefix else "The store is empty.")
     else:
-        rows = list(map(words.summary, infos))
+        rows = [words.summary(info, store._connection) for info in infos]
         output.table(words.COLUMNS, rows, right=["size"], spare=_SPARE)
         output.say((f"{words.counted(len(infos), 'tensor')}, {format_size(sum(i.nbytes for i in infos))}", "dim"))
 

@@ -6,11 +6,14 @@ import secrets
 import socket
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated
 
 from tensorhold._cli.options import Server, option
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, quote
 from tensorhold._common.protocol import addresses
+
+_ANSWER_SECONDS = 5.0  # for a small call, after which the page says that the server does not answer
 
 
 def ui(
@@ -21,19 +24,22 @@ def ui(
 ) -> None:
     """Serve a read-only web page about the store, and print its URL."""
     try:
-        import uvicorn
-
         from tensorhold._cli.ui.site import Site
+        from tensorhold._cli.ui.web_server import serve
     except ModuleNotFoundError as error:
         raise FailedPreconditionError(f"the web page needs {error.name}: pip install 'tensorhold[ui]'") from None
 
-    with _loopback_listener(listen) as listener, server.connect() as store, suppress(KeyboardInterrupt):
+    with (
+        _loopback_listener(listen) as listener,
+        server.connect() as store,
+        replace(server, timeout=server.timeout or _ANSWER_SECONDS).connect() as prompt_store,
+        suppress(KeyboardInterrupt),
+    ):
         ip, port = listener.getsockname()[:2]
-        site = Site(store, ip, token := secrets.token_urlsafe(32))
-        config = uvicorn.Config(site.app, log_level="error", access_log=False, ws="none", timeout_graceful_shutdown=1)
+        site = Site(store, prompt_store, ip, token := secrets.token_urlsafe(32))
         print(f"http://{addresses.join_address(ip, port)}/?token={token}", flush=True)
         print("Whoever has that URL can read the tensors that you can. Ctrl-C stops the page.", file=sys.stderr)
-        uvicorn.Server(config).run([listener])
+        serve(site.app, listener)
 
 
 def _loopback_listener(address: str) -> socket.socket:

@@ -29,8 +29,9 @@ _MOST_ROWS = 50  # of prefixes, and of holders
 class Panels:
     NAMES = ("status", "names", "tensor", "devices", "usage", "holders", "commits", "cluster")
 
-    def __init__(self, store: Store) -> None:
-        self._store, self._catalog = store, Catalog(store)
+    def __init__(self, store: Store, prompt_store: Store) -> None:
+        """`prompt_store` has a short timeout. It makes the small calls, one of which precedes each large one."""
+        self._store, self._prompt_store, self._catalog = store, prompt_store, Catalog(store)
         self._lookups = ThreadPoolExecutor(8)  # so that a distant server costs a few round trips, and not one a row
         self._read_once = lru_cache(8)(self._read)  # or each letter of a search would reduce the chosen tensor again
 
@@ -43,7 +44,7 @@ class Panels:
         return ""
 
     def status(self, query: Query) -> Variables:
-        return {"server": self._store.info()}
+        return {"server": self._prompt_store.info()}
 
     def devices(self, query: Query) -> Variables:
         return self.status(query)
@@ -70,32 +71,44 @@ class Panels:
     def tensor(self, query: Query) -> Variables:
         if not (name := query.get("name")):
             return {"info": None}
-        info = parse_info(self._store[name]._cached.info)
+        info = self._describe(name)
         look, picture = (self._read if info.live else self._read_once)(name, bool(query.get("diff")), info.version)
-        return {"info": info, "facts": words.tensor_facts(info), "look": look, "picture": picture}
+        return {
+            "info": info,
+            "facts": words.tensor_facts(info, self._store._connection),
+            "look": look,
+            "picture": picture,
+        }
 
     def usage(self, query: Query) -> Variables:
-        entries = self._store.usage(prefix := query.get("prefix", ""))
+        entries = self._answering_store().usage(prefix := query.get("prefix", ""))
         return {"prefix": prefix, "entries": entries[:_MOST_ROWS], "rest": entries[_MOST_ROWS:]}
 
     def holders(self, query: Query) -> Variables:
-        holders = self._store.holders()
+        holders = self._answering_store().holders()
         return {"holders": holders[:_MOST_ROWS], "rest": holders[_MOST_ROWS:]}
 
     def commits(self, query: Query) -> Variables:
         return {"commits": self._catalog.commits()}
 
     def cluster(self, query: Query) -> Variables:
-        return {"cluster": self._store.cluster()}
+        return {"cluster": self._answering_store().cluster()}
 
     def _read(self, name: str, diff: bool, version: int) -> tuple[samples.Look, tuple[str, str] | None]:
         """`version` is only for the cache's key."""
         tensor = self._store[name].diff if diff else self._store[name]
         return samples.look_at(tensor, _BINS), _picture(tensor)
 
+    def _answering_store(self) -> Store:
+        self._prompt_store.info()
+        return self._store
+
+    def _describe(self, name: str) -> TensorInfo:
+        return parse_info(self._prompt_store[name]._cached.info)
+
     def _info(self, name: str) -> TensorInfo | None:
         with suppress(NotFoundError):  # It was deleted just now, which the catalog is about to learn.
-            return parse_info(self._store[name]._cached.info)
+            return self._describe(name)
         return None
 
 

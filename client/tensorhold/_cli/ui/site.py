@@ -21,7 +21,7 @@ from tensorhold._api import words
 from tensorhold._api.blocking.store import Store
 from tensorhold._cli import samples
 from tensorhold._cli.ui.panels import Panels, Query
-from tensorhold._common.errors import TensorholdError, UnavailableError
+from tensorhold._common.errors import DeadlineError, TensorholdError, UnavailableError
 from tensorhold._common.sizes import format_size
 from tensorhold._common.tensor.dtypes import dtype_name
 
@@ -39,9 +39,9 @@ _HEADERS = {
 class Site:
     """The token stays in each URL. A cookie would not do, since browsers send it to every port of a host."""
 
-    def __init__(self, store: Store, ip: str, token: str) -> None:
+    def __init__(self, store: Store, prompt_store: Store, ip: str, token: str) -> None:
         self._token, self._hosts = token, {ip, "localhost", "127.0.0.1", "::1"}
-        self._panels, self._templates = Panels(store), _templates(store.address)
+        self._panels, self._templates = Panels(store, prompt_store), _templates(store.address)
         pages = [Route(path, partial(self._admitting, self._page)) for path in _TABS]
         panels = Route("/panels/{name}", partial(self._admitting, self._panel))
         self.app = Starlette(routes=[*pages, panels, Mount("/static", StaticFiles(directory=_HERE / "static"))])
@@ -66,7 +66,7 @@ class Site:
                 return Response(status_code=304, headers=headers)
             variables = getattr(self._panels, name)(query)
         except TensorholdError as error:
-            status = 503 if isinstance(error, UnavailableError) else 200
+            status = 503 if isinstance(error, UnavailableError | DeadlineError) else 200
             return HTMLResponse(self._render("panels/failure", query, panel=name, error=error), status, _HEADERS)
         return HTMLResponse(self._render(f"panels/{name}", query, **variables), headers=headers)
 
