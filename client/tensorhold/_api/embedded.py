@@ -14,6 +14,7 @@ from tensorhold._api.store import TransportName, open_connection
 from tensorhold._common.errors import ERROR_OF, FailedPreconditionError, TensorholdError, UnavailableError
 from tensorhold._drivers.effects import Offload, offload
 from tensorhold._transport.connection import Connection
+from tensorhold._transport.dial import DISCOVERED_TOKEN
 
 _servers: set["subprocess.Popen[bytes]"] = set()
 
@@ -32,7 +33,7 @@ async def start_embedded(transport: TransportName, timeout: float | None, option
     _servers.add(server)
     try:
         address = await Offload(partial(_configure, server, options), server.terminate)
-        connection = await open_connection(address, options.get("token"), None, timeout, transport)
+        connection = await open_connection(address, options.get("token") or DISCOVERED_TOKEN, None, timeout, transport)
     except BaseException:
         with suppress(TensorholdError):
             _stop(server)

@@ -81,7 +81,7 @@ _HANDLERS: dict[str, Callable[[ServerState, Call, Any], Any]] = {
 def serve(store: ServerState, method: wire.Method, call: Call) -> wire.Stream:
     """Run one call, for any transport. It raises only TensorholdError, and holds no buffer by its last response."""
     try:
-        with References(store.memory, call.pause, method.name, call.peer) as call.references:
+        with References(store.memory, call.pause, method.name, call.identity) as call.references:
             if (raw := call.receive()) is None:
                 raise InvalidArgumentError(f"the {method.name} call sent no request")
             if method.uploads:

@@ -102,6 +102,10 @@ class Call(ABC):
         """Who is calling. It may be asked from any thread."""
         return Peer()
 
+    def identity(self) -> Peer:
+        """`peer`, and the further token that it gave."""
+        return self.peer().with_token(self.token.name, self.token.id) if self.token else self.peer()
+
     def pidfd(self) -> int | None:
         """A pidfd of the client's process, if the client sent one."""
         return None
