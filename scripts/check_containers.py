@@ -69,7 +69,8 @@ class Engine:
     def container(self, service: dict[str, Any], host: Host | None = None) -> "Container":
         image = f"localhost/tensorhold-{service['build']['target']}"
         config = json.loads(output(*self._buildah, "inspect", "--type", "image", image))["Docker"]["config"]
-        name = output(*self._buildah, "from", "--pull-never", image)
+        peers = [f"--add-host={name}:{each.ip}" for each in (host.lab.hosts if host else ()) for name in each.names]
+        name = output(*self._buildah, "from", "--pull-never", *peers, image)
         tree = Path(output(*self._buildah, "mount", name))
         for path in config["Volumes"]:  # or buildah would mount its own over ours
             output(*self._buildah, "config", "--volume", f"{path}-", name)
@@ -140,6 +141,7 @@ def check_sharing(engine: Engine, services: dict[str, Any]) -> None:
         print(output(*producer.command))
         print(said := output(*consumer.command))
         expect("another container views the tensor", "without a copy" in said)
+        producer.output("python", "-c", "import tensorhold as th; th.connect().put('saved', 7)")  # the frames are not
         kernels = ("find", "/var/cache/tensorhold", "-name", "kernel_*")
         deadline = time.monotonic() + 120
         while not server.output(*kernels) and time.monotonic() < deadline:
@@ -148,7 +150,8 @@ def check_sharing(engine: Engine, services: dict[str, Any]) -> None:
     successor = engine.container(services["server"])
     expect("a new container finds the compiled kernels", successor.output(*kernels))
     with Server(successor):
-        expect("a new container restores the tensor", "every value is right" in output(*consumer.command))
+        restored = consumer.output("python", "-c", "import tensorhold as th; print(th.connect().get('saved'))")
+        expect("a new container restores a saved tensor", restored == "7")
 
 
 def check_cluster(engine: Engine, services: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from benchmarks.data import Array, noise
+from benchmarks.data import Array, noise, prime
 from benchmarks.timing import Side, Timed, sample
 from tests.cluster.remote import Remote, call_all
 
@@ -59,6 +59,7 @@ def seconds(ranks: Sequence[Remote], setting: Any = None, changed: float = 1) ->
     def prepare() -> None:
         source.call("change", changed)
         call_all(receivers, "digest")  # so that all have started
+        prime((len(ranks) + 2) * NBYTES)
 
     def run() -> Timed:
         (*ends, (start, _)) = call_all([*receivers, source], "timed_transfer", setting)

@@ -7,7 +7,7 @@ import numpy as np
 
 import tensorhold as th
 from benchmarks.cluster.broadcast import SHAPE, TENSORS, Rank, digest
-from benchmarks.data import Array, same
+from benchmarks.data import Array, prime, same
 from benchmarks.timing import WrongResult
 
 TABLE_SHAPE = (100_000, 1024)  # of float32
@@ -61,6 +61,7 @@ class Table:
 
     def seconds_to_read(self, prefix: str) -> float:
         rows = np.random.default_rng().permutation(len(self._table))[:ROWS_READ]
+        prime(2 * self._table.nbytes)
         start = time.monotonic()
         with self._store.open_release(prefix) as release:
             found = release["table"][rows]

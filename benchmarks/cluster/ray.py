@@ -9,8 +9,8 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from benchmarks.cluster.broadcast import Rank, digest
-from benchmarks.data import Array
+from benchmarks.cluster.broadcast import NBYTES, Rank, digest
+from benchmarks.data import Array, prime
 from benchmarks.timing import WrongResult
 from tests.cluster.ray_nodes import use_own_address
 
@@ -49,6 +49,7 @@ class RayDriver(Rank):
 
     def seconds(self, chained: bool) -> float:
         self.change(1)
+        prime((len(self.ips) + 2) * NBYTES)
         start = time.monotonic()
         self.transfer(chained)
         seconds = time.monotonic() - start

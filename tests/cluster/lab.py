@@ -153,7 +153,7 @@ class Host:
             ip -n {self.name} link set eth0 up
             ip -n {self.name} link set lo up
         """)
-        self._unplugged, self._rate = False, None
+        self.names, self._unplugged, self._rate = [], False, None
         self.add_name(self.name)
         if lab.rate:
             self.shape(lab.rate)
@@ -199,6 +199,7 @@ class Host:
     def add_name(self, name):
         """From now on every host resolves that name to this one."""
         self.lab.configure(f"echo {self.ip} {name} >> /etc/hosts")
+        self.names.append(name)
 
     def unplug(self):
         """Its packets vanish, both ways. It still sees a carrier, and nobody gets a reset."""
@@ -207,8 +208,15 @@ class Host:
 
     def plug(self):
         # Hosts that gave up on finding each other's hardware address would otherwise wait before they ask again.
-        self.lab.configure(f"ip link set {self.name} master bridge0; ip -all netns exec ip neigh flush all >/dev/null")
+        self.lab.configure(
+            f"ip link set {self.name} master bridge0; ip -all netns exec ip neigh flush dev eth0 nud all >/dev/null"
+        )
         self._unplugged = False
+
+    def cut_off_from(self, other):
+        """What it sends to that one host vanishes."""
+        self.lab.configure(f"ip -n {self.name} neigh replace {other.ip} lladdr 02:00:00:00:00:01 dev eth0")
+        self._unplugged = True
 
     def shape(self, rate):
         """Limit its link, both ways."""

@@ -48,7 +48,7 @@ def test_without_a_quorum_nothing_is_published_and_everything_local_goes_on(flee
     follow(follower)
     old = publish(publisher, small(1))
     old.wait(timeout=30)
-    processes = [server.process for server in fleet.servers]
+    processes, logged = [server.process for server in fleet.servers], len(fleet.servers[0].log)
     for member in fleet.etcd.members[: 3 if fault == "kill" else 2]:
         getattr(member, fault)()
 
@@ -62,6 +62,7 @@ def test_without_a_quorum_nothing_is_published_and_everything_local_goes_on(flee
         store.put("local", np.arange(4)).add_(1)
         assert store["local"].view().tolist() == [1, 2, 3, 4]
     assert_holds(follower, old, small(1))
+    assert fleet.servers[0].log[logged:].count("nothing can be published") <= 2  # and not at each try
     assert [process.poll() for process in processes] == [None] * 5
 
     fleet.heal()

@@ -49,6 +49,26 @@ def test_those_behind_a_relay_resume_at_their_offset_when_it(fleet, fault):
     assert_gets(fleet.stores[fleet.servers.index(relay)], release, tensors)
 
 
+def test_followers_that_cannot_reach_the_publisher_read_from_one_that_can(fleet):
+    follow(*fleet.stores[1:])
+    for server in fleet.servers[1:-1]:
+        server.host.cut_off_from(fleet.servers[0].host)
+    release = publish(fleet.stores[0], tensors := weights(1, 2 << 20))
+    for store in fleet.stores[1:]:
+        assert_gets(store, release, tensors)
+
+
+def test_another_host_takes_the_copy_when_its_keeper_is_unplugged_during_the_publish(fleet):
+    traffic, others = Traffic(fleet.servers), fleet.servers[1:]
+    with ThreadPoolExecutor(1) as pool:
+        attempt = pool.submit(publish, fleet.stores[0], weights(1), replicas=2)
+        eventually(lambda: max(map(traffic.received, others)) > 0.3 * NBYTES)
+        (keeper := max(others, key=traffic.received)).host.unplug()
+        attempt.result()
+    (part,) = fleet.stores[0].cluster().releases[0].parts
+    assert len(set(part.hosts) - {keeper.address}) == 2
+
+
 def test_the_old_release_stands_when_the_publisher_dies_before_the_commit(fleet):
     publisher, successor, *followers = fleet.stores
     follow(*followers)
