@@ -53,7 +53,7 @@ class Etcd:
         self._everything = {"key": self._root, "range_end": self._root[:-1] + b"0"}  # "0" follows "/"
         self._lock = threading.Lock()
         self._session: _Session | None = None
-        self._failures = 0
+        self._failures, self._cause = 0, ""
         self._closed = False
 
     def read(self, after: int = 0, until: float = 0) -> Reading:
@@ -163,12 +163,13 @@ class Etcd:
 
     def _failed(self, session: _Session | None, error: Exception) -> UnavailableError:
         """Closing the channel also ends a watch on it, which would never notice a member that has gone silent."""
+        with self._lock:
+            if session is None or session is self._session:  # or else another thread closed it, for the real cause
+                self._cause = str(error.details() if isinstance(error, grpc.RpcError) else error)
+                self._session = self._session if session is None else None
+            cause = self._cause
         if session:
-            with self._lock:
-                if self._session is session:
-                    self._session = None
             session.channel.close()
-        cause = error.details() if isinstance(error, grpc.RpcError) else error
         return UnavailableError(f"cannot use etcd at {','.join(self._url.addresses)}: {cause}")
 
     def _parsed(self, found: Any, deleted: bool = False) -> KeyValue:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 Found = TypeVar("Found")
 
 _RETRY_SECONDS = 0.25
+_REMINDER_SECONDS = 60.0  # between two warnings that etcd is still away
 _SAFE_SHARE = 0.7  # of a lease. Members renew after a quarter, so none expires in a stall that is shorter than this
 _ELECTION_SECONDS = 5.0  # for which a caller waits for etcd, which is enough for it to choose a new leader
 
@@ -35,7 +36,7 @@ class Membership:
         self._declared: Mapping[str, ClusterRecord] = {}
         self._lease = 0
         self._renewed_at = self._steady_from = -math.inf
-        self._trouble = ""
+        self._remind_at = 0.0
         self._writer = InternalCaller()
         self.wakers.add(self._writer.waker())
 
@@ -178,11 +179,12 @@ class Membership:
     def _report(self, trouble: str) -> None:
         if self.closed:
             return
-        if trouble and trouble != self._trouble:
+        if trouble and (self.connected or time.monotonic() >= self._remind_at):
+            self._remind_at = time.monotonic() + _REMINDER_SECONDS
             log.warning("nothing can be published or followed for now", extra={"cause": trouble})
         elif not (trouble or self.connected):
             log.info("joined the cluster", extra={"address": self.address})
-        was_connected, self.connected, self._trouble = self.connected, not trouble, trouble
+        was_connected, self.connected = self.connected, not trouble
         if was_connected != self.connected:
             self.notify()
 
