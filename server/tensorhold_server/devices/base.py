@@ -1,5 +1,6 @@
 """What a device must do. Reuse, quotas, compaction, zeroing and index arithmetic live above it."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -67,6 +68,7 @@ class Device(ABC):
     description: str  # the hardware, for people
     capacity: int  # the default quota, in bytes
     slab_bytes: int  # the size of the slabs that small tensors share
+    largest_slab: float = math.inf  # the most that its driver allocates in one piece
     uuid: bytes = b""  # by which another process finds this GPU
 
     def warm(self) -> None:  # noqa: B027

@@ -82,8 +82,8 @@ class OpenClDevice(GpuDevice):
         if device.host_unified_memory:
             self.capacity = min(self.capacity, usable_memory())
             self.slab_bytes = 16 << 20  # reserving one means touching all of its pages
-        self._largest = device.max_mem_alloc_size
-        self.slab_bytes = min(self.slab_bytes, self._largest)
+        self.largest_slab = device.max_mem_alloc_size
+        self.slab_bytes = min(self.slab_bytes, self.largest_slab)
         try:
             self._context = cl.Context([device])
         except cl.Error as error:
@@ -91,8 +91,8 @@ class OpenClDevice(GpuDevice):
 
     def allocate(self, nbytes: int) -> DeviceSlab:
         nbytes = round_up(max(nbytes, 1), ALIGNMENT)
-        if nbytes > self._largest:
-            raise MemoryError(f"its driver allocates at most {format_size(self._largest)} in one piece")
+        if nbytes > self.largest_slab:
+            raise MemoryError(f"its driver allocates at most {format_size(int(self.largest_slab))} in one piece")
         with self._queue() as queue:
             assert isinstance(queue, _OpenClQueue)
             buffer = queue.scratch(nbytes)

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from tensorhold._common.errors import InvalidArgumentError, OutOfMemoryError
 from tensorhold._common.protocol.wire import total_bytes
+from tensorhold._common.sizes import format_size
 from tensorhold._common.tensor.devices import canonical_name
 from tensorhold_server.devices.base import Device, DeviceSlab
 from tensorhold_server.memory import loan_locks
@@ -135,8 +136,7 @@ class Allocator(ReferenceCounts):
                     copy_fits, viewed = pool.fits(buffer.nbytes, temporary=False), buffer.loan() is not None
                     worth_a_slab = nbytes >= pool.slabs.least_growing or not copy_fits
                     may_move = worth_a_slab and not viewed and buffer.retains <= own_retains
-                attempt = partial(self._reserves[pool].grow, buffer, nbytes, may_move=may_move)
-                if self._from_device(pool, more, more, attempt, work, []):
+                if self._grow_or_move(buffer, nbytes, work, may_move):
                     more = 0
                     return True
                 if copy_fits or viewed:  # otherwise a save is reading it, which will end
@@ -235,6 +235,31 @@ class Allocator(ReferenceCounts):
                 if self._charge(pool, nbytes, temporary, scratch):
                     return
         raise OutOfMemoryError(pool.shortage(nbytes))
+
+    def _grow_or_move(self, buffer: Buffer, nbytes: int, work: Requester, may_move: bool) -> bool:
+        """Where a GPU cannot hold the buffer twice, it moves by way of the host."""
+        pool, more, device = buffer.pool, nbytes - buffer.nbytes, buffer.device
+        attempt = partial(self._reserves[pool].grow, buffer, nbytes, may_move=may_move)
+        if nbytes > device.largest_slab:
+            raise OutOfMemoryError(f"a tensor on {device.name} has at most {format_size(int(device.largest_slab))}")
+        try:
+            return self._from_device(pool, more, more, attempt, work, [])
+        except OutOfMemoryError:
+            if pool is self.host or not buffer.nbytes or pool.slabs.reserved + more > pool.reserve_limit:
+                raise
+        cause = f"it must move to grow, and {device.name} has no room for it twice"
+        if buffer.place is not None:
+            raise OutOfMemoryError(f"{cause}: that takes {format_size(nbytes)} more")
+        try:
+            (staged,) = self.allocate(self.host, (buffer.nbytes,), work, temporary=True)
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(f"{cause}. To move by way of the host {error}") from None
+        try:
+            assert staged.slab.host is not None
+            through = staged.slab.host[staged.offset : staged.offset + staged.nbytes]
+            return self._from_device(pool, more, more, partial(attempt, through=through), work, [])
+        finally:
+            self.drop_references((staged,))
 
     def _in_new_slab(self, pool: Pool, nbytes: int, work: Requester, fresh: list[Buffer]) -> Buffer:
         size = pool.slabs.size_for(room_for(nbytes))

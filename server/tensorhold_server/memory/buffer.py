@@ -42,7 +42,8 @@ class Buffer(Span):
     temporary: bool = False  # it may overdraw the quota, so no name may hold it until it is admitted
     moving: bool = False  # compaction is copying it; whoever references or retains it calls the move off
     loans: list[LoanLock] | None = None  # some of these may have ended, which only the OS knows
-    lent_sizes: dict[LoanLock, int] | None = None  # if it has grown since some of those were made: its size then
+    lent_sizes: dict[LoanLock, int] | None = None  # once it has grown while lent: its size when each of those was made
+    lent_briefly: bool = False  # whether any of those may be temporary, so that views need not be searched for one
     mirrors: "dict[Pool, Buffer] | None" = None
     # A prefix lies over the front of its base, and takes that memory over when the base is freed.
     base: "Buffer | None" = None
@@ -65,18 +66,41 @@ class Buffer(Span):
         while self.loans:
             if (lock := self.loans[-1]) in presumed or lock.is_held():
                 return lock
-            self.loans.pop()
+            self._forget_size(self.loans.pop())
         return None
+
+    def add_loan(self, lock: LoanLock, held: set[LoanLock]) -> None:
+        """Two older loans are checked each time, so that ended ones do not pile up. `held` caches those found held."""
+        loans = self.loans = self.loans or []
+        if self.lent_sizes is not None:
+            self.lent_sizes[lock] = self.nbytes
+        if lock.key and lock in loans:
+            return
+        for older in loans[:2]:
+            if older in held or older.is_held():
+                held.add(older)
+                loans.append(older)
+            else:
+                self._forget_size(older)
+            del loans[0]
+        loans.append(lock)
+        self.lent_briefly |= lock.temporary
 
     def lent_size(self, lock: LoanLock) -> int:
         """The bytes that the loan's views may see. Later views may join a small buffer's loan, so there is a floor."""
         return max((self.lent_sizes or {}).get(lock, self.nbytes), min(self.nbytes, NEIGHBOUR_BYTES))
 
     def is_read(self) -> bool:
-        return self.references > 0 or any(lock.temporary and lock.is_held() for lock in reversed(self.loans or ()))
+        if self.lent_briefly and not self.references:
+            self.lent_briefly = any(lock.temporary and lock.is_held() for lock in reversed(self.loans or ()))
+        return self.references > 0 or self.lent_briefly
 
     def is_viewed(self) -> bool:
         return self.lasting > 0 or any(not lock.temporary and lock.is_held() for lock in reversed(self.loans or ()))
+
+    def _forget_size(self, lock: LoanLock) -> None:
+        if self.lent_sizes:
+            self.lent_sizes.pop(lock, None)
 
 
 def room_for(nbytes: int) -> int:

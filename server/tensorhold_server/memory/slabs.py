@@ -159,6 +159,13 @@ class Slabs:
         buffer.slab, buffer.offset, buffer.place = slab, 0, None
         self._add(self.begin(slab, None), buffer, buffer.room)
 
+    def replace_slab(self, buffer: Buffer, slab: DeviceSlab) -> None:
+        """Record that the slab which a buffer had to itself has been freed, and that it lies in this one now."""
+        arena = self.arenas[slab] = self.arenas.pop(buffer.slab)
+        self.reserved += slab.nbytes - arena.reserved
+        arena.slab, arena.reserved = slab, slab.nbytes
+        buffer.slab, buffer.offset = slab, 0
+
     def resize(self, buffer: Buffer, nbytes: int) -> None:
         """Change a buffer's size, within its room or within a slab that it has to itself."""
         more_room = room_for(nbytes) - buffer.room
