@@ -124,6 +124,12 @@ def test_a_crop_in_place_takes_the_diff_along_without_the_arithmetic(local_store
     assert (tensor[:].tolist(), tensor.diff[:].tolist()) == ([16, 12, 8], [5, 4, 3])
 
 
+def test_a_mean_that_is_far_from_zero_loses_no_accuracy(store):
+    values = np.float32([1e6 + 1 / 16, 1e6 + 0.5, 1e6])
+    result = store.put("t", values).reorder(mean=1e6, std=0.3).copy_to_host()
+    np.testing.assert_allclose(result, (values - 1e6) / 0.3, atol=1e-6, strict=True)
+
+
 def test_a_whole_mean_keeps_64_bit_integers_exact(local_store):
     assert local_store.put("t", [2**61 + 1]).reorder(dtype="int64", mean=2**60).item() == 2**60 + 1
 

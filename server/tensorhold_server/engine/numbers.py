@@ -35,6 +35,7 @@ Tables: TypeAlias = Mapping[str, Sequence[Number]]  # any of "scale", "bias", "m
 Operator: TypeAlias = Literal["add", "subtract", "multiply", "divide"]  # as NumPy names its functions
 
 _SAFE_FLOAT32 = 3e38  # below which there is no overflow for NumPy to warn of
+_LARGEST_FLOAT32_BIAS = 16  # that dividing by a std may leave; float32 then errs by about 2e-6 of a std
 
 
 @lru_cache(maxsize=1024)
@@ -155,7 +156,10 @@ def for_reorder(given: DType, dtype: DType, tables: Tables) -> Scaling | None:
     if whole and 8 in (given.itemsize, dtype.itemsize):
         factors, terms = (np.array([int(x) % 2**64 for x in table], UINT64) for table in folded)
         return Scaling(Affine(factors, terms), folded)
-    factors, terms = (cast(np.array(table, FLOAT64), _float_for(given, dtype)) for table in folded)
+    # Near a mean that is far from 0, the product and the bias almost cancel, which leaves their rounding errors.
+    cancels = "std" in tables and is_float(given) and max(map(abs, folded[1])) > _LARGEST_FLOAT32_BIAS
+    compute = FLOAT64 if cancels else _float_for(given, dtype)
+    factors, terms = (cast(np.array(table, FLOAT64), compute) for table in folded)
     return Scaling(Affine(factors, terms))
 
 
