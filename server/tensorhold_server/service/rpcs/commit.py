@@ -58,6 +58,11 @@ def _copy_prefix(store: ServerState, call: Call, copy: pb.CommitRequest.PrefixCo
         fields.check_deleting_prefix(into)
         if not copy.rename and source != into and source.startswith(into):
             raise InvalidArgumentError(f"it lies within {quote(into)}, so replacing that would delete it")
+    if source and into and source.endswith("/") != into.endswith("/"):
+        raise InvalidArgumentError(
+            f"only one of it and {quote(into)} ends in '/', so {quote(source + 'w')} would become "
+            f"{quote(into + 'w')}. End both in '/'"
+        )
     with store.registry.write_lock((), (source, into), call) as lock:
         sources, old = store.registry.group(prefix=source).values, store.registry.group(prefix=into)
         if not sources:
