@@ -6,14 +6,10 @@ th.torch.attach_model(store, "gpt2/", skeleton)
 With an AsyncStore, both are awaited.
 """
 
-import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, overload
-
-import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from tensorhold._api.blocking.store import Store
 from tensorhold._api.store.base import StoreBase
@@ -22,6 +18,7 @@ from tensorhold._calls.results import Snapshot
 from tensorhold._common.errors import InvalidArgumentError, attempt
 from tensorhold._drivers import aio
 from tensorhold._drivers.effects import Offload, Operation
+from tensorhold._models import parameters
 from tensorhold._models.modules import Weights
 
 if TYPE_CHECKING:
@@ -39,12 +36,14 @@ def put_model(store: StoreBase[Any], prefix: str, module: Any, **options: Any) -
 
     Buffers that are not persistent go too, and tied tensors take memory once. The options are `put_many`'s
     `if_version`, `device`, `live`, `ttl`, `owned`, `persist` and `metadata`, and a `dtype` for the floats.
+    That leaves out buffers that are not persistent, such as a rotary embedding's frequencies.
     """
 
     async def put() -> int:
         with attempt("put the model", requests.text(prefix, "a prefix")):
-            tensors = Weights(module).by_name()
-        return await uploads.replace_prefix(store._connection, prefix, tensors, **options)
+            weights = Weights(module)
+            tensors, uncast = weights.by_name(), weights.computed_names()
+            return await uploads.replace_prefix(store._connection, "model", prefix, tensors, uncast, **options)
 
     return _drive(store, put)
 
@@ -105,15 +104,7 @@ def meta_parameters() -> Iterator[None]:
 
     Use it in place of `torch.device("meta")` for a model that computes buffers which its checkpoint lacks.
     """
-    thread, stand_ins = threading.get_ident(), WeakTensorKeyDictionary()  # one for each parameter, which keeps ties
-
-    def to_meta(module: Any, name: str, parameter: Any) -> Any:
-        if parameter.is_meta or torch.nn.parameter.is_lazy(parameter) or threading.get_ident() != thread:
-            return None
-        blank = torch.nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-        return stand_ins.setdefault(parameter, blank)
-
-    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with parameters.on_meta():
         yield
 
 

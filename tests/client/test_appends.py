@@ -151,6 +151,8 @@ def test_a_viewed_table_with_no_room_to_be_copied_grows_once_the_view_has_gone()
     ("call", "error", "cause"),
     [
         (lambda s: s["t"].append_(np.ones((2, 4), "u1")), ValueError, r"append to 't': .*\(n, 3\) or one of \(3,\)"),
+        (lambda s: s["t"].append_(None), ValueError, "cannot append to 't'"),
+        (lambda s: s["t"].append_([[1], [1, 2]]), ValueError, "cannot append to 't'"),
         (lambda s: s["t"].append_(1), ValueError, r"not \(\)"),
         (lambda s: s["t"].append_(np.ones((2, 1), "u1")), ValueError, r"not \(2, 1\)"),
         (lambda s: s["t"].append_(np.ones(3)), ValueError, "would lose their fractions"),

@@ -1,9 +1,11 @@
 """`th.torch`, on small modules. test_published_models.py has real ones."""
 
 import asyncio
+import contextlib
 import copy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -150,6 +152,8 @@ def test_what_has_no_values_or_is_no_model_is_refused(local_store, build, torch)
     ]:
         with pytest.raises(th.InvalidArgumentError, match=f"cannot put the model 'm/': .*{message}"):
             th.torch.put_model(local_store, "m/", module)
+    with pytest.raises(th.InvalidArgumentError, match=r"cannot put the model 'm': .* must end in '/'"):
+        th.torch.put_model(local_store, "m", build())
     with pytest.raises(th.InvalidArgumentError, match="first argument is a Store"):
         th.torch.attach_model(build(), "m/", local_store)
     assert local_store.info().version == version
@@ -163,6 +167,114 @@ def test_a_module_takes_the_stored_floats_and_keeps_its_integers(local_store, bu
     for prefix in ("m/", "all/"):
         th.torch.attach_model(local_store, prefix, follower := build("meta"))
         torch.testing.assert_close(tensors_of(follower), expected, rtol=0, atol=0)
+
+
+def test_a_dtype_leaves_computed_buffers_as_they_are(local_store, torch):
+    model = torch.nn.Linear(2, 2)
+    model.register_buffer("frequencies", model.bias.detach(), persistent=False)  # the same memory as one that is cast
+    th.torch.put_model(local_store, "m/", model, dtype="bfloat16")
+    assert local_store["m/bias"].dtype.name == "bfloat16"
+    assert local_store.get("m/frequencies").tolist() == model.frequencies.tolist()
+
+
+@pytest.mark.filterwarnings("ignore")  # torch has deprecated its own quantization
+def test_state_that_is_neither_parameter_nor_buffer_is_refused_by_name(local_store, torch):
+    class Scaled(torch.nn.Linear):
+        def get_extra_state(self):
+            return {"scale": 2}
+
+    quantized = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    (hooked := torch.nn.Linear(2, 2)).register_state_dict_post_hook(lambda _, state, *rest: state.update(seed=1))
+    th.torch.put_model(local_store, "m/", torch.nn.Linear(2, 2))
+    for module, name in [(Scaled(2, 2), "_extra_state"), (quantized, "0.scale"), (hooked, "seed")]:
+        for call in (th.torch.put_model, th.torch.attach_model):
+            with pytest.raises(th.InvalidArgumentError, match=f"its state_dict has '{name}'"):
+                call(local_store, "m/", module)
+
+
+@pytest.fixture(scope="module")
+def holding(torch):
+    """Makes a module that keeps what `make` gives for its parameter, as a plain attribute or as a computed buffer."""
+
+    def holding(make, buffer=False):
+        module = torch.nn.Module()
+        module.w = w = torch.nn.Parameter(torch.rand(2, 2))
+        module.register_buffer("kept", make(w), persistent=False) if buffer else setattr(module, "kept", make(w))
+        return module
+
+    return holding
+
+
+def test_a_parameter_is_replaced_in_plain_lists_and_dicts_too(local_store, holding):
+    th.torch.put_model(local_store, "m/", model := holding(lambda w: None))
+    with th.torch.meta_parameters():
+        skeleton = holding(lambda w: ([w], {"w": w}))
+    for follower in (skeleton, holding(lambda w: ([w], {"w": w}))):
+        follower.kept[0].append(follower.kept)
+        th.torch.attach_model(local_store, "m/", follower)
+        assert follower.kept[0][0] is follower.kept[1]["w"] is follower.w
+        assert follower.w.equal(model.w)
+
+
+@pytest.mark.parametrize("skeleton", [False, True])
+@pytest.mark.parametrize(
+    ("make", "buffer", "message"),
+    [
+        (lambda w: [({"a": w.new_ones(2, device="meta")},)], False, r"'kept\[0\]\[0\]\[a\]' is on the meta device"),
+        (lambda w: (1, w), False, r"'kept\[1\]' is 'w' in a tuple"),
+        (lambda w: [w.detach()[0]], False, r"'kept\[0\]' is a view"),
+        (lambda w: w.detach().t(), True, "'kept' is a view"),
+    ],
+)
+def test_a_tensor_that_would_be_left_behind_is_refused(local_store, holding, skeleton, make, buffer, message):
+    th.torch.put_model(local_store, "m/", holding(lambda w: None))
+    with th.torch.meta_parameters() if skeleton else contextlib.nullcontext():
+        before = (follower := holding(make, buffer)).w
+    with pytest.raises(th.InvalidArgumentError, match=message):
+        th.torch.attach_model(local_store, "m/", follower)
+    assert follower.w is before
+
+
+def test_a_parameter_keeps_its_class_and_attributes(local_store, torch):
+    class Sharded(torch.nn.Parameter):
+        pass
+
+    local_store.put("m/0", [1.0, 2.0])
+    (parameter := Sharded(torch.zeros(2))).axis = 1
+    with th.torch.meta_parameters():
+        module = torch.nn.ParameterList([parameter])
+    assert (type(module[0]), module[0].axis, module[0].is_meta) == (Sharded, 1, True)
+    th.torch.attach_model(local_store, "m/", module)
+    assert (type(module[0]), module[0].axis, module[0].tolist()) == (Sharded, 1, [1, 2])
+
+
+def test_meta_parameters_disturbs_no_other_thread(torch):
+    """The other thread enters and leaves a block while this one is running torch's hooks."""
+
+    def other():
+        real = torch.nn.Linear(1, 1)
+        with th.torch.meta_parameters():
+            blocks.enter_context(th.torch.meta_parameters())
+            return real.weight.is_meta, torch.nn.Linear(1, 1).weight.is_meta
+
+    def hook(module, name, parameter):
+        if name == "0":
+            seen.append(pool.submit(other).result())
+
+    seen, register = [], torch.nn.modules.module.register_module_parameter_registration_hook
+    with ThreadPoolExecutor(1) as pool, register(hook), th.torch.meta_parameters(), contextlib.ExitStack() as blocks:
+        assert torch.nn.ParameterList([torch.ones(1)])[0].is_meta
+        pool.submit(blocks.close).result()
+    assert seen == [(False, True)]
+
+
+def test_a_checkpoint_may_lack_batchnorms_count(local_store, build):
+    stored = checkpoint(model := build().eval()) | {"positions": model.positions}
+    del stored["norm.num_batches_tracked"]
+    local_store.put_many(stored, prefix="m/")
+    for follower in (build(), build("meta")):
+        th.torch.attach_model(local_store, "m/", follower)
+        assert (output(follower), follower.norm.num_batches_tracked.item()) == (output(model), 0)
 
 
 def test_a_wrapper_adds_nothing_to_the_names(local_store, build, torch):

@@ -69,6 +69,12 @@ def test_a_dtype_casts_only_the_floats(local_store, dtype):
     assert (tree["w"].dtype.name, tree["ids"].tolist(), tree["count"].tolist()) == (dtype, [70_001], 100_001)
 
 
+def test_a_dtype_leaves_an_optimizers_step_able_to_count(local_store):
+    local_store.put_tree("t/", {"step": np.array(301, "f4"), "moment": np.ones(1)}, dtype="bfloat16")
+    tree = local_store.get_tree("t/")
+    assert (tree["step"].dtype.name, tree["step"].item(), tree["moment"].dtype.name) == ("float32", 301, "bfloat16")
+
+
 def test_a_reader_waits_for_a_newer_one(local_store):
     version = local_store.put_tree("t/", [1])
     with pytest.raises(th.DeadlineError):
@@ -115,6 +121,8 @@ def test_a_prefix_that_holds_no_whole_tree_says_what_is_wrong(local_store):
     with pytest.raises(th.NotFoundError, match="cannot get the tree 't/': no tensor"):
         local_store.get_tree("t/")
     local_store.put_tree("t/", {"w": np.ones(1), "b": np.ones(1)})
+    with pytest.raises(th.NotFoundError, match="Give all of it, as in 't/'"):
+        local_store.get_tree("t")
     del local_store["t/w"]
     with pytest.raises(th.NotFoundError, match="'w' has been deleted"):
         local_store.get_tree("t/")
@@ -130,7 +138,7 @@ def test_a_prefix_that_holds_no_whole_tree_says_what_is_wrong(local_store):
 @pytest.mark.parametrize("value", [{"x": 1}, collections.UserDict(x=1), [{"x": 1}], [np.ones(1), np.ones(2)], None])
 def test_put_many_points_to_put_tree_for_a_nested_value(local_store, value):
     for key in ("state", 0):
-        with pytest.raises(th.InvalidArgumentError, match=f"cannot put '{key}': .* use put_tree"):
+        with pytest.raises(th.InvalidArgumentError, match=f"cannot put '{key}': .{{,250}} use put_tree"):
             local_store.put_many({key: value})
 
 

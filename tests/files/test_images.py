@@ -157,6 +157,30 @@ def test_the_files_names_share_their_batchs_commit_and_lifetime_but_not_its_conv
     assert list(store) == ["in/y"]
 
 
+def test_a_load_without_the_files_names_deletes_those_of_an_earlier_one(host_store, tmp_path):
+    write(tmp_path / "b.png", RGB)
+    host_store.load(tmp_path, prefix="in/", name="x")
+    write(tmp_path / "a.png", RGB)
+    before = host_store.put("in/other", 0).version
+    for commits in (1, 2):
+        host_store.load(tmp_path, prefix="in/", name="x", file_names=False)
+        assert (list(host_store), host_store.info().version) == (["in/other", "in/x"], before + commits)
+
+
+def test_a_call_that_the_files_names_spoil_says_how_to_do_without_them(host_store, tmp_path):
+    needs.module("torch")
+    write(tmp_path / "a.png", RGB)
+    host_store.load(tmp_path, prefix="in/", name="x")
+    for call in (
+        lambda: host_store.save(tmp_path / "x.safetensors", prefix="in/"),
+        lambda: host_store.view_many("in/", "torch"),
+        lambda: host_store.get_many("in/", dtype="float32"),
+        lambda: host_store.get_many("in/", layout="NCHW"),
+    ):
+        with pytest.raises(th.InvalidArgumentError, match=r"x\.files'.*file_names=False"):
+            call()
+
+
 def test_photographs_of_mixed_sizes_are_resized_and_cropped_into_one_batch(host_store, tmp_path):
     expected = []
     for number, (size, resized, corner) in enumerate(

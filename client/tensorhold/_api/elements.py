@@ -5,7 +5,6 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from tensorhold._arrays.sources import as_literal
 from tensorhold._calls import downloads, operands, ownership, requests, uploads
 from tensorhold._calls.handle import CachedInfo, Handle
 from tensorhold._calls.requests import ValueOptions
@@ -100,9 +99,8 @@ class Elements(Handle, Generic[TensorType]):
         return self._seen((await self._connection.call(method, request)).tensor)
 
     async def _upload(self, array: Any, if_version: int | None, **options: Any) -> TensorType:
-        if isinstance(array, bytes | list | tuple):
-            array = as_literal(array, self.dtype)
-        upload = await uploads.assigning(self._connection, self._ref(if_version), self.device, array, **options)
+        ref = self._ref(if_version)
+        upload = await uploads.assigning(self._connection, ref, self.device, self.dtype, array, **options)
         return self._seen((await upload.send(self._connection)).tensor)
 
     async def _download(self, request: pb.CopyToHostRequest, out: Any = None) -> Array:

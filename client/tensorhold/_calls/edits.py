@@ -85,7 +85,9 @@ async def _on_a_copy(edit: _Edit, tensor: TensorInfo, lender: _Lender | None) ->
         upload = uploads.merging(ref, tensor.version, await Offload(partial(_changes, before, array)))
     else:
         unchanged = requests.ref(ref.name, ref.diff, tensor.version)
-        upload = await uploads.assigning(connection, unchanged, tensor.device, array, layout=tensor.spec.layout)
+        upload = await uploads.assigning(
+            connection, unchanged, tensor.device, start.dtype, array, layout=tensor.spec.layout
+        )
     seen((await upload.send(connection)).tensor)
 
 

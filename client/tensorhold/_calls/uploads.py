@@ -12,7 +12,7 @@ import numpy as np
 from tensorhold._arrays import gpu as _gpu
 from tensorhold._arrays import mappings
 from tensorhold._arrays.gpu_mappings import GpuMapping
-from tensorhold._arrays.sources import GpuSource, HostSource, Source, as_source, holds_floats, on_host
+from tensorhold._arrays.sources import GpuSource, HostSource, Source, as_literal, as_source, holds_floats, on_host
 from tensorhold._calls import operands, ownership, requests, staging
 from tensorhold._calls.handle import Handle
 from tensorhold._calls.operands import Fetched
@@ -82,6 +82,10 @@ class Upload:
         if fields:
             array += Request.HostArray(**fields).SerializeToString()
         self._fields.append(wire.nested(_ARRAYS, array))
+
+    def delete(self, name: str) -> None:
+        """Have a put also delete that name, if it exists."""
+        self._fields[0] += Request(put=Request.Put(deletes=[name])).SerializeToString()
 
     async def send(self, connection: Connection, *, in_order: bool = False) -> pb.CopyFromHostResponse:
         """With `in_order`, the sources are read one after another, so no memory is borrowed for them to fill."""
@@ -185,8 +189,11 @@ def putting(options: ValueOptions, device: Any, live: bool, store_as: str | None
 
 async def replace_prefix(
     connection: Connection,
+    what: str,
     prefix: str,
     arrays: Mapping[str, Any],
+    uncast: set[str],
+    /,
     *,
     dtype: Any = None,
     if_version: int | None = None,
@@ -198,17 +205,24 @@ async def replace_prefix(
     metadata: Mapping[str, str] | None = None,
     **others: Any,
 ) -> int:
-    """Put a model's or a tree's arrays. `dtype` casts only the floats, since the others are counts and indices."""
+    """Put the arrays of `what`, a model or a tree.
+
+    `dtype` casts the floats that are not in `uncast`. The other arrays are counts and indices.
+    """
     if others:
         raise InvalidArgumentError(
-            f"a model or a tree always replaces its prefix, and takes no {min(others)}=. "
+            f"a {what} always replaces its prefix, and takes no {min(others)}=. "
             "The options are dtype, if_version, device, live, ttl, owned, persist and metadata"
         )
     options, prefix = ValueOptions(ttl, owned, metadata, persist), requests.text(prefix, "a prefix")
     upload = putting(options, device, live, None, dtype, prefix=prefix, replace=True, if_version=if_version)
-    uncast = set() if dtype is None else {key for key, array in arrays.items() if not holds_floats(array)}
+    uncast = set() if dtype is None else uncast | {key for key, array in arrays.items() if not holds_floats(array)}
     await declare_many(connection, upload, arrays, dtype, None, uncast)
-    return (await upload.send(connection)).version
+    try:
+        return (await upload.send(connection)).version
+    except TensorholdError as error:  # to the server it is a batch like any other
+        error.args = (str(error).replace("cannot put the batch", f"cannot put the {what}", 1),)
+        raise
 
 
 async def declare_one(
@@ -271,7 +285,7 @@ def _declare_some(
                 _declare(upload, name, array, None if keep_dtype else dtype, layout, keep_dtype=keep_dtype)
                 continue
             source = _new_source(array, None if keep_dtype else dtype)
-            first = first_of.setdefault((source.identity(), layout), position)
+            first = first_of.setdefault((source.identity(), layout, keep_dtype), position)
             upload.declare(requests.text(name), source if first == position else first, layout, keep_dtype)
     except TensorholdError:
         with attempt("put", str(name)):
@@ -308,7 +322,8 @@ def _new_source(array: Any, dtype: Any) -> Source:
         source = as_source(array)
     except InvalidArgumentError as error:
         if array is None or isinstance(array, Mapping | list | tuple):
-            raise InvalidArgumentError(f"{error}. For nested values, use put_tree") from None
+            cause = str(error).partition(". Use one of")[0]  # the list of dtypes would bury the advice
+            raise InvalidArgumentError(f"{cause}. For nested values, use put_tree") from None
         raise
     if dtype is not None and _is_cast_here(source.spec.dtype, dtype):
         return HostSource(to_stored_only(on_host(source), as_dtype(dtype)))
@@ -321,12 +336,21 @@ def _is_cast_here(given: DType, wanted: Any) -> bool:
 
 
 async def assigning(
-    connection: Connection, tensor: TensorRef, device: str, array: Any, *, layout: str | None = None, **how: Any
+    connection: Connection,
+    tensor: TensorRef,
+    device: str,
+    dtype: DType,
+    array: Any,
+    *,
+    layout: str | None = None,
+    **how: Any,
 ) -> Upload:
     """An upload into an existing tensor, which was last seen on `device`. `how` is the fields of the Assign."""
-    with attempt("write to", tensor.name):
+    with attempt("append to" if how.get("append") else "write to", tensor.name):
         if isinstance(array, Handle):
             array = await _resolve(connection, array, None, layout)
+        elif isinstance(array, bytes | list | tuple):
+            array = as_literal(array, dtype)
         return _assigning(tensor, device, array, layout, how)
 
 

@@ -10,7 +10,9 @@ from tensorhold._arrays import mappings
 from tensorhold._arrays.kinds import check_kind, copied_as_kind, on_gpu
 from tensorhold._calls import downloads, live_views, requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Download, Head
-from tensorhold._common.errors import FailedPreconditionError, quote
+from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, quote
+from tensorhold._common.tensor.dtypes import dtype_name, is_text
+from tensorhold._common.tensor.spec import Spec
 from tensorhold._drivers.effects import Operation, Result, in_slices, offload
 from tensorhold._transport import Transport
 from tensorhold._transport.connection import Connection
@@ -53,6 +55,8 @@ def views(
                 head = await downloads.read_head(exchange, COPY_TO_HOST)
                 wanted = None if only is None else [tensor.name in only for tensor in head.tensors]
                 tensors = list(_those(head.tensors, wanted))
+                if kind != "numpy":
+                    _refuse_text(tensors, list(_those(head.specs, wanted)), kind)
                 if head.loan is None or view is _COPY:  # an unwritten diff, for one, is sent and not lent
                     arrays = list(_those((await downloads.copied(exchange, COPY_TO_HOST, head)).arrays, wanted))
                     break
@@ -109,6 +113,14 @@ def _those(items: Iterable[Result], wanted: list[bool] | None) -> Iterable[Resul
 
 def _gpus_of(loan: Loan) -> set[bytes]:
     return {lent.gpu_uuid for lent in loan.mappings} - {b""}
+
+
+def _refuse_text(tensors: Sequence[TensorInfo], specs: Sequence[Spec], kind: str) -> None:
+    if any(map(is_text, {spec.dtype for spec in specs})):
+        name, dtype = next((t.name, spec.dtype) for t, spec in zip(tensors, specs, strict=True) if is_text(spec.dtype))
+        raise InvalidArgumentError(
+            f"cannot view {quote(name)}: {kind} has no type for {dtype_name(dtype)}: view it as numpy"
+        )
 
 
 def _refuse_live(copied: Sequence[TensorInfo]) -> None:

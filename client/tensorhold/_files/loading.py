@@ -20,14 +20,13 @@ from tensorhold._common.tensor.dtypes import as_dtype, dtype_name, is_number
 from tensorhold._drivers.effects import TENSOR_COST, Offload, check_cancelled, offload
 from tensorhold._files import checkpoints, formats
 from tensorhold._files.entries import Incoming, Progress, Transfer, common
+from tensorhold._files.file_names import FILES_SUFFIX
 from tensorhold._files.paths import as_path
 from tensorhold._files.sources import FileSource
 from tensorhold._transport.connection import Connection
 
 if TYPE_CHECKING:
     from tensorhold._files.pictures import Fit
-
-_FILES_SUFFIX = ".files"  # of the tensor that names the images of a folder's batch
 
 
 async def load(
@@ -189,7 +188,9 @@ def _declare(
             upload.declare(key, tensor.diff, layout=own_layout, diff=True)
             sources.append(tensor.diff)
         if tensor.files and file_names:
-            upload.declare(key + _FILES_SUFFIX, HostSource(np.array(tensor.files)), keep_dtype=True)
+            upload.declare(key + FILES_SUFFIX, HostSource(np.array(tensor.files)), keep_dtype=True)
+        elif tensor.files:  # an earlier load's names would be taken for this batch's
+            upload.delete(key + FILES_SUFFIX)
     return sources
 
 

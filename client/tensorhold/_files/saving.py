@@ -23,6 +23,7 @@ from tensorhold._common.tensor.spec import make_spec
 from tensorhold._drivers.effects import Offload, check_cancelled
 from tensorhold._files import formats
 from tensorhold._files.entries import Outgoing, Progress, Transfer
+from tensorhold._files.file_names import explaining_file_names
 from tensorhold._files.paths import as_path
 from tensorhold._transport import Exchange, Transport
 from tensorhold._transport.connection import Connection
@@ -65,7 +66,7 @@ async def save(
             write(file, tensors)
 
     file = as_path(path)
-    with attempt("save", str(file)):
+    with attempt("save", str(file)), explaining_file_names():
         write = await Offload(partial(_writer, file, max_shard_size))
         request = await _request(connection, file, requests.text(prefix, "a prefix"), name, dtype, if_version)
         return await connection.run(transfer, repeatable=True)

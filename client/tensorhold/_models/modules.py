@@ -2,17 +2,19 @@
 
 import operator
 from collections import deque
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tensorhold._common.errors import InvalidArgumentError, NotFoundError, quote
+from tensorhold._models import attributes, parameters
 
 _WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 _COMPILED = "_orig_mod"  # the child under which torch.compile keeps the module that it was given
 _LAZY = torch.nn.parameter.UninitializedTensorMixin
+_BATCH_COUNT = "num_batches_tracked"  # which older checkpoints lack, and torch then starts from 0
 _NAMES_SHOWN = 3
 
 
@@ -24,11 +26,12 @@ class _Weight:
     is_parameter: bool
     in_checkpoints: bool  # False for a buffer that is not persistent, which the module's constructor computes
     names: list[str]
-    places: list[tuple[MutableMapping[str, Any], str]]
+    places: list[tuple[Any, Any]]  # each a dict or a list, with the key in it
 
     @property
     def needs_value(self) -> bool:
-        return self.in_checkpoints or self.tensor.is_meta
+        optional = not self.is_parameter and self.places[0][1] == _BATCH_COUNT
+        return not optional and (self.in_checkpoints or self.tensor.is_meta)
 
 
 class Weights:
@@ -39,6 +42,8 @@ class Weights:
             raise InvalidArgumentError(f"a model is a torch.nn.Module, not a {type(module).__name__}")
         self._module, self._submodules = module, _walk(module, "", [])
         self._weights = _weights_of(self._submodules)
+        if attributes.has_custom_state(self._submodules):
+            self._refuse_other_state()
         if not self._weights:
             raise InvalidArgumentError(f"this {type(module).__name__} has no parameters or buffers")
         if lazy := [weight.names[0] for weight in self._weights if isinstance(weight.tensor, _LAZY)]:
@@ -49,6 +54,10 @@ class Weights:
         if blank := [weight.names[0] for weight in self._weights if weight.tensor.is_meta]:
             raise InvalidArgumentError(f"there are no values in {_some(blank)}, on the meta device")
         return {name: weight.tensor for weight in self._weights for name in weight.names}
+
+    def computed_names(self) -> set[str]:
+        """Those of the buffers that are not persistent."""
+        return {name for weight in self._weights if not weight.in_checkpoints for name in weight.names}
 
     def stored_names(self, prefix: str) -> set[str]:
         """Every name that `attach` might look for."""
@@ -61,16 +70,23 @@ class Weights:
 
     def prepare(self, views: Mapping[str, Any], *, stay: bool) -> list[Any]:
         """What each weight is to become. With `stay`, those that have a device keep it. The module is not changed."""
-        self._refuse_meta_attributes()
         tensors, home = [], next((view.device for view in views.values()), None)
+        kept, replaced = self._place_loose_tensors(), []
         for weight, names in zip(self._weights, self._spelling_in(views), strict=True):
-            found = list(filter(views.__contains__, names))
-            value = _fitted(weight, found, views) if found else weight.tensor
+            if found := list(filter(views.__contains__, names)):
+                value = _fitted(weight, found, views)
+                replaced.append(weight)
+            elif weight.tensor.is_meta:  # a count of batches, since any other has been found missing
+                value = torch.zeros_like(weight.tensor, device=home)
+            else:
+                value = kept[weight.names[0]] = weight.tensor
             if stay and not weight.tensor.is_meta:
                 value = value.to(weight.tensor.device)
             elif not found:
                 value = value.to(home)
-            tensors.append(torch.nn.Parameter(value, requires_grad=False) if weight.is_parameter else value)
+            tensors.append(parameters.like(weight.tensor, value, requires_grad=False) if weight.is_parameter else value)
+        if kept:
+            _refuse_stale_views(kept, replaced)
         return tensors
 
     def swap(self, tensors: list[Any]) -> None:
@@ -110,17 +126,44 @@ class Weights:
             failures.append(missing)
         raise NotFoundError(_why_missing(min(failures, key=len), bool(views)))
 
-    def _refuse_meta_attributes(self) -> None:
-        """A tensor that is a plain attribute is never stored. A pre-hook may compute it anew, as pruning's does."""
-        for path, submodule in self._submodules:
-            if torch.Tensor not in map(type, vars(submodule).values()) or submodule._forward_pre_hooks:
+    def _refuse_other_state(self) -> None:
+        """Only the module's own code can load what else it saves, such as a quantized layer's packed weights."""
+        tensors = {id(weight.tensor) for weight in self._weights}
+        names = {name for weight in self._weights for name in weight.names}
+        state = self._module.state_dict(keep_vars=True).items()
+        saved = (
+            key.replace(f"{_COMPILED}.", "") for key, value in state if value is not None and id(value) not in tensors
+        )
+        if others := [name for name in saved if name not in names]:
+            raise InvalidArgumentError(
+                f"its state_dict has {_some(others)} besides parameters and buffers, and only those can be shared. "
+                "Quantize it after attaching, or store its state_dict with put_tree and use load_state_dict"
+            )
+
+    def _place_loose_tensors(self) -> dict[str, Any]:
+        """Where a weight stands in a plain attribute too, add that to its places. Returns the other tensors there."""
+        if not (found := list(attributes.loose_tensors(self._submodules))):
+            return {}
+        weights, others = {id(weight.tensor): weight for weight in self._weights}, {}
+        for loose in found:
+            weight = weights.get(id(loose.tensor)) or weights.get(id(parameters.stand_in(loose.tensor)))
+            if weight and loose.replaceable:
+                weight.places.append((loose.holder, loose.key))
+            elif weight:
+                raise InvalidArgumentError(
+                    f"{quote(loose.name)} is {quote(weight.names[0])} in a {type(loose.holder).__name__}, where it "
+                    "would keep its old value. Use a list or a dict"
+                )
+            elif loose.recomputed:
                 continue
-            for key, value in vars(submodule).items():
-                if type(value) is torch.Tensor and value.is_meta:
-                    raise InvalidArgumentError(
-                        f"{quote(path + key)} is on the meta device, and is neither a parameter nor a buffer, so it "
-                        "would have no value. Build the module under th.torch.meta_parameters()"
-                    )
+            elif loose.tensor.is_meta:
+                raise InvalidArgumentError(
+                    f"{quote(loose.name)} is on the meta device, and is neither a parameter nor a buffer, so it "
+                    "would have no value. Build the module under th.torch.meta_parameters(), or make it a buffer"
+                )
+            else:
+                others[loose.name] = loose.tensor
+        return others
 
 
 def _walk(module: Any, path: str, found: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -147,6 +190,19 @@ def _weights_of(modules: list[tuple[str, Any]]) -> list[_Weight]:
                 else:
                     weights[id(tensor)] = _Weight(tensor, is_parameter, persistent, [path + key], [(table, key)])
     return list(weights.values())
+
+
+def _refuse_stale_views(kept: Mapping[str, Any], replaced: list[_Weight]) -> None:
+    """A tensor that gets no stored value must not be a view of one that does."""
+    storages = {weight.tensor.untyped_storage() for weight in replaced if weight.tensor.layout is torch.strided}
+    for name, tensor in kept.items():
+        if tensor.layout is torch.strided and (
+            (storage := tensor.untyped_storage()) in storages or storage in parameters.replaced_storages
+        ):
+            raise InvalidArgumentError(
+                f"{quote(name)} is a view of a parameter or a buffer, and is not stored, so it would keep the old "
+                "values. Take the view in forward(), or make it a buffer and publish the module with put_model"
+            )
 
 
 def _fitted(weight: _Weight, found: list[str], views: Mapping[str, Any]) -> Any:

@@ -96,7 +96,7 @@ def _refusal(path: _Path, cause: str) -> InvalidArgumentError:
     return InvalidArgumentError(f"{quote(_spelled(path)) if path else 'it'} {cause}")
 
 
-def unflatten(arrays: Mapping[str, Any]) -> Any:
+def unflatten(arrays: Mapping[str, Any], prefix: str) -> Any:
     """The tree that `flatten` took apart. Arrays that it does not mention are passed over."""
 
     def revive(node: dict[str, Any]) -> Any:
@@ -120,6 +120,9 @@ def unflatten(arrays: Mapping[str, Any]) -> Any:
     if not arrays:
         raise NotFoundError("no tensor's name starts with that")
     if STRUCTURE not in arrays:
+        if inner := min((name for name in arrays if name.endswith(f"/{STRUCTURE}")), key=len, default=None):
+            whole = quote(prefix + inner.removesuffix(STRUCTURE))
+            raise NotFoundError(f"that is only the start of a tree's prefix. Give all of it, as in {whole}")
         raise NotFoundError(f"it has no {STRUCTURE!r}, so put_tree did not write it. Use get_many or view_many")
     text = on_host(arrays[STRUCTURE]).tobytes()
     try:

@@ -14,6 +14,7 @@ from tensorhold._calls.requests import ValueOptions
 from tensorhold._calls.results import Snapshot, TensorInfo, parse_info
 from tensorhold._drivers.effects import TENSOR_COST, Operation, Result, in_slices, offload
 from tensorhold._drivers.methods import operation
+from tensorhold._files.file_names import explaining_file_names
 from tensorhold.v1 import store_pb2 as pb
 
 
@@ -77,7 +78,8 @@ class GroupOperations(StoreBase[TensorType]):
         """
         wait = requests.wait_if_asked(newer_than, timeout)
         request = await _naming(requests.download, prefix, dtype=dtype, layout=layout, wait=wait, if_version=if_version)
-        return Snapshot(*await downloads.copies(self._connection, request), request.prefix)
+        with explaining_file_names():
+            return Snapshot(*await downloads.copies(self._connection, request), request.prefix)
 
     @operation
     async def view_many(
@@ -95,7 +97,8 @@ class GroupOperations(StoreBase[TensorType]):
         request = await _naming(
             requests.download, prefix, wait=requests.wait_if_asked(newer_than, timeout), if_version=if_version
         )
-        return Snapshot(*await views.views(self._connection, request, kind, device, copy), request.prefix)
+        with explaining_file_names():
+            return Snapshot(*await views.views(self._connection, request, kind, device, copy), request.prefix)
 
     @operation
     async def delete_many(self, prefix: str | Iterable[str], *, if_version: int | None = None) -> int:

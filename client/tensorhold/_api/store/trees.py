@@ -21,11 +21,13 @@ class TreeOperations(StoreBase[TensorType]):
 
         A tree is dicts with string or integer keys, lists and tuples, of arrays, numbers, strings and None. Each array
         becomes a tensor named after its path. The options are `put_many`'s `if_version`, `device`, `live`, `ttl`,
-        `owned`, `persist` and `metadata`, and a `dtype` for the arrays of floats.
+        `owned`, `persist` and `metadata`, and a `dtype` for the arrays of floats. That leaves out those with no
+        axes, such as an optimizer's step.
         """
         with attempt("put the tree", requests.text(prefix, "a prefix")):
             arrays = await Offload(partial(trees.flatten, tree))
-        return await uploads.replace_prefix(self._connection, prefix, arrays, **options)
+            scalars = {name for name, array in arrays.items() if getattr(array, "shape", None) == ()}
+            return await uploads.replace_prefix(self._connection, "tree", prefix, arrays, scalars, **options)
 
     @operation
     async def get_tree(
@@ -48,5 +50,5 @@ class TreeOperations(StoreBase[TensorType]):
             arrays = Snapshot(
                 *await views.views(self._connection, request, kind, device, None if view else True), prefix
             )
-            tree = await Offload(partial(trees.unflatten, arrays))
+            tree = await Offload(partial(trees.unflatten, arrays, prefix))
         return (tree, arrays.version) if with_version else tree
