@@ -32,7 +32,7 @@ def test_grpcurl_performs_all_six_rpcs_by_the_documented_commands(tmp_path):
             ["bash", "-euo", "pipefail", "-c", script], env=variables, cwd=tmp_path, text=True
         )
         store, sent = server.connect(), np.arange(6, dtype=np.uint8).reshape(1, 2, 3)
-        np.testing.assert_array_equal(store.get("image"), sent)
+        np.testing.assert_array_equal(store.get("image"), np.concatenate([sent, sent + 6]))
         np.testing.assert_array_equal(store.get("planes"), sent.transpose(2, 0, 1))
     answers = documents(said)
     assert answers[0] == {"status": "SERVING"}

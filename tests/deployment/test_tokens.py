@@ -122,6 +122,7 @@ PLACES = [
     ("Create", True, lambda name: {"name": name, "exist_ok": True, **BYTE}),
     ("CopyFromHost", True, lambda name: {"arrays": [{"name": name, **BYTE}]}),
     ("CopyFromHost", True, lambda name: {"put": {"prefix": name[:3]}, "arrays": [{"name": name[3:], **BYTE}]}),
+    ("CopyFromHost", True, lambda name: {"put": {"prefix": name[:3], "deletes": [name[3:]]}}),
     ("CopyFromHost", True, lambda name: {"put": {"prefix": name[:-1], "replace": True}}),
     ("CopyFromHost", True, lambda name: {"put": {"prefix": name[:-1], "if_version": 1}}),
     ("CopyFromHost", True, lambda name: {"assign": {}, "arrays": [{"name": name, "diff": True, "source": OWN}]}),

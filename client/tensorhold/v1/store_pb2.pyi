@@ -112,7 +112,7 @@ class CopyFromHostRequest(_message.Message):
         stored: _verbatim_pb2.Stored
         def __init__(self, name: _Optional[str] = ..., spec: _Optional[_Union[_tensor_pb2.TensorSpec, _Mapping]] = ..., layout: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., diff: bool = ..., if_version: _Optional[int] = ..., same_as: _Optional[int] = ..., metadata: _Optional[_Mapping[str, str]] = ..., source: _Optional[_Union[_tensor_pb2.TensorRef, _Mapping]] = ..., keep_dtype: bool = ..., stored: _Optional[_Union[_verbatim_pb2.Stored, _Mapping]] = ...) -> None: ...
     class Put(_message.Message):
-        __slots__ = ("device", "live", "attributes", "store_as", "dtype", "prefix", "replace", "if_version", "part")
+        __slots__ = ("device", "live", "attributes", "store_as", "dtype", "prefix", "replace", "if_version", "part", "deletes")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
         LIVE_FIELD_NUMBER: _ClassVar[int]
         ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +122,7 @@ class CopyFromHostRequest(_message.Message):
         REPLACE_FIELD_NUMBER: _ClassVar[int]
         IF_VERSION_FIELD_NUMBER: _ClassVar[int]
         PART_FIELD_NUMBER: _ClassVar[int]
+        DELETES_FIELD_NUMBER: _ClassVar[int]
         device: str
         live: bool
         attributes: _tensor_pb2.Attributes
@@ -131,7 +132,8 @@ class CopyFromHostRequest(_message.Message):
         replace: bool
         if_version: int
         part: _cluster_pb2.Part
-        def __init__(self, device: _Optional[str] = ..., live: bool = ..., attributes: _Optional[_Union[_tensor_pb2.Attributes, _Mapping]] = ..., store_as: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., prefix: _Optional[str] = ..., replace: bool = ..., if_version: _Optional[int] = ..., part: _Optional[_Union[_cluster_pb2.Part, _Mapping]] = ...) -> None: ...
+        deletes: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, device: _Optional[str] = ..., live: bool = ..., attributes: _Optional[_Union[_tensor_pb2.Attributes, _Mapping]] = ..., store_as: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., prefix: _Optional[str] = ..., replace: bool = ..., if_version: _Optional[int] = ..., part: _Optional[_Union[_cluster_pb2.Part, _Mapping]] = ..., deletes: _Optional[_Iterable[str]] = ...) -> None: ...
     class Assign(_message.Message):
         __slots__ = ("index", "add", "operator", "append")
         INDEX_FIELD_NUMBER: _ClassVar[int]

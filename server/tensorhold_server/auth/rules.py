@@ -74,6 +74,7 @@ FIELDS: dict[str, Rule] = {
         if put.replace or put.HasField("part") or (put.prefix and put.HasField("if_version"))
         else None
     ),
+    "CopyFromHostRequest.Put.deletes": Use.UPLOADS,
     "CopyToHostRequest.tensors": Use.READS,
     "CopyToHostRequest.prefix": Use.READS_PREFIX,
     "ReshapeRequest.tensor": lambda request: Use.READS if request.HasField("into") else Use.WRITES,

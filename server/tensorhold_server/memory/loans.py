@@ -149,16 +149,7 @@ def _loan(
 
 
 def _record(lock: LoanLock, buffers: Iterable[Buffer]) -> None:
-    """Add the loan to each buffer. Two of its older loans are checked each time, so that ended ones do not pile up."""
     held: set[LoanLock] = set()
     with _recording:
         for buffer in buffers:
-            loans = buffer.loans = buffer.loans or []
-            if lock.key and lock in loans:
-                continue
-            for older in loans[:2]:
-                if older in held or older.is_held():
-                    held.add(older)
-                    loans.append(older)
-                del loans[0]
-            loans.append(lock)
+            buffer.add_loan(lock, held)

@@ -51,15 +51,17 @@ def put(store: ServerState, call: Call, upload: UploadStream, message: Put | Non
         required = None if message is None else if_version(message)
         prefix = options.prefix if options.replace or (options.prefix and required is not None) else None
         sources = [array.source.name for array in upload.arrays if array.source]
-        with store.registry.write_lock(names + sources if prefix is None else sources, prefix, call) as lock:
+        deletes = [] if message is None else [check_name(options.prefix + name) for name in message.deletes]
+        fields.check_batch(len(deletes))
+        with store.registry.write_lock(names + sources + deletes if prefix is None else sources, prefix, call) as lock:
             for place, array in enumerate(upload.arrays):
                 if array.if_version is not None:
                     lock.get(names[place], array.if_version)
-            doomed: dict[str, Value | None] = {}
+            doomed: dict[str, Value | None] = dict.fromkeys(filter(lock.get, deletes))
             if required is not None or options.replace:
                 group = store.registry.group(names, prefix)
                 check_version(group.version, required)
-                doomed = dict.fromkeys(group.values if options.replace else ())
+                doomed |= dict.fromkeys(group.values if options.replace else ())
             arrays = _gather(call.references, lock, names, upload.arrays, received, options)
             attributes = fields.parse_attributes(call, message)
             values = _new_values(call.references, names, upload.arrays, arrays, attributes, options.live)
