@@ -17,3 +17,8 @@ def test_a_mistake_changes_nothing(cli, local_store):
     assert "one tensor" in cli("copy", "m/w", "n/", code=2)
     assert "required not to exist" in cli("copy", "m/", "n/", "--if-version", 0, code=6)
     assert local_store.info().version == version
+
+
+def test_the_help_of_copy_and_cp_each_point_to_the_other(make_cli):
+    for command, other in (("copy", "`cp`"), ("cp", "`copy`")):
+        assert other in make_cli()(command, "--help")
