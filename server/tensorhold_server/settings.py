@@ -277,7 +277,7 @@ def _check_cluster(given: Mapping[str, Any], spell: Callable[[str], str]) -> Non
     if not url.tls and given.keys() & {"etcd_ca", "etcd_cert"}:
         raise InvalidArgumentError(f"etcd's certificates are for TLS, so {spell('cluster')} must start with etcds://")
     if importlib.util.find_spec("aetcd") is None:
-        raise InvalidArgumentError(f"{spell('cluster')} needs the extra `cluster`: pip install '.[cluster]'")
+        raise InvalidArgumentError(f"{spell('cluster')} needs the extra `cluster`: pip install 'tensorhold[cluster]'")
 
 
 def _is_given(value: Any) -> bool:
