@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, TypeAlias
 
 from tensorhold._arrays import gpu as _gpu
@@ -28,6 +28,7 @@ def on_gpu(device: str) -> bool:
     return device.startswith("cuda")
 
 
+@cache
 def _torch() -> Any:
     try:
         import torch

@@ -8,6 +8,7 @@ import torch
 
 _EVERY_MODULES = frozenset(vars(torch.nn.Module()))
 _SEARCHED = (torch.Tensor, list, tuple, dict)
+_COMMONEST = frozenset({bool, int, float, str, type(None)})  # ruled out first, since isinstance is slow to say no
 _SAVING_METHODS = ("state_dict", "_save_to_state_dict", "get_extra_state")
 
 
@@ -31,11 +32,11 @@ def loose_tensors(modules: Sequence[tuple[str, Any]]) -> Iterator[LooseTensor]:
     for path, module in modules:
         attributes = vars(module)
         for key in attributes.keys() - _EVERY_MODULES:
-            if not isinstance(value := attributes[key], _SEARCHED):
+            if type(value := attributes[key]) in _COMMONEST or not isinstance(value, _SEARCHED):
                 continue
             if isinstance(value, torch.Tensor):
                 yield LooseTensor(value, path + key, attributes, key, bool(module._forward_pre_hooks))
-            else:
+            elif not _COMMONEST.issuperset(map(type, _values(value))):
                 yield from _within(value, path + key, seen)
 
 
@@ -46,14 +47,17 @@ def _within(container: Any, name: str, seen: set[int]) -> Iterator[LooseTensor]:
         if id(holder) in seen:
             continue
         seen.add(id(holder))
-        values = holder.values() if isinstance(holder, dict) else holder
-        if not any(issubclass(kind, _SEARCHED) for kind in set(map(type, values))):
+        if not any(issubclass(kind, _SEARCHED) for kind in set(map(type, _values(holder)))):
             continue  # so that a vocabulary is not walked in Python
         for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
             if isinstance(value, torch.Tensor):
                 yield LooseTensor(value, f"{name}[{key}]", holder, key, False)
             elif isinstance(value, _SEARCHED):
                 pending.append((value, f"{name}[{key}]"))
+
+
+def _values(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
 
 
 def has_custom_state(modules: Sequence[tuple[str, Any]]) -> bool:
