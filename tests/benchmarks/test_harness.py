@@ -112,7 +112,7 @@ def test_only_the_tables_of_drawn_cases_change_with_the_seed(tmp_path):
 
     first, second = names(1), names(2)
     assert first == names(1)
-    assert [name for name in NAMES if first[name] != second[name]] == ["remote", "width"]
+    assert [name for name in NAMES if first[name] != second[name]] == ["remote", "first-minute", "width"]
 
 
 def test_gpu_check_says_that_there_is_no_gpu():

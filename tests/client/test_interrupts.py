@@ -18,6 +18,7 @@ import pytest
 import tensorhold as th
 from tensorhold._common.protocol import framing, wire
 from tensorhold._common.system import parallel
+from tensorhold.v1.store_pb2 import InfoResponse
 from tests.client.interrupter import CALLS
 from tests.servers import Server, eventually, free_port, scrape
 
@@ -141,7 +142,7 @@ def stand_in(path, answer):
     def converse(line):
         with contextlib.suppress(OSError), line.socket:
             while line.receive()[1] == wire.METHODS["Info"].number:
-                line.send(framing.LAST, 0, b"")
+                line.send(framing.LAST, 0, InfoResponse(server_version=th.__version__).SerializeToString())
             answer(line)
 
     def accept():

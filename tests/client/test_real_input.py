@@ -62,6 +62,7 @@ RESNET_18 = """
 """
 
 
+@pytest.mark.slow
 def test_eight_processes_run_resnet18_from_one_copy():
     needs.module("torch")
     psutil, path = needs.module("psutil"), needs.model_file(RESNET)

@@ -59,6 +59,7 @@ def test_a_second_start_compiles_nothing(start):
     assert start(LARGE_SUM) == ["0", "False"]
 
 
+@pytest.mark.slow
 def test_a_damaged_or_stale_kernel_is_never_loaded(start, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     load = "from tensorhold_server.devices.cpu.jit import stored; print(stored.load('kernel key'))"
@@ -74,6 +75,7 @@ def test_a_damaged_or_stale_kernel_is_never_loaded(start, tmp_path, monkeypatch)
     assert stored.load("kernel key") is None
 
 
+@pytest.mark.slow
 def test_a_plain_cpu_with_no_cache_maps_on_numpy_and_then_on_the_kernel(start):
     script = """
 from tensorhold_server.devices.cpu import general
@@ -114,6 +116,7 @@ print(len(compilers()))
     assert cause in line
 
 
+@pytest.mark.slow
 def test_warming_returns_at_once_and_its_compiler_ends_with_a_killed_server(start):
     script = """
 rig.device.warm()

@@ -90,6 +90,7 @@ def check_reorder(rig, array, before, after, target=None):
     st.sampled_from(["u1", "f2", "f4", "f8"]),
     st.sampled_from([None, None, "f2", "f4"]),
 )
+@pytest.mark.slow
 def test_reorders_are_exact_and_aligned_in_tiles_of_every_shape(gpu, shape, before, after, dtype, target):
     check_reorder(gpu, sample(shape, dtype), before, after, target)
     gpu.release()
@@ -148,6 +149,7 @@ def test_reductions_are_right_and_aligned_at_every_vector_width(gpu, shape, layo
     st.sampled_from(["sum", "argmin", "argmax", "std"]),
     st.sampled_from([30, 1 << 20]),
 )
+@pytest.mark.slow
 def test_states_merge_in_many_stages_steps_and_parts(gpu, shape, layout, axes, op, most_states):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reductions, "_FAN_IN", 2)

@@ -60,6 +60,7 @@ def test_all_of_the_quota_can_be_used_after_most_tensors_are_deleted(device, siz
         assert_intact(store, left)
 
 
+@pytest.mark.slow
 def test_views_keep_their_place_while_the_memory_around_them_goes_back():
     with Server("--memory", QUOTA) as server, server.connect("local") as store:
         left = scatter(store, (1, 60_000), QUOTA - 8 * MIB)

@@ -84,6 +84,7 @@ def test_three_gib_pass_through_grpcs_default_limits_in_bounded_memory():
         assert client.stdout.read() == "True True True\n"
 
 
+@pytest.mark.slow
 def test_more_than_two_to_the_32_elements_work():
     if needs.module("psutil").virtual_memory().available < 8 << 30:
         pytest.skip("needs 8 GiB of free memory")

@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorhold._arrays.sources import HostSource
 from tensorhold._calls import requests, uploads
+from tensorhold._calls.file_names import FILES_SUFFIX
 from tensorhold._calls.requests import ValueOptions, builder
 from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, attempt, quote
@@ -20,7 +21,6 @@ from tensorhold._common.tensor.dtypes import as_dtype, dtype_name, is_number
 from tensorhold._drivers.effects import TENSOR_COST, Offload, check_cancelled, offload
 from tensorhold._files import checkpoints, formats
 from tensorhold._files.entries import Incoming, Progress, Transfer, common
-from tensorhold._files.file_names import FILES_SUFFIX
 from tensorhold._files.paths import as_path
 from tensorhold._files.sources import FileSource
 from tensorhold._transport.connection import Connection

@@ -13,6 +13,7 @@ from typing import Any
 from tensorhold._arrays import mappings
 from tensorhold._calls import downloads, requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Head
+from tensorhold._calls.file_names import explaining_file_names
 from tensorhold._calls.results import group_version
 from tensorhold._common.errors import InvalidArgumentError, NotFoundError, UnavailableError, attempt, quote
 from tensorhold._common.protocol import wire
@@ -23,7 +24,6 @@ from tensorhold._common.tensor.spec import make_spec
 from tensorhold._drivers.effects import Offload, check_cancelled
 from tensorhold._files import formats
 from tensorhold._files.entries import Outgoing, Progress, Transfer
-from tensorhold._files.file_names import explaining_file_names
 from tensorhold._files.paths import as_path
 from tensorhold._transport import Exchange, Transport
 from tensorhold._transport.connection import Connection

@@ -10,11 +10,11 @@ from tensorhold._api.elements import TensorType
 from tensorhold._api.store.base import StoreBase
 from tensorhold._arrays.kinds import Kind
 from tensorhold._calls import downloads, ownership, requests, uploads, views
+from tensorhold._calls.file_names import explaining_file_names
 from tensorhold._calls.requests import ValueOptions
 from tensorhold._calls.results import Snapshot, TensorInfo, parse_info
 from tensorhold._drivers.effects import TENSOR_COST, Operation, Result, in_slices, offload
 from tensorhold._drivers.methods import operation
-from tensorhold._files.file_names import explaining_file_names
 from tensorhold.v1 import store_pb2 as pb
 
 
