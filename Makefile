@@ -15,13 +15,13 @@ demo: $(VENV)/.installed
 	$(BIN)/tensorhold demo
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 -m "not slow and not cluster and not ($(CUDA_TESTS))" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not cluster and not ($(CUDA_TESTS))" $(ARGS)
 
 test-slow: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not cluster and not ($(CUDA_TESTS))" $(ARGS)
 
 test-asyncio: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 --asyncio -m "not slow and not ($(CUDA_TESTS))" $(CLIENT_TESTS) $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal --asyncio -m "not slow and not ($(CUDA_TESTS))" $(CLIENT_TESTS) $(ARGS)
 
 test-cluster: $(VENV)/.installed-test
 	$(BIN)/pytest -n 2 --dist worksteal -m "cluster and not ($(CUDA_TESTS))" $(ARGS)

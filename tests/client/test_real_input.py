@@ -1,6 +1,7 @@
 """Photographs and a pretrained model."""
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 import tensorhold as th
