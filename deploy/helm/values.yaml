@@ -30,7 +30,7 @@ follow: []
 extraArgs: []
 extraEnv: []
 
-# Folders on each node.
+# Folders on each node. Two installations on one node need different ones.
 hostPaths:
   # Whoever mounts this folder and is in group 7420 is trusted with every tensor.
   socket: /run/tensorhold

@@ -22,10 +22,6 @@ spec:
       labels: {{ toJson $labels }}
       annotations: {{ toJson .Values.podAnnotations }}
     spec:
-      # The cluster knows a server by its address. The node's outlasts the pod, and with it what the server follows
-      # and keeps.
-      hostNetwork: true
-      dnsPolicy: ClusterFirstWithHostNet
       automountServiceAccountToken: false
       enableServiceLinks: false # they would set TENSORHOLD_* variables of their own
       terminationGracePeriodSeconds: 120 # for the last checkpoint
