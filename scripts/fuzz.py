@@ -29,6 +29,7 @@ with atheris.instrument_imports(include=["tensorhold", "tensorhold_server"], ena
     from tensorhold._common.tensor.spec import make_spec
     from tensorhold._drivers.blocking import run
     from tensorhold.v1 import store_pb2, tensor_pb2
+    from tensorhold_server.auth.tokens import Tokens
     from tensorhold_server.devices import open_devices
     from tensorhold_server.memory import Allocator
     from tensorhold_server.service import Call, ServerState, serve
@@ -77,7 +78,7 @@ def fuzz_framing(data: bytes) -> None:
 def fuzz_handshake(data: bytes) -> None:
     """A real handshake, with the input XORed over it or after it. Only an unchanged one may be admitted."""
     tickets, (ours, theirs) = Tickets(), socket.socketpair()
-    (ticket, key), nonce = tickets.issue(), bytes(range(16))
+    (ticket, key), nonce = tickets.issue(None), bytes(range(16))
     length, noise = min(255 - sum(data[:1]), 80), data[1:].ljust(80, b"\0")  # the first byte may cut it short
 
     def spoiled(message: bytes, start: int) -> bytes:
@@ -94,8 +95,9 @@ def fuzz_handshake(data: bytes) -> None:
     with ours, theirs:
         (peer := threading.Thread(target=client)).start()
         admitted = False
-        with suppress(ConnectionResetError):
-            admitted = run(tickets.admit(framing.FramedConnection(ours, max_descriptors=0)))
+        with suppress(ConnectionError, th.AuthError):
+            run(tickets.admit(framing.FramedConnection(ours, max_descriptors=0), Tokens()))
+            admitted = True
         ours.shutdown(socket.SHUT_WR)
         peer.join()
         assert admitted == (length == 80 and not any(noise[:80]))

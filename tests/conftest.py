@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     """Compiled kernels stay out of the user's caches. This comes before collection, which imports compilers."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of servers would compile all of its modules
     if not cuda_emulator.running():  # which has a cache of its own
         os.environ.update(cuda_emulator.cache_environment(KERNEL_CACHE))
 

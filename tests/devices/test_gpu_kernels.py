@@ -251,7 +251,7 @@ def test_more_axes_than_a_launch_has_loops_are_reversed(gpu):
 def test_offsets_beyond_32_bits_reach_their_elements():
     rig, cl = Rig(opened(needs.device("opencl:0"))), needs.module("pyopencl")
     shape = (3, (1 << 32) // 3 + 64)
-    if shape[0] * shape[1] > rig.device._largest:
+    if shape[0] * shape[1] > rig.device.largest_slab:
         pytest.skip("needs an OpenCL device that allows a buffer of over 4 GiB")
     # Pages that are never written cost no memory.
     table = np.frombuffer(mmap.mmap(-1, shape[0] * shape[1], mmap.MAP_PRIVATE), np.uint8).reshape(shape)
