@@ -1,5 +1,7 @@
 """Real server processes, and ways to wait for what they do."""
 
+import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -16,10 +18,17 @@ import tensorhold as th
 
 COMMAND = [sys.executable, "-m", "tensorhold_server"]
 
+# Below the ports that the system hands out, and apart for each worker, so that none is taken before it is used.
+_PORTS_A_WORKER = 3000
+_FIRST_PORT = 20_000 + _PORTS_A_WORKER * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4)
+_turns = itertools.count(os.getpid() * 101)
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    while True:
+        port = _FIRST_PORT + next(_turns) % _PORTS_A_WORKER
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def eventually(condition, seconds=20):

@@ -93,7 +93,7 @@ def test_every_dtype_goes_to_the_gpu_and_back_bit_for_bit(gpu_store, library, ki
     assert returned.pop("host").tolist() == [1, 2]
     for key, array in arrays.items():
         assert_same_bits(returned[key], array.T)
-    with pytest.raises(th.InvalidArgumentError, match="has no dtype U4: ask for kind='numpy'"):
+    with pytest.raises(th.InvalidArgumentError, match="has no type for U4: view it as numpy"):
         gpu_store.put("text", ["text"]).view(kind)
 
 
