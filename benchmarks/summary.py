@@ -55,7 +55,6 @@ SECTIONS = {
         Line("`put` of 64 MiB to 1 GiB", "durable", f"put {_LARGE}$"),
         Line("`add_` on 4 rows of 4 GiB", "durable", "add_ on"),
         Line("`append_` to 4 GiB", "appends", "append_ to"),
-        Line("The last tenth of a million appends", "appends", "the last tenth"),
         Line("Reads, and `persist=False`", "durable", "get |view |put .* with persist"),
     ],
     "CPU kernels": [
@@ -78,23 +77,28 @@ SECTIONS = {
 }
 
 
-def _summed_up(line: Line, tables: Mapping[str, Any]) -> tuple[Ratio, float | None]:
+def _summed_up(line: Line, tables: Mapping[str, Any]) -> tuple[Ratio, Ratio | None]:
     """The line's ratio, and that of its worst row if it has several. A row's first ratio is the one that counts."""
     ratios = [row["ratios"][0] for row in tables[line.table]["rows"] if re.match(line.rows, row["row"])]
     values = [ratio["value"] for ratio in ratios]
     against = line.against or " or ".join(dict.fromkeys(peer_of(ratio["against"]) for ratio in ratios))
     mean = Ratio(against, statistics.geometric_mean(values), line.mean_target or ratios[0]["target"])
-    return mean, min(values) if len(values) > 1 else None
+    return mean, Ratio(against, min(values), ratios[0]["target"]) if len(values) > 1 else None
 
 
-def _markdown(sections: Mapping[str, Sequence[tuple[str, Ratio, float | None]]]) -> Iterator[str]:
+def _markdown(sections: Mapping[str, Sequence[tuple[str, Ratio, Ratio | None]]]) -> Iterator[str]:
     yield "| | Against | Ratio | Worst row | Target |\n|---|---|---|---|---|"
     for title, lines in sections.items():
         yield f"| **{title}** | | | | |"
         for label, ratio, worst in lines:
-            value = f"**{ratio.value:.2f}×**" if ratio.met is False else f"{ratio.value:.2f}×"
-            least, target = f"{worst:.2f}×" if worst else "", f"{ratio.target:.2g}×" if ratio.target else ""
-            yield f"| {label} | {ratio.against} | {value} | {least} | {target} |"
+            target = f"{ratio.target:.2g}×" if ratio.target else ""
+            if worst and worst.target and worst.target != ratio.target:
+                target += f", none under {worst.target:.2g}×"
+            yield f"| {label} | {ratio.against} | {_shown(ratio)} | {_shown(worst) if worst else ''} | {target} |"
+
+
+def _shown(ratio: Ratio) -> str:
+    return f"**{ratio.value:.2f}×**" if ratio.met is False else f"{ratio.value:.2f}×"
 
 
 def main(paths: Sequence[str]) -> None:
