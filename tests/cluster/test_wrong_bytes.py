@@ -42,7 +42,8 @@ def test_a_delta_on_a_bad_base_is_fetched_again_whole_and_harms_nobody_behind(fl
     release = publish(publisher, tensors)
     for store in followers:
         assert_gets(store, release, tensors)
-    assert "wrong hash" in fleet.servers[1].log
+    # The later of the two in the chain may be sent the tensor whole, once the earlier has found its fault.
+    assert any("wrong hash" in server.log for server in fleet.servers[1:3])
 
 
 def test_a_follower_that_is_sent_wrong_bytes_keeps_its_old_release_and_shows_it(fleet):
