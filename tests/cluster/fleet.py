@@ -1,5 +1,6 @@
 """A cluster in a lab: three members of etcd and some servers, each on a host of its own."""
 
+import signal
 from collections import defaultdict
 
 from tests.cluster.etcd import Etcd
@@ -30,6 +31,8 @@ class Fleet:
         for each in [*self.etcd.members, *self.servers]:
             each.thaw()
         self.etcd.start()
+        for server in self.servers:
+            assert server.process.poll() in (None, 0, -signal.SIGKILL), f"{server.address} crashed:\n{server.log}"
         start_all([server for server in self.servers if server.process.poll() is not None])
 
     def reset(self):

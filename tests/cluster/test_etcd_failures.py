@@ -8,7 +8,7 @@ import pytest
 
 import tensorhold as th
 from tests.cluster.releases import PREFIX, assert_gets, assert_holds, follow, publish, small
-from tests.servers import eventually
+from tests.servers import eventually, free_port, python
 
 pytestmark = pytest.mark.cluster
 
@@ -84,3 +84,26 @@ def test_a_host_that_was_away_while_etcd_forgot_its_history_catches_up(fleet):
     fleet.heal()
     assert_gets(follower, release, small(3))
     assert follower.cluster().releases[0].prefix == PREFIX
+
+
+@pytest.mark.usefixtures("_needs_etcd")
+def test_a_call_to_etcd_whose_channel_another_thread_has_just_closed_fails_without_a_crash():
+    program = """
+        from tensorhold_server.cluster.etcd import Etcd
+        from tensorhold_server.settings import EtcdUrl
+
+        class Overtaken(Etcd):
+            def _connected(self):
+                session = super()._connected()
+                session.channel.close()
+                return session
+
+        etcd = Overtaken(EtcdUrl((sys.argv[1],), "dead", "", False), None, None, 5)
+        for call in etcd.read, lambda: etcd.renew(1), lambda: next(etcd.watch(0)):
+            try:
+                call()
+            except th.UnavailableError:
+                print("refused")
+    """
+    with python(program, f"127.0.0.1:{free_port()}") as process:
+        assert (process.stdout.read().split(), process.wait()) == (["refused"] * 3, 0)

@@ -6,7 +6,6 @@ aetcd's own client has no TLS and takes one address, so only its stubs are used,
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import grpc
@@ -36,10 +35,13 @@ class Reading(NamedTuple):
     total: int  # how many keys there are
 
 
-class _Session(NamedTuple):
-    address: str
-    channel: grpc.Channel
-    metadata: tuple[tuple[str, str], ...]
+class _Session:
+    """A channel to one member. Its stubs are all made at once, since making one on a closed channel crashes grpcio."""
+
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.channel, self.metadata = channel, [_REQUIRE_LEADER]
+        self.kv, self.watches = rpc.KVStub(channel), rpc.WatchStub(channel)
+        self.leases, self.auth = rpc.LeaseStub(channel), rpc.AuthStub(channel)
 
 
 class Etcd:
@@ -59,7 +61,7 @@ class Etcd:
     def read(self, after: int = 0, until: float = 0) -> Reading:
         """The keys that have been put since a revision, linearizably. Each call tries `until` that `time.monotonic`."""
         request = rpc.RangeRequest(**self._everything, min_mod_revision=after + 1)
-        response = self._call(rpc.KVStub, "Range", request, until)
+        response = self._call(lambda session: session.kv.Range, request, until)
         return Reading(response.header.revision, list(map(self._parsed, response.kvs)), response.count)
 
     def write(
@@ -82,7 +84,7 @@ class Etcd:
                 request.success.add(request_delete_range={"key": self._root + key.encode()})
             else:
                 request.success.add(request_put={"key": self._root + key.encode(), "value": value, "lease": lease})
-        response = self._call(rpc.KVStub, "Txn", request, until)
+        response = self._call(lambda session: session.kv.Txn, request, until)
         return int(response.header.revision) if response.succeeded else 0
 
     def watch(self, after: int) -> Iterator[list[KeyValue]]:
@@ -91,7 +93,7 @@ class Etcd:
         session = None
         try:
             session = self._connected()
-            for response in rpc.WatchStub(session.channel).Watch(iter([request]), metadata=session.metadata):
+            for response in session.watches.Watch(iter([request]), metadata=session.metadata):
                 if response.canceled:
                     return
                 if response.events:
@@ -100,30 +102,27 @@ class Etcd:
             raise self._failed(session, error) from None
 
     def grant(self, seconds: int) -> int:
-        return int(self._call(rpc.LeaseStub, "LeaseGrant", rpc.LeaseGrantRequest(TTL=seconds)).ID)
+        return int(self._call(lambda session: session.leases.LeaseGrant, rpc.LeaseGrantRequest(TTL=seconds)).ID)
 
     def renew(self, lease: int) -> bool:
         """Whether the lease still exists."""
 
         def keep_alive(session: _Session) -> Any:
             requests = iter([rpc.LeaseKeepAliveRequest(ID=lease)])
-            return list(rpc.LeaseStub(session.channel).LeaseKeepAlive(requests, self._timeout, session.metadata))
+            return list(session.leases.LeaseKeepAlive(requests, self._timeout, session.metadata))
 
         return any(response.TTL > 0 for response in self._retrying(keep_alive, 0))
 
     def revoke(self, lease: int) -> None:
-        self._call(rpc.LeaseStub, "LeaseRevoke", rpc.LeaseRevokeRequest(ID=lease))
+        self._call(lambda session: session.leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease))
 
     def close(self) -> None:
         self._closed = True
         if session := self._session:
             session.channel.close()
 
-    def _call(self, stub: Any, method: str, request: Any, until: float = 0) -> Any:
-        return self._retrying(partial(self._unary, stub, method, request), until)
-
-    def _unary(self, stub: Any, method: str, request: Any, session: _Session) -> Any:
-        return getattr(stub(session.channel), method)(request, self._timeout, session.metadata)
+    def _call(self, method_of: Callable[[_Session], Any], request: Any, until: float = 0) -> Any:
+        return self._retrying(lambda session: method_of(session)(request, self._timeout, session.metadata), until)
 
     def _retrying(self, call: Callable[[_Session], Any], until: float) -> Any:
         """Each member gets a try, and the first two, since a login may only have expired."""
@@ -147,7 +146,7 @@ class Etcd:
                 address = self._url.addresses[self._failures % len(self._url.addresses)]
                 self._failures += 1
                 channel = open_channel(address, self._credentials, ("grpc.max_receive_message_length", -1))
-                self._session = self._logged_in(_Session(address, channel, (_REQUIRE_LEADER,)))
+                self._session = self._logged_in(_Session(channel))
             return self._session
 
     def _logged_in(self, session: _Session) -> _Session:
@@ -155,11 +154,12 @@ class Etcd:
             return session
         login = rpc.AuthenticateRequest(name=self._url.user, password=self._password)
         try:
-            token = self._unary(rpc.AuthStub, "Authenticate", login, session).token
+            token = session.auth.Authenticate(login, self._timeout, session.metadata).token
         except grpc.RpcError:
             session.channel.close()
             raise
-        return session._replace(metadata=(*session.metadata, ("token", token)))
+        session.metadata.append(("token", token))
+        return session
 
     def _failed(self, session: _Session | None, error: Exception) -> UnavailableError:
         """Closing the channel also ends a watch on it, which would never notice a member that has gone silent."""

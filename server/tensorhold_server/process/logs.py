@@ -1,5 +1,6 @@
 """One line for each event, on standard error: a message, and the fields given in `extra`."""
 
+import faulthandler
 import json
 import logging
 import os
@@ -17,6 +18,7 @@ def configure(level: str, form: str) -> None:
     logging.basicConfig(level=max(logging.WARNING, getattr(logging, level.upper())), handlers=[handler])
     logging.getLogger("tensorhold_server").setLevel(level.upper())
     logging.captureWarnings(True)
+    faulthandler.enable()  # so that a crash in a library leaves each thread's stack in the log
 
 
 def printable(text: str) -> str:
