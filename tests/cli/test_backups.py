@@ -4,9 +4,11 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from dataclasses import replace
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 
@@ -16,7 +18,7 @@ from tensorhold._common import limits
 from tensorhold._common.protocol.discovery import find_server
 from tensorhold._common.protocol.messages import parse_dtype
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold.v1 import tensor_pb2
+from tensorhold.v1 import store_pb2_grpc, tensor_pb2, verbatim_pb2
 from tensorhold_server.persistence import backup
 from tests.persistence.disk import MIB, fingerprint, noise, saved
 from tests.persistence.test_restarts import check_format_1
@@ -188,6 +190,51 @@ def test_a_copy_whose_source_fails_changes_nothing(local_store, other, transport
     ):
         verbatim.upload(store._connection, [verbatim.StoredTensor(info, [verbatim.Contents(4 * MIB, failing())])])
     assert list(other) == []
+
+
+@pytest.fixture(scope="module")
+def impatient():
+    with th.embedded(device="cpu", lease=0.25) as store:
+        yield store
+
+
+def test_cp_outlasts_the_source_s_lease_and_keeps_its_moment(make_cli, impatient, other, transport, monkeypatch):
+    def upload(*arguments):
+        impatient["x"].fill_(9)
+        time.sleep(0.75)  # as a destination does that is slow to allocate
+        return original(*arguments)
+
+    original, contents = verbatim.upload, noise(32 * MIB + 1)  # more than the sockets between can take
+    impatient.put("x", contents)
+    monkeypatch.setattr(verbatim, "upload", upload)
+    make_cli(address=impatient.address, transport=transport)("cp", "", "--to", other.address)
+    assert np.array_equal(other.view("x"), contents)
+    eventually(lambda: not impatient.holders())
+
+
+def test_a_snapshot_is_read_only_within_its_bytes_by_its_token_while_it_is_open(impatient):
+    def bearer(token):
+        return [("authorization", f"Bearer {token}")]
+
+    own = bearer(find_server(impatient.address).token)
+
+    def read(offset, nbytes, token=own):
+        request = verbatim_pb2.ReadSnapshotRequest(snapshot=snapshot, offset=offset, nbytes=nbytes)
+        try:
+            return b"".join(each.data for each in stub.ReadSnapshot(request, metadata=token))
+        except grpc.RpcError as error:
+            return error.code().name
+
+    impatient.put_many({"a": np.uint8([1, 2]), "b": np.zeros(0), "c": np.uint8([3, 4])}, prefix="s/")
+    with grpc.insecure_channel(impatient.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        stub = store_pb2_grpc.TensorStoreServiceStub(channel)
+        call = stub.OpenSnapshot(verbatim_pb2.OpenSnapshotRequest(prefix="s/"), metadata=own)
+        snapshot = next(each.snapshot for each in call if each.snapshot)
+        assert [read(0, 4), read(1, 2), read(2, 0), read(4, 0)] == [b"\1\2\3\4", b"\2\3", b"", b""]
+        assert [read(1, 4), read(0, 17 * MIB)] == ["OUT_OF_RANGE", "INVALID_ARGUMENT"]
+        assert read(0, 4, bearer(impatient.create_token("another"))) == "FAILED_PRECONDITION"
+        call.cancel()
+        eventually(lambda: read(0, 4) == "FAILED_PRECONDITION")
 
 
 def test_tensors_that_are_too_many_for_one_commit_still_share(cli, local_store, other, monkeypatch):

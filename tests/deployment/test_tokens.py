@@ -129,7 +129,7 @@ PLACES = [
     ("CopyFromHost", True, lambda name: {"merge": {}, "arrays": [{"name": name, **BYTE}, BYTE]}),
     ("CopyFromHost", None, lambda name: {"arrays": [{**OWN, "source": ref(name)}]}),
     ("CopyFromHost", True, lambda name: {"verbatim": {}, "arrays": [{"name": name, "stored": BYTE, **BYTE}]}),
-    ("CopyToHost", False, lambda name: {"prefix": name[:-1], "verbatim": {}}),
+    ("OpenSnapshot", False, lambda name: {"prefix": name[:-1]}),
     ("CopyToHost", False, lambda name: {"tensors": [OWN, ref(name)]}),
     ("CopyToHost", False, lambda name: {"prefix": name[:-1]}),
     ("Reshape", True, lambda name: {"tensor": ref(name), "shape": [6], "in_place": True}),

@@ -1,6 +1,6 @@
 """Tensors just as they are stored, on their way out of a server or into one. It blocks, and holds a few MiB of them."""
 
-import threading
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from tensorhold._arrays.sources import Source
 from tensorhold._calls import downloads, requests
-from tensorhold._calls.downloads import COPY_TO_HOST, Head
 from tensorhold._calls.uploads import Upload
 from tensorhold._common import limits
 from tensorhold._common.errors import TensorholdError, UnavailableError, quote
 from tensorhold._common.protocol import wire
+from tensorhold._common.protocol.messages import parse_spec
 from tensorhold._common.tensor.dtypes import UINT8, Array
 from tensorhold._common.tensor.spec import make_spec
 from tensorhold._drivers.blocking import run
@@ -20,7 +20,16 @@ from tensorhold._transport import Exchange, Transport
 from tensorhold._transport.connection import Connection
 from tensorhold.v1 import store_pb2 as pb
 from tensorhold.v1.tensor_pb2 import TensorInfo, TensorRef
-from tensorhold.v1.verbatim_pb2 import Stored, VerbatimDownload, VerbatimUpload
+from tensorhold.v1.verbatim_pb2 import (
+    OpenSnapshotRequest,
+    OpenSnapshotResponse,
+    ReadSnapshotRequest,
+    Stored,
+    VerbatimUpload,
+)
+
+_OPEN, _READ = wire.METHODS["OpenSnapshot"], wire.METHODS["ReadSnapshot"]
+_READ_BYTES = 8 << 20
 
 
 class Contents(Source):
@@ -83,64 +92,54 @@ class Moment(NamedTuple):
 @contextmanager
 def download(connection: Connection, prefix: str, *, transient: bool) -> Iterator[Moment]:
     """The server keeps that moment for as long as the block lasts. Owned tensors are always left out."""
+    request = requests.builder(OpenSnapshotRequest)(prefix=prefix, transient=transient).SerializeToString()
 
-    async def begin(transport: Transport, deadline: float) -> tuple[Exchange, Head]:
-        exchange = await downloads.ask(transport, request, deadline, in_order=True)
+    async def begin(transport: Transport, deadline: float) -> tuple[Exchange, OpenSnapshotResponse]:
+        exchange, opened = await transport.open(_OPEN, request, deadline, waits=math.inf), OpenSnapshotResponse()
         try:
-            return exchange, await downloads.read_head(exchange, COPY_TO_HOST)
+            while not opened.snapshot:
+                if (page := await exchange.receive()) is None:
+                    raise UnavailableError("the server ended the call early")
+                opened.MergeFrom(wire.decode(OpenSnapshotResponse, page))
         except BaseException:
             exchange.__exit__()
             raise
+        return exchange, opened
 
-    request = requests.download(prefix)
-    request.verbatim.CopyFrom(VerbatimDownload(transient=transient))
-    exchange, head = run(connection.run(begin, repeatable=True))
+    exchange, opened = run(connection.run(begin, repeatable=True))
     with exchange:
-        stream = _Stream(exchange, head, connection.endpoint.address)
-        contents = [Contents(spec.nbytes, stream.read(spec.nbytes)) for spec in head.specs]
-        tensors = [StoredTensor(info, [contents[at] for at in info.arrays]) for info in head.tensors if info.arrays]
-        try:
-            yield Moment(head.version, tensors, [info.name for info in head.tensors if not info.arrays])
-        finally:
-            stream.close()
+        sizes = {at: parse_spec(info.spec).nbytes for info in opened.tensors for at in info.arrays}
+        reader = _SnapshotReader(connection, opened.snapshot, sum(sizes.values()))
+        contents = [Contents(nbytes, reader.take(nbytes)) for nbytes in sizes.values()]
+        tensors = [StoredTensor(info, [contents[at] for at in info.arrays]) for info in opened.tensors if info.arrays]
+        yield Moment(opened.version, tensors, [info.name for info in opened.tensors if not info.arrays])
 
 
-class _Stream:
-    """A download's bytes. gRPC reads an upload on a thread of its own, so another thread may close this in a read."""
+class _SnapshotReader:
+    """A snapshot's bytes in order. Small tensors share a call."""
 
-    def __init__(self, exchange: Exchange, head: Head, address: str) -> None:
-        self._exchange, self._address, self._lock = exchange, address, threading.Lock()
-        self._chunks, self._data = downloads.chunks(exchange, COPY_TO_HOST, head), memoryview(b"")
-        self._left = wire.total_bytes(head.specs)
+    def __init__(self, connection: Connection, snapshot: bytes, nbytes: int) -> None:
+        self._connection, self._snapshot, self._nbytes = connection, snapshot, nbytes
+        self._offset, self._fetched = 0, memoryview(b"")
 
-    def read(self, nbytes: int) -> Iterator[memoryview]:
+    def take(self, nbytes: int) -> Iterator[memoryview]:
         while nbytes:
-            try:
-                with self._lock:
-                    piece = self._take(min(nbytes, wire.CHUNK_BYTES))
-            except TensorholdError as error:
-                raise type(error)(f"cannot read from {self._address}: {error}") from None
+            if not self._fetched:
+                try:
+                    self._fetched = run(self._connection.attempt(self._fetch, repeatable=True, until=0))
+                except TensorholdError as error:
+                    raise type(error)(f"cannot read from {self._connection.endpoint.address}: {error}") from None
+                self._offset += len(self._fetched)
+            piece, self._fetched = self._fetched[:nbytes], self._fetched[nbytes:]
             nbytes -= len(piece)
-            yield memoryview(piece)
+            yield piece
 
-    def close(self) -> None:
-        self._exchange.interrupt()
-        with self._lock:
-            self._data = memoryview(b"")
-            self._chunks.close()
-
-    def _take(self, most: int) -> bytes:
-        """A copy, since a chunk lasts only until the next. The last comes only once the call has ended well."""
-        while not self._data:
-            if (chunk := next(self._chunks, None)) is None:
-                raise UnavailableError("the download ended early")
-            self._data = memoryview(chunk)
-        piece, self._data = bytes(self._data[:most]), self._data[most:]
-        self._left -= len(piece)
-        if not self._left:
-            self._data = memoryview(b"")
-            next(filter(None, self._chunks), None)
-        return piece
+    async def _fetch(self, transport: Transport, deadline: float) -> memoryview:
+        nbytes = min(self._nbytes - self._offset, _READ_BYTES)
+        request = ReadSnapshotRequest(snapshot=self._snapshot, offset=self._offset, nbytes=nbytes)
+        with await transport.open(_READ, request.SerializeToString(), deadline) as exchange:
+            head = await downloads.read_head(exchange, _READ)
+            return memoryview((await downloads.copied(exchange, _READ, head)).arrays[0])
 
 
 def upload(connection: Connection, tensors: Sequence[StoredTensor], device: str | None = None) -> int:

@@ -216,7 +216,7 @@ class Wait(_message.Message):
     def __init__(self, newer_than: _Optional[int] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class CopyToHostRequest(_message.Message):
-    __slots__ = ("tensors", "prefix", "if_version", "wait", "index", "layout", "view", "verbatim", "dtype", "own_versions", "stripes")
+    __slots__ = ("tensors", "prefix", "if_version", "wait", "index", "layout", "view", "dtype", "own_versions", "stripes")
     class View(_message.Message):
         __slots__ = ("device", "on_gpu", "copy")
         DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -233,7 +233,6 @@ class CopyToHostRequest(_message.Message):
     INDEX_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     VIEW_FIELD_NUMBER: _ClassVar[int]
-    VERBATIM_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     OWN_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     STRIPES_FIELD_NUMBER: _ClassVar[int]
@@ -244,11 +243,10 @@ class CopyToHostRequest(_message.Message):
     index: _tensor_pb2.Index
     layout: str
     view: CopyToHostRequest.View
-    verbatim: _verbatim_pb2.VerbatimDownload
     dtype: _tensor_pb2.DType
     own_versions: bool
     stripes: int
-    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorRef, _Mapping]]] = ..., prefix: _Optional[str] = ..., if_version: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., layout: _Optional[str] = ..., view: _Optional[_Union[CopyToHostRequest.View, _Mapping]] = ..., verbatim: _Optional[_Union[_verbatim_pb2.VerbatimDownload, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., own_versions: bool = ..., stripes: _Optional[int] = ...) -> None: ...
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorRef, _Mapping]]] = ..., prefix: _Optional[str] = ..., if_version: _Optional[int] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., index: _Optional[_Union[_tensor_pb2.Index, _Mapping]] = ..., layout: _Optional[str] = ..., view: _Optional[_Union[CopyToHostRequest.View, _Mapping]] = ..., dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., own_versions: bool = ..., stripes: _Optional[int] = ...) -> None: ...
 
 class CopyToHostResponse(_message.Message):
     __slots__ = ("tensors", "arrays", "loan", "version", "raw", "stripes", "data")

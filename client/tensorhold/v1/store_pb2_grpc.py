@@ -8,6 +8,7 @@ from tensorhold.v1 import kernel_pb2 as tensorhold_dot_v1_dot_kernel__pb2
 from tensorhold.v1 import store_pb2 as tensorhold_dot_v1_dot_store__pb2
 from tensorhold.v1 import tokens_pb2 as tensorhold_dot_v1_dot_tokens__pb2
 from tensorhold.v1 import usage_pb2 as tensorhold_dot_v1_dot_usage__pb2
+from tensorhold.v1 import verbatim_pb2 as tensorhold_dot_v1_dot_verbatim__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
 GRPC_VERSION = grpc.__version__
@@ -204,6 +205,16 @@ class TensorStoreServiceStub(object):
                 '/tensorhold.v1.TensorStoreService/FetchShards',
                 request_serializer=tensorhold_dot_v1_dot_cluster__pb2.FetchShardsRequest.SerializeToString,
                 response_deserializer=tensorhold_dot_v1_dot_cluster__pb2.FetchShardsResponse.FromString,
+                _registered_method=True)
+        self.OpenSnapshot = channel.unary_stream(
+                '/tensorhold.v1.TensorStoreService/OpenSnapshot',
+                request_serializer=tensorhold_dot_v1_dot_verbatim__pb2.OpenSnapshotRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_verbatim__pb2.OpenSnapshotResponse.FromString,
+                _registered_method=True)
+        self.ReadSnapshot = channel.unary_stream(
+                '/tensorhold.v1.TensorStoreService/ReadSnapshot',
+                request_serializer=tensorhold_dot_v1_dot_verbatim__pb2.ReadSnapshotRequest.SerializeToString,
+                response_deserializer=tensorhold_dot_v1_dot_verbatim__pb2.ReadSnapshotResponse.FromString,
                 _registered_method=True)
 
 
@@ -441,6 +452,20 @@ class TensorStoreServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenSnapshot(self, request, context):
+        """Describes one moment of a prefix, just as it is stored. The server keeps that moment until the call is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadSnapshot(self, request, context):
+        """Downloads some of an open snapshot's bytes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TensorStoreServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -588,6 +613,16 @@ def add_TensorStoreServiceServicer_to_server(servicer, server):
                     servicer.FetchShards,
                     request_deserializer=tensorhold_dot_v1_dot_cluster__pb2.FetchShardsRequest.FromString,
                     response_serializer=tensorhold_dot_v1_dot_cluster__pb2.FetchShardsResponse.SerializeToString,
+            ),
+            'OpenSnapshot': grpc.unary_stream_rpc_method_handler(
+                    servicer.OpenSnapshot,
+                    request_deserializer=tensorhold_dot_v1_dot_verbatim__pb2.OpenSnapshotRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_verbatim__pb2.OpenSnapshotResponse.SerializeToString,
+            ),
+            'ReadSnapshot': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadSnapshot,
+                    request_deserializer=tensorhold_dot_v1_dot_verbatim__pb2.ReadSnapshotRequest.FromString,
+                    response_serializer=tensorhold_dot_v1_dot_verbatim__pb2.ReadSnapshotResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1395,6 +1430,60 @@ class TensorStoreService(object):
             '/tensorhold.v1.TensorStoreService/FetchShards',
             tensorhold_dot_v1_dot_cluster__pb2.FetchShardsRequest.SerializeToString,
             tensorhold_dot_v1_dot_cluster__pb2.FetchShardsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/OpenSnapshot',
+            tensorhold_dot_v1_dot_verbatim__pb2.OpenSnapshotRequest.SerializeToString,
+            tensorhold_dot_v1_dot_verbatim__pb2.OpenSnapshotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadSnapshot(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorhold.v1.TensorStoreService/ReadSnapshot',
+            tensorhold_dot_v1_dot_verbatim__pb2.ReadSnapshotRequest.SerializeToString,
+            tensorhold_dot_v1_dot_verbatim__pb2.ReadSnapshotResponse.FromString,
             options,
             channel_credentials,
             insecure,

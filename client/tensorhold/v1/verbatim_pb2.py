@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tensorhold.v1 import tensor_pb2 as tensorhold_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctensorhold/v1/verbatim.proto\x12\rtensorhold.v1\x1a\x1atensorhold/v1/tensor.proto\"%\n\x10VerbatimDownload\x12\x11\n\ttransient\x18\x01 \x01(\x08\"\x10\n\x0eVerbatimUpload\"\xa4\x01\n\x06Stored\x12\'\n\x04spec\x18\x01 \x01(\x0b\x32\x19.tensorhold.v1.TensorSpec\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0c\n\x04live\x18\x03 \x01(\x08\x12\x11\n\ttransient\x18\x04 \x01(\x08\x12\x18\n\x0bttl_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0ewritten_micros\x18\x06 \x01(\x04\x42\x0e\n\x0c_ttl_secondsB+\n\rtensorhold.v1Z\x1atensorhold/v1;tensorholdv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctensorhold/v1/verbatim.proto\x12\rtensorhold.v1\x1a\x1atensorhold/v1/tensor.proto\"8\n\x13OpenSnapshotRequest\x12\x0e\n\x06prefix\x18\x01 \x01(\t\x12\x11\n\ttransient\x18\x02 \x01(\x08\"e\n\x14OpenSnapshotResponse\x12*\n\x07tensors\x18\x01 \x03(\x0b\x32\x19.tensorhold.v1.TensorInfo\x12\x10\n\x08snapshot\x18\x02 \x01(\x0c\x12\x0f\n\x07version\x18\x03 \x01(\x04\"G\n\x13ReadSnapshotRequest\x12\x10\n\x08snapshot\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06nbytes\x18\x03 \x01(\r\"\xab\x01\n\x14ReadSnapshotResponse\x12*\n\x07tensors\x18\x01 \x03(\x0b\x32\x19.tensorhold.v1.TensorInfo\x12)\n\x06\x61rrays\x18\x02 \x03(\x0b\x32\x19.tensorhold.v1.TensorSpec\x12!\n\x04loan\x18\x03 \x01(\x0b\x32\x13.tensorhold.v1.Loan\x12\x0b\n\x03raw\x18\x05 \x01(\x08\x12\x0c\n\x04\x64\x61ta\x18\x0f \x01(\x0c\"\x10\n\x0eVerbatimUpload\"\xa4\x01\n\x06Stored\x12\'\n\x04spec\x18\x01 \x01(\x0b\x32\x19.tensorhold.v1.TensorSpec\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0c\n\x04live\x18\x03 \x01(\x08\x12\x11\n\ttransient\x18\x04 \x01(\x08\x12\x18\n\x0bttl_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0ewritten_micros\x18\x06 \x01(\x04\x42\x0e\n\x0c_ttl_secondsB+\n\rtensorhold.v1Z\x1atensorhold/v1;tensorholdv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,10 +33,16 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorhold.v1.verbatim_pb2'
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\rtensorhold.v1Z\032tensorhold/v1;tensorholdv1'
-  _globals['_VERBATIMDOWNLOAD']._serialized_start=75
-  _globals['_VERBATIMDOWNLOAD']._serialized_end=112
-  _globals['_VERBATIMUPLOAD']._serialized_start=114
-  _globals['_VERBATIMUPLOAD']._serialized_end=130
-  _globals['_STORED']._serialized_start=133
-  _globals['_STORED']._serialized_end=297
+  _globals['_OPENSNAPSHOTREQUEST']._serialized_start=75
+  _globals['_OPENSNAPSHOTREQUEST']._serialized_end=131
+  _globals['_OPENSNAPSHOTRESPONSE']._serialized_start=133
+  _globals['_OPENSNAPSHOTRESPONSE']._serialized_end=234
+  _globals['_READSNAPSHOTREQUEST']._serialized_start=236
+  _globals['_READSNAPSHOTREQUEST']._serialized_end=307
+  _globals['_READSNAPSHOTRESPONSE']._serialized_start=310
+  _globals['_READSNAPSHOTRESPONSE']._serialized_end=481
+  _globals['_VERBATIMUPLOAD']._serialized_start=483
+  _globals['_VERBATIMUPLOAD']._serialized_end=499
+  _globals['_STORED']._serialized_start=502
+  _globals['_STORED']._serialized_end=666
 # @@protoc_insertion_point(module_scope)

@@ -1,16 +1,53 @@
 from tensorhold.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Mapping as _Mapping
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class VerbatimDownload(_message.Message):
-    __slots__ = ("transient",)
+class OpenSnapshotRequest(_message.Message):
+    __slots__ = ("prefix", "transient")
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
     TRANSIENT_FIELD_NUMBER: _ClassVar[int]
+    prefix: str
     transient: bool
-    def __init__(self, transient: bool = ...) -> None: ...
+    def __init__(self, prefix: _Optional[str] = ..., transient: bool = ...) -> None: ...
+
+class OpenSnapshotResponse(_message.Message):
+    __slots__ = ("tensors", "snapshot", "version")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorInfo]
+    snapshot: bytes
+    version: int
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., snapshot: _Optional[bytes] = ..., version: _Optional[int] = ...) -> None: ...
+
+class ReadSnapshotRequest(_message.Message):
+    __slots__ = ("snapshot", "offset", "nbytes")
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    NBYTES_FIELD_NUMBER: _ClassVar[int]
+    snapshot: bytes
+    offset: int
+    nbytes: int
+    def __init__(self, snapshot: _Optional[bytes] = ..., offset: _Optional[int] = ..., nbytes: _Optional[int] = ...) -> None: ...
+
+class ReadSnapshotResponse(_message.Message):
+    __slots__ = ("tensors", "arrays", "loan", "raw", "data")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    ARRAYS_FIELD_NUMBER: _ClassVar[int]
+    LOAN_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorInfo]
+    arrays: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorSpec]
+    loan: _tensor_pb2.Loan
+    raw: bool
+    data: bytes
+    def __init__(self, tensors: _Optional[_Iterable[_Union[_tensor_pb2.TensorInfo, _Mapping]]] = ..., arrays: _Optional[_Iterable[_Union[_tensor_pb2.TensorSpec, _Mapping]]] = ..., loan: _Optional[_Union[_tensor_pb2.Loan, _Mapping]] = ..., raw: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class VerbatimUpload(_message.Message):
     __slots__ = ()

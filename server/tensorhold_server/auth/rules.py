@@ -61,6 +61,8 @@ RPCS = {
     "ReadShard": Needs.FIELDS,
     "FetchManifest": Needs.OWN_TOKEN,
     "FetchShards": Needs.OWN_TOKEN,
+    "OpenSnapshot": Needs.FIELDS,
+    "ReadSnapshot": Needs.FIELDS,
 }
 
 FIELDS: dict[str, Rule] = {
@@ -101,10 +103,12 @@ FIELDS: dict[str, Rule] = {
     "UnfollowRequest.prefix": Use.WRITES_PREFIX,
     "OpenReleaseRequest.prefix": Use.READS_PREFIX,
     "ReadShardRequest.prefix": Use.READS_PREFIX,
+    "OpenSnapshotRequest.prefix": Use.READS_PREFIX,
 }
 
 NOT_NAMES = {
     *("data", "device", "digest", "layout", "lend_on", "letters", "metadata", "page_token", "store_as"),
     *("part", "pattern", "receipt", "tag"),  # these have a meaning only within a prefix that the request names
+    "snapshot",  # it is found only for the token that opened it
 }
 """In any message, text or bytes in a field that is called one of these leads to no tensor."""

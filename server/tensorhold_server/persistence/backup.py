@@ -81,10 +81,7 @@ def _write(directory: Directory, files: Iterable[NewFile]) -> Iterator[Listing]:
 
 
 def _in_pages(contents: Contents) -> Iterator[memoryview]:
-    """Its bytes in aligned memory, from which they go past the page cache. Each piece is overwritten by the next.
-
-    So the sync at the end of a large file is short, and the server does not take the download to have stalled.
-    """
+    """Its bytes in aligned memory, from which they go past the page cache. Each piece is overwritten by the next."""
     chunk, filled = page_aligned(min(contents.spec.nbytes, CHUNK_BYTES)).data, 0
     for piece in contents.pieces():
         while piece:

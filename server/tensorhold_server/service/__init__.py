@@ -32,6 +32,7 @@ from tensorhold_server.service.rpcs.reduce import reduce
 from tensorhold_server.service.rpcs.renew import renew
 from tensorhold_server.service.rpcs.reorder import reorder
 from tensorhold_server.service.rpcs.reshape import reshape
+from tensorhold_server.service.rpcs.snapshots import open_snapshot, read_snapshot
 from tensorhold_server.service.rpcs.tokens import create_token, list_tokens, revoke_token
 from tensorhold_server.service.rpcs.update import update
 from tensorhold_server.service.rpcs.usage import usage
@@ -75,6 +76,8 @@ _HANDLERS: dict[str, Callable[[ServerState, Call, Any], Any]] = {
     "ReadShard": read_shard,
     "FetchManifest": fetch_manifest,
     "FetchShards": fetch_shards,
+    "OpenSnapshot": open_snapshot,
+    "ReadSnapshot": read_snapshot,
 }
 
 

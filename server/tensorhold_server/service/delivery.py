@@ -29,11 +29,10 @@ def lend(call: Call, heads: list[bytes], buffers: Sequence[Buffer], shared: Coll
     return _lending(heads, partial(loans.lend_views, buffers, call.fds, shared, to=call.peer()))
 
 
-def deliver(call: Call, heads: list[bytes], items: Sequence[Item], *, streamed: bool = False) -> wire.Stream:
+def deliver(call: Call, heads: list[bytes], items: Sequence[Item]) -> wire.Stream:
     """Send arrays for the client to keep. On the same host it copies large ones out of a loan or a staging ring.
 
     Results are computed whole where there is room to spare, and otherwise a piece at a time as they are sent.
-    With `streamed`, the client reads the bytes once and in order, so it is lent nothing but a staging ring.
     """
     buffers: list[Buffer] = []
     results: dict[Pool, list[Result]] = {}
@@ -49,7 +48,7 @@ def deliver(call: Call, heads: list[bytes], items: Sequence[Item], *, streamed: 
     nbytes = wire.total_bytes(buffers)
     if nbytes <= (wire.LEND_ABOVE if call.lends else wire.RAW_ABOVE if call.carries_raw else math.inf):
         return wire.stream(heads, _chunks(buffers, {}), nbytes)
-    if (streamed and call.lends) or not all(buffer.slab.host is not None for buffer in buffers):
+    if not all(buffer.slab.host is not None for buffer in buffers):
         return _in_pieces(call, heads, buffers, {})
     if call.lends:
         return _lending(heads, partial(loans.lend, buffers, call.fds, temporary=True, to=call.peer()))

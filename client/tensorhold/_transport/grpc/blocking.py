@@ -34,7 +34,7 @@ class BlockingChannels:
         relayed = relay.on_main_thread()
         channel = self._channels.get(relayed) or self._add(relayed)
         # The next response of a call that stays open may never come, so it is not read ahead.
-        read_ahead = _RELAYED_BYTES if relayed and method.name not in ("Watch", "OpenRelease") else 0
+        read_ahead = _RELAYED_BYTES if relayed and method.name not in ("Watch", "OpenRelease", "OpenSnapshot") else 0
         exchange = _BlockingExchange(self._target, method, deadline, read_ahead)
         try:
             relay.call(partial(exchange.start, channel, requests))

@@ -10,7 +10,6 @@ from tensorhold._common.protocol.messages import if_version, parse_dtype, parse_
 from tensorhold._common.tensor.index import Selection, select
 from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
-from tensorhold.v1.tensor_pb2 import TensorInfo
 from tensorhold_server.engine import moves, numbers, results
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Allocator, Buffer, Pool, References
@@ -30,12 +29,8 @@ def copy_to_host(store: ServerState, call: Call, request: pb.CopyToHostRequest) 
     lending = form == "view" and call.lends and not request.view.copy
     if form == "view" and request.dtype:
         raise InvalidArgumentError("a view shows storage as it is, and takes no dtype")
-    if form == "verbatim" and (request.dtype or not request.HasField("prefix")):
-        raise InvalidArgumentError("a verbatim download takes a prefix, and no dtype")
     found, version = _snapshot(store, call, request, lending)
     parts = [pb.CopyToHostResponse(version=version).SerializeToString()] if version else []
-    if form == "verbatim":
-        return _verbatim(call, parts, found, request.verbatim.transient)
     if lending and not _is_only_zeros(found, request.view):
         return _views(call, parts, found, request.view)
     items: list[delivery.Item] = []
@@ -69,18 +64,6 @@ def _views(call: Call, parts: list[bytes], found: _Found, view: pb.CopyToHostReq
         parts.append(describe(_TENSORS, name, value) + reads.array_head(value.spec))
         buffers.append(buffer)
     return delivery.lend(call, _paged(parts), buffers, live)
-
-
-def _verbatim(call: Call, parts: list[bytes], found: _Found, transient: bool) -> wire.Stream:
-    positions: dict[Buffer, int] = {}
-    for name, _, value in found:
-        arrays, heads = [], b""
-        if value.attributes.persists or (transient and not value.attributes.owner):
-            for buffer in value.buffers:
-                heads += b"" if buffer in positions else reads.array_head(value.spec)
-                arrays.append(positions.setdefault(buffer, len(positions)))
-        parts.append(describe(_TENSORS, name, value, TensorInfo(arrays=arrays).SerializeToString()) + heads)
-    return delivery.deliver(call, _paged(parts), list(positions), streamed=True)
 
 
 def _is_only_zeros(found: _Found, view: pb.CopyToHostRequest.View) -> bool:
