@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from tensorhold._common.tensor.dtypes import (
     is_text,
     raw_bytes,
 )
-from tensorhold._common.tensor.spec import Spec, make_spec
+from tensorhold._common.tensor.spec import Shape, Spec, make_spec
 from tensorhold._common.tensor.tiles import tiles
 
 _GPU_PART_BYTES = 16 << 20
@@ -38,11 +38,7 @@ class Source(ABC):
     __slots__ = ()
 
     spec: Spec  # its dtype and shape, with no layout
-
-    @property
-    def is_dense(self) -> bool:
-        """Whether it lies in host memory just as it is sent, so that its pieces cost nothing."""
-        return False
+    is_dense = False  # whether it lies in host memory just as it is sent, so that its pieces cost nothing
 
     @abstractmethod
     def pieces(self) -> Iterable[memoryview]:
@@ -58,19 +54,17 @@ class Source(ABC):
 
 
 class HostSource(Source):
-    __slots__ = ("array", "spec")
+    __slots__ = ("array", "is_dense", "spec")
 
     def __init__(self, array: Array) -> None:
-        self.array, self.spec = array, make_spec(as_dtype(array.dtype), array.shape)
-
-    @property
-    def is_dense(self) -> bool:
-        return self.array.flags.c_contiguous and self.array.dtype == self.spec.dtype
+        self.array = array
+        self.spec, as_stored = _host_spec(array.dtype, array.shape)
+        self.is_dense = as_stored and array.flags.c_contiguous
 
     def pieces(self) -> Iterable[memoryview]:
-        array, dtype = self.array, self.spec.dtype
         if self.is_dense:
-            return (raw_bytes(array).data,)
+            return (raw_bytes(self.array).data,)
+        array, dtype = self.array, self.spec.dtype
         cuts = tiles(array.shape, max(CHUNK_BYTES // dtype.itemsize, 1))
         return (raw_bytes(np.ascontiguousarray(array[cut or ...], dtype)).data for cut in cuts)
 
@@ -80,6 +74,13 @@ class HostSource(Source):
     def identity(self) -> Hashable:
         array = self.array
         return array.ctypes.data, array.dtype, array.shape, array.strides
+
+
+@lru_cache(maxsize=4096)
+def _host_spec(dtype: DType, shape: Shape) -> tuple[Spec, bool]:
+    """The spec that such an array is stored as, and whether its elements need no conversion for that."""
+    spec = make_spec(as_dtype(dtype), shape)
+    return spec, spec.dtype == dtype
 
 
 class GpuSource(Source):

@@ -182,10 +182,11 @@ def _from_loan(head: Head, fds: list[int], target: Array | None) -> list[Array]:
 
 
 def _from_message(head: Head, target: Array | None) -> list[Array]:
-    arrays, start = _dense_arrays(head, target), 0
-    for array in arrays:
-        raw_bytes(array).data[:] = head.data[start : (start := start + array.nbytes)]
-    return arrays if target is None else _settled(arrays, target)
+    arrays, start = [], 0
+    for spec in head.specs:
+        arrays.append(np.ndarray(spec.shape, spec.dtype, head.data, start))
+        start += spec.nbytes
+    return list(map(np.ndarray.copy, arrays)) if target is None else _settled(arrays, target)
 
 
 def _from_stream(head: Head, arriving: Generator[wire.Bytes, None, None], target: Array | None) -> list[Array]:

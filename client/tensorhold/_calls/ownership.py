@@ -4,7 +4,6 @@ import atexit
 import math
 import os
 import queue
-import secrets
 import threading
 import time
 import weakref
@@ -30,7 +29,7 @@ class _Process:
     """A forked child starts afresh: it owns nothing of its parent's."""
 
     def __init__(self) -> None:
-        self.owner = secrets.token_hex(16)
+        self.owner = os.urandom(16).hex()
         self.lock = threading.Lock()
         self.held_for_fork: dict[int, list[threading.RLock]] = {}  # by the thread that forks
         self.renewals: dict[tuple[str, str | None], _Renewal] = {}  # by address and token

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-import secrets
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
@@ -122,7 +122,7 @@ def ref(name: str, diff: bool = False, if_version: int | None = None) -> TensorR
 
 @builder
 def target(name: str | None, if_version: int | None, options: ValueOptions) -> Target:
-    name = NAMELESS + secrets.token_hex(12) if name is None else check_name(text(name))
+    name = NAMELESS + os.urandom(12).hex() if name is None else check_name(text(name))
     return Target(name=name, if_version=if_version, attributes=options.message())
 
 

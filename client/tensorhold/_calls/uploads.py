@@ -24,7 +24,7 @@ from tensorhold._common.protocol.messages import if_version, spec_message
 from tensorhold._common.system import parallel
 from tensorhold._common.tensor.changes import Changes
 from tensorhold._common.tensor.dtypes import UINT8, Array, DType, as_dtype, is_number, to_stored_only
-from tensorhold._common.tensor.spec import Shape, Spec
+from tensorhold._common.tensor.spec import Spec
 from tensorhold._drivers.effects import TENSOR_COST, Offload, in_slices, offload
 from tensorhold._transport import COMMIT, UPLOAD, Exchange, Payload, Transport
 from tensorhold._transport.connection import Connection
@@ -78,10 +78,8 @@ class Upload:
             self._cost += spec.nbytes + TENSOR_COST if type(source) is HostSource else math.inf
             if type(source) is GpuSource:
                 self._on_gpu.append(source.array)
-        array = wire.nested(_NAME, name.encode()) + _common_declaration(spec, layout, keep_dtype)
-        if fields:
-            array += Request.HostArray(**fields).SerializeToString()
-        self._fields.append(wire.nested(_ARRAYS, array))
+        text, more = name.encode(), Request.HostArray(**fields).SerializeToString() if fields else b""
+        self._fields.append(_before_name(spec, layout, keep_dtype, len(text), len(more)) + text + more)
 
     def delete(self, name: str) -> None:
         """Have a put also delete that name, if it exists."""
@@ -89,7 +87,7 @@ class Upload:
 
     async def send(self, connection: Connection, *, in_order: bool = False) -> pb.CopyFromHostResponse:
         """With `in_order`, the sources are read one after another, so no memory is borrowed for them to fill."""
-        heads = list(map(b"".join, wire.pages(self._fields, len)))
+        heads = wire.joined_pages(self._fields)
         sources, nbytes, owned = self._sources, self._nbytes, self._owned
         if self._on_gpu:
             await Offload(partial(_gpu.synchronize, self._on_gpu))
@@ -131,10 +129,12 @@ class Upload:
 
 
 @lru_cache(maxsize=4096)
-def _common_declaration(spec: Spec | None, layout: str | None, keep_dtype: bool) -> bytes:
-    """The fields that many arrays have alike, serialized once. Protobuf reads joined fields as one message."""
+def _before_name(spec: Spec | None, layout: str | None, keep_dtype: bool, name_bytes: int, more_bytes: int) -> bytes:
+    """An array's declaration up to its name, which further fields may follow. Many arrays have this part alike."""
     message = None if spec is None else spec_message(spec)
-    return Request.HostArray(spec=message, layout=layout, keep_dtype=keep_dtype).SerializeToString()
+    common = Request.HostArray(spec=message, layout=layout, keep_dtype=keep_dtype).SerializeToString()
+    common += wire.field_header(_NAME, name_bytes)
+    return wire.field_header(_ARRAYS, len(common) + name_bytes + more_bytes) + common
 
 
 def _fill(sources: Sequence[Source], loan: Loan, fds: list[int]) -> None:
@@ -235,13 +235,16 @@ async def declare_one(
     shape: Any,
     if_version: int | None,
 ) -> None:
+    fields: dict[str, Any] = {} if if_version is None else {"if_version": if_version}
     with attempt("put", requests.text(name)):
-        shape = None if shape is None else requests.integers(shape)
+        if shape is not None:
+            fields["shape"] = requests.integers(shape)
         if isinstance(array, Handle):
             array = await _resolve(connection, array, dtype, layout)
-        # Only a cast, or a list that NumPy has to read, takes time here.
-        cost = math.inf if dtype is not None or isinstance(array, list) else 0
-        await offload(cost, _declare, upload, name, array, dtype, layout, shape, if_version)
+        if dtype is None and not isinstance(array, list):
+            _declare(upload, name, array, dtype, layout, False, fields)
+        else:  # a cast, or a list that NumPy has to read, may take time
+            await Offload(partial(_declare, upload, name, array, dtype, layout, False, fields))
 
 
 async def declare_many(
@@ -282,7 +285,7 @@ def _declare_some(
         for position, (name, array, layout) in enumerate(listed[start : start + _ARRAYS_A_STEP], start):
             keep_dtype = name in uncast
             if isinstance(array, (TensorRef, Fetched)):
-                _declare(upload, name, array, None if keep_dtype else dtype, layout, keep_dtype=keep_dtype)
+                _declare(upload, name, array, None if keep_dtype else dtype, layout, keep_dtype, {})
                 continue
             source = _new_source(array, None if keep_dtype else dtype)
             first = first_of.setdefault((source.identity(), layout, keep_dtype), position)
@@ -294,21 +297,14 @@ def _declare_some(
 
 @builder
 def _declare(
-    upload: Upload,
-    name: str,
-    array: Any,
-    dtype: Any,
-    layout: str | None,
-    shape: Shape | None = None,
-    if_version: int | None = None,
-    keep_dtype: bool = False,
+    upload: Upload, name: str, array: Any, dtype: Any, layout: str | None, keep_dtype: bool, fields: dict[str, Any]
 ) -> None:
-    metadata = None
     if isinstance(array, Fetched):
-        metadata = None if upload.has_metadata else array.metadata
-        array, layout, shape = array.array, array.layout, shape or array.shape
+        fields["metadata"] = None if upload.has_metadata else array.metadata
+        fields["shape"] = fields.get("shape") or array.shape
+        array, layout = array.array, array.layout
     source = array if isinstance(array, TensorRef) else _new_source(array, dtype)
-    upload.declare(name, source, layout, keep_dtype, shape=shape, if_version=if_version, metadata=metadata)
+    upload.declare(name, source, layout, keep_dtype, **fields)
 
 
 async def _resolve(connection: Connection, tensor: Handle, dtype: Any, layout: str | None) -> TensorRef | Fetched:

@@ -1,7 +1,6 @@
 """Counts of bytes and elements: as people write them, and rounded."""
 
 import re
-from fractions import Fraction
 
 from tensorhold._common.errors import InvalidArgumentError, quote
 
@@ -19,7 +18,8 @@ def parse_size(text: str) -> int:
     if not match:
         raise InvalidArgumentError(f"{quote(text)} is not a size: write it like 512MiB or 8G")
     power = _PREFIXES.index(match[2]) + 1 if match[2] else 0
-    return int(Fraction(match[1]) * 1024**power)
+    whole, _, decimals = match[1].partition(".")
+    return int((int(whole + decimals) << 10 * power) // 10 ** len(decimals))
 
 
 def round_up(value: int, multiple: int) -> int:

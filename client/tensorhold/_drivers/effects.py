@@ -25,26 +25,26 @@ class Effect(Generic[Result]):
         return outcome
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Sleep(Effect[None]):
     seconds: float
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Readable(Effect[None]):
     """Waits until the socket has data. Raises BlockingIOError at the connection's deadline."""
 
     connection: FramedConnection
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Writable(Effect[None]):
     """Waits until the socket has room. Raises BlockingIOError at the connection's deadline."""
 
     connection: FramedConnection
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Offload(Effect[Result]):
     """Work that would stall an event loop, so there it runs on another thread.
 
@@ -56,7 +56,7 @@ class Offload(Effect[Result]):
     stop: Callable[[], None] | None = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Detached(Effect[Result]):
     """As `Offload`, for work that touches nothing of its caller's. A cancelled caller leaves it running."""
 
@@ -90,7 +90,7 @@ class Latch:
             wake()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class LatchSet(Effect[bool]):
     """Waits until the latch is set, and gives True, or False if the timeout comes first."""
 
@@ -98,7 +98,7 @@ class LatchSet(Effect[bool]):
     timeout: float | None = None
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Suspend(Effect[None]):
     """Makes the driver return `value` to its caller, who may run the same operation again to resume it."""
 

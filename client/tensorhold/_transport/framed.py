@@ -55,7 +55,7 @@ class FramedTransport(Transport):
     async def open(
         self, method: Method, request: bytes, deadline: float, *, waits: float = 0, owned: bool = False
     ) -> Exchange:
-        connection = self._take_idle() or await self._connect(deadline)
+        connection = await self.take_connection(deadline)
         exchange = self._exchange_type(self, connection, method, deadline, owned)
         try:
             await exchange.send(request, last=True)

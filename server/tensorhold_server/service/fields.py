@@ -18,6 +18,7 @@ from tensorhold_server.service.call import Call
 from tensorhold_server.store.value import Attributes, Value
 
 _OWNER_BYTES = 64
+_NAME = pb.TensorInfo.NAME_FIELD_NUMBER
 _PLAIN = Attributes()
 
 
@@ -89,23 +90,34 @@ def check_batch(count: int) -> None:
 def describe(field_number: int, name: str, value: Value, more: bytes = b"") -> bytes:
     """A tensor's TensorInfo, serialized as that field of a response. `more` is further fields of it.
 
-    Handlers build responses by joining serialized fields, which protobuf reads as one message. So the part of a
-    description that many tensors share is serialized only once.
+    Handlers build responses by joining serialized fields, which protobuf reads as one message. So the parts of a
+    description that many tensors share are serialized only once.
     """
+    if value.attributes.metadata or not value.attributes.persists:
+        more += _described_attributes(value)
+    text = name.encode()
     common = _common_info(value.spec, value.data.pool.device.name, value.live, value.diff is not None)
-    own = pb.TensorInfo(name=name, version=value.version, written_micros=value.written)
+    info = wire.field_header(_NAME, len(text)) + text + _commit_info(value.version, value.written) + common + more
+    return wire.field_header(field_number, len(info)) + info
+
+
+def _described_attributes(value: Value) -> bytes:
     metadata, expires, owner, persists, writer = value.attributes
-    if metadata:
-        own.metadata.update(metadata)
+    info = pb.TensorInfo(metadata=metadata or None)
     if not persists:
-        own.transient = True
+        info.transient = True
         if value.release:
-            own.release = value.release
+            info.release = value.release
         if expires is not None:
-            own.ttl_seconds = max(expires - time.monotonic(), 0)
+            info.ttl_seconds = max(expires - time.monotonic(), 0)
         if owner:
-            own.owner = _owner_in_words(owner, writer)
-    return wire.nested(field_number, own.SerializeToString() + common + more)
+            info.owner = _owner_in_words(owner, writer)
+    return info.SerializeToString()
+
+
+@lru_cache(maxsize=256)
+def _commit_info(version: int, written: int) -> bytes:
+    return pb.TensorInfo(version=version, written_micros=written).SerializeToString()
 
 
 @lru_cache(maxsize=4096)

@@ -1,7 +1,7 @@
 """The request stream of a CopyFromHost: declarations, then data, then the commit."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, OutOfMemoryError
@@ -98,36 +98,43 @@ def _parse_array(serialized: bytes) -> HostArray:
 _parse_common_array = lru_cache(maxsize=4096)(_parse_array)
 
 
+def _offer_of_loan(description: bytes, loan: Loan) -> bytes:
+    return pb.CopyFromHostResponse(loan=loan).SerializeToString() + description
+
+
 def _offer_of_stripes(offered: pb.Stripes) -> bytes:
     return pb.CopyFromHostResponse(stripes=offered).SerializeToString()
 
 
 class UploadStream:
-    __slots__ = ("_call", "_latest", "arrays", "lender", "names")
+    __slots__ = ("_call", "_latest", "arrays", "lender", "names", "sources")
 
-    def __init__(self, call: Call, first: pb.CopyFromHostRequest) -> None:
+    def __init__(self, call: Call, request: pb.CopyFromHostRequest) -> None:
         """Read all of the declarations."""
-        self._call, self._latest = call, first
+        self._call, self._latest = call, request
         self.names: list[str] = []
         self.arrays: list[HostArray] = []
-        metadata_room = call.references.memory.host.limit + _METADATA_SLACK
+        self.sources: list[str] = []  # the stored tensors that any of the arrays come from
+        long_bytes = 0
         while True:
-            declared = self._latest.arrays
+            declared = request.arrays
             fields.check_batch(len(self.names) + len(declared))
-            for array in declared:
-                self.names.append(array.name)
+            for message in declared:
+                self.names.append(message.name)
                 # Without its name, a declaration is the same for many arrays, so its bytes are a cache key.
-                array.name = ""
-                rest = array.SerializeToString()
-                if len(rest) < _CACHED_BYTES:
-                    self.arrays.append(_parse_common_array(rest))
-                    continue
-                self.arrays.append(_parse_array(rest))
-                if (metadata_room := metadata_room - len(rest)) < 0:
-                    raise OutOfMemoryError("the batch's metadata alone is over the host's quota")
-            if (lend_on := self._latest.lend_on) or call.data or self._latest.commit or self._latest.raw:
+                message.name = ""
+                if len(rest := message.SerializeToString()) < _CACHED_BYTES:
+                    array = _parse_common_array(rest)
+                else:
+                    array = _parse_array(rest)
+                    if (long_bytes := long_bytes + len(rest)) > call.references.memory.host.limit + _METADATA_SLACK:
+                        raise OutOfMemoryError("the batch's metadata alone is over the host's quota")
+                self.arrays.append(array)
+                if array.source:
+                    self.sources.append(array.source.name)
+            if (lend_on := request.lend_on) or call.data or request.commit or request.raw:
                 break
-            self._next()
+            request = self._next()
         if lend_on and not call.lends:
             raise FailedPreconditionError("only the local socket lends memory: send the bytes in `data`")
         # The device on which the client asks to borrow memory, if it does.
@@ -140,20 +147,15 @@ class UploadStream:
 
     def fill(self, buffers: Sequence[Buffer], description: bytes = b"") -> None:
         """Return once the client has filled the buffers and committed. A `description` is sent with any loan."""
-        call = self._call
-
-        def offer(loan: Loan) -> bytes:
-            return pb.CopyFromHostResponse(loan=loan).SerializeToString() + description
-
-        lender = self.lender
-        lends_them = lender is not None and all(buffer.pool is lender for buffer in buffers)
-        if self._latest.raw:
+        call, lender = self._call, self.lender
+        if raw := self._latest.raw:
             self._receive_raw(buffers)
-        writer = wire.ScatterWriter(() if lends_them or self._latest.raw else buffers, write_bytes)
+        lends_them = lender is not None and {buffer.pool for buffer in buffers} <= {lender}
+        writer = wire.ScatterWriter(() if lends_them or raw else buffers, write_bytes)
         if lends_them:
-            call.reply_early(offer(loans.lend(buffers, call.fds, set(buffers))), untimed=True)
+            call.reply_early(_offer_of_loan(description, loans.lend(buffers, call.fds, set(buffers))), untimed=True)
         elif lender is not None:
-            for slot in staging_rings.slots(call, buffers, offer, filling=False):
+            for slot in staging_rings.slots(call, buffers, partial(_offer_of_loan, description), filling=False):
                 writer.feed(slot.data)
         writer.feed(call.data)
         while not self._latest.commit:

@@ -37,8 +37,7 @@ class _Part(NamedTuple):
 def put(store: ServerState, call: Call, upload: UploadStream) -> bytes:
     parts, references = _parts(store.memory, upload), call.references
     buffers = _receive(references, upload, [part for part in parts if part.is_sent])
-    sources = [array.source.name for array in upload.arrays if array.source]
-    with store.registry.write_lock(upload.names + sources, None, call) as lock:
+    with store.registry.write_lock(upload.names + upload.sources, None, call) as lock:
         operands: list[Operand] = []
         values: dict[str, Value] = {}
         for part in parts:

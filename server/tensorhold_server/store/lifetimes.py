@@ -74,8 +74,8 @@ class Lifetimes:
         for name, value in changes.items():
             old = replaced[name].attributes if name in replaced else _NONE
             new = value.attributes if value else _NONE
-            was_due, had_owner, due, owner = old.expires, old.owner, new.expires, new.owner
-            if was_due != due or had_owner != owner:
+            if old is not new and (old.expires != new.expires or old.owner != new.owner):
+                was_due, had_owner, due, owner = old.expires, old.owner, new.expires, new.owner
                 with self._lock:
                     if was_due is not None:
                         self._expiring.discard((was_due, name))

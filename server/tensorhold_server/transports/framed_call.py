@@ -16,6 +16,8 @@ from tensorhold_server.service import Call, Serve, ServerState
 log = logging.getLogger(__name__)
 
 _METHODS = {method.number: method for method in wire.METHODS.values()}
+_ALWAYS_REPORTED = select.POLLHUP | select.POLLERR | select.POLLNVAL
+_CLOSING = "the connection is closing"
 
 
 class FramedCall(Call):
@@ -64,7 +66,8 @@ class FramedCall(Call):
             self._connection.shut_down()
             raise self._lost(error) from None
         finally:
-            framing.close_all(self.fds)
+            if self.fds:
+                framing.close_all(self.fds)
 
     def reply_early(self, response: bytes, *, untimed: bool = False) -> None:
         self.send(MORE, response)
@@ -77,20 +80,17 @@ class FramedCall(Call):
 
     def sleep(self, timeout: float | None) -> None:
         assert self._alarm is not None
-        self._poll(timeout, self._alarm)
-
-    def check(self) -> None:
-        self._poll(0, None)
-
-    def _poll(self, timeout: float | None, alarm: int | None) -> None:
         poller = select.poll()
         poller.register(self._connection.socket, self.hang_up_event)
-        if alarm is not None:
-            poller.register(alarm, select.POLLIN)
+        poller.register(self._alarm, select.POLLIN)
         for fd, _ in poller.poll(None if timeout is None else timeout * 1000):
-            if fd != alarm:
-                raise UnavailableError("the connection is closing")
+            if fd != self._alarm:
+                raise UnavailableError(_CLOSING)
             os.eventfd_read(fd)
+
+    def check(self) -> None:
+        if self._connection.events() & (self.hang_up_event | _ALWAYS_REPORTED):
+            raise UnavailableError(_CLOSING)
 
     def _lost(self, error: OSError) -> UnavailableError:
         self._connection.discard()  # it may still refer to buffers that the call is about to free

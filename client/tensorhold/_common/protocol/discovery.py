@@ -8,7 +8,6 @@ import json
 import os
 import stat
 import sys
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +31,8 @@ def runtime_dir(*, create: bool = False) -> Path:
     elif os.access(session := os.environ.get("XDG_RUNTIME_DIR", ""), os.W_OK):
         folder = Path(session, "tensorhold")
     else:
+        import tempfile  # which is too slow for `import tensorhold`
+
         folder = Path(tempfile.gettempdir(), f"tensorhold-{os.geteuid()}")
     if create:
         folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -60,7 +60,7 @@ class FramedConnection:
         self._no_signal, self._truncated = int(socket.MSG_NOSIGNAL), int(socket.MSG_CTRUNC)
         self._spin_seconds, self._wait_began, self._prompt = spin_seconds, 0.0, False
         poller = select.poll()
-        poller.register(connection, select.POLLIN)
+        poller.register(connection, select.POLLIN | select.POLLRDHUP)
         self._poll = poller.poll
         self._unread = b""
         self._claimed = 0  # of the descriptors, by the DESCRIPTORS frames before the next
@@ -205,6 +205,10 @@ class FramedConnection:
 
     def has_data(self) -> bool:
         return bool(self._poll(0))
+
+    def events(self) -> int:
+        """What `poll` reports of the socket now."""
+        return events[0][1] if (events := self._poll(0)) else 0
 
     def await_data(self) -> None:
         until = self.begin_wait()

@@ -82,7 +82,8 @@ def decode_with_data(kind: type[Kind], raw: Bytes) -> tuple[Kind, Bytes]:
 
 
 @lru_cache(maxsize=1024)
-def _field_header(number: int, nbytes: int) -> bytes:
+def field_header(number: int, nbytes: int) -> bytes:
+    """What comes before a field of that many bytes."""
     header = bytearray((number << 3 | 2,))
     while nbytes > 0x7F:
         header.append(nbytes & 0x7F | 0x80)
@@ -92,12 +93,12 @@ def _field_header(number: int, nbytes: int) -> bytes:
 
 def nested(number: int, message: bytes) -> bytes:
     """A serialized message as field `number`, up to 15, of another. Serialized messages merge when joined."""
-    return _field_header(number, len(message)) + message
+    return field_header(number, len(message)) + message
 
 
 def with_data(pieces: Iterable[Bytes], nbytes: int, rest: bytes) -> bytes:
     """One message: `nbytes` of data from `pieces`, and the serialized fields in `rest`."""
-    return b"".join((_field_header(_DATA_FIELD, nbytes), *pieces, rest)) if nbytes else rest
+    return b"".join((field_header(_DATA_FIELD, nbytes), *pieces, rest)) if nbytes else rest
 
 
 def stream(heads: Sequence[bytes], pieces: Iterable[Bytes], nbytes: int, tail: bytes = b"") -> Stream:
@@ -137,6 +138,12 @@ def pages(items: Iterable[Item], size_of: Callable[[Item], int]) -> Iterator[lis
     yield page
 
 
+def joined_pages(fields: list[bytes]) -> list[bytes]:
+    """Serialized fields, in as few messages as will hold them."""
+    whole = b"".join(fields)
+    return [whole] if len(whole) <= _PAGE_BYTES else list(map(b"".join, pages(fields, len)))
+
+
 def batches(pieces: Iterable[Bytes]) -> Iterator[list[Bytes]]:
     """Groups of about a chunk, so that small pieces share a system call, and few that are made on demand are held."""
     batch: list[Bytes] = []
@@ -165,28 +172,26 @@ def total_bytes(items: Iterable[Sized]) -> int:
 class ScatterWriter(Generic[Target]):
     """Deals a stream's data out to its targets, through `write(target, start, piece)`."""
 
-    __slots__ = ("_missing", "_start", "_target", "_targets", "_total", "_write")
+    __slots__ = ("_missing", "_room", "_target", "_targets", "_total", "_write")
+    _target: Target
 
     def __init__(self, targets: Sequence[Target], write: Callable[[Target, int, memoryview], None]) -> None:
         self._total = self._missing = total_bytes(targets)
-        self._targets, self._write = targets, write
-        self._target = self._start = 0
+        self._targets, self._write, self._room = iter(targets), write, 0
 
     def feed(self, data: Bytes) -> None:
-        view, at, end = memoryview(data), 0, len(data)
-        self._missing -= end
+        self._missing -= len(data)
         if self._missing < 0:
             raise InvalidArgumentError(f"more data came than the {self._total} bytes that were declared")
-        while at < end:
-            target, start = self._targets[self._target], self._start
-            stop = at + target.nbytes - start
-            if stop > at:
-                self._write(target, start, view[at:stop])
-            if stop > end:
-                self._start += end - at
-            else:
-                self._target, self._start = self._target + 1, 0
-            at = stop
+        rest, room = memoryview(data), self._room
+        while rest:
+            while not room:
+                self._target = next(self._targets)
+                room = self._target.nbytes
+            piece, rest = rest[:room], rest[room:]
+            self._write(self._target, self._target.nbytes - room, piece)
+            room -= len(piece)
+        self._room = room
 
     def finish(self) -> None:
         if self._missing:

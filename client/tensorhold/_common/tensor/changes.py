@@ -1,6 +1,5 @@
 """What an edit of a live tensor changed, so that it can be committed without touching the other elements."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,6 +29,8 @@ def piece_size(itemsize: int) -> int:
 
 def between(before: Array, after: Array) -> Changes:
     """Both are C-contiguous. The values are gathered in the memory of `before`, which is lost."""
+    import hashlib  # which loads OpenSSL, and is too slow for `import tensorhold`
+
     old, new = (raw_bytes(array).view(bits_dtype(before.itemsize)) for array in (before, after))
     mask, digest = np.zeros(ceil_div(len(old), 8), UINT8), hashlib.sha256()
     count, size = 0, piece_size(old.itemsize)

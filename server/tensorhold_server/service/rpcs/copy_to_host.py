@@ -41,7 +41,7 @@ def copy_to_host(store: ServerState, call: Call, request: pb.CopyToHostRequest) 
             items.append(item)
             parts.append(describe(_TENSORS, name, value) + reads.array_head(spec))
         call.stripes = request.stripes
-        return delivery.deliver(call, _paged(parts), items)
+        return delivery.deliver(call, wire.joined_pages(parts), items)
     except TensorholdError:
         with attempt("read", name):
             raise
@@ -63,16 +63,12 @@ def _views(call: Call, parts: list[bytes], found: _Found, view: pb.CopyToHostReq
             live.add(buffer)
         parts.append(describe(_TENSORS, name, value) + reads.array_head(value.spec))
         buffers.append(buffer)
-    return delivery.lend(call, _paged(parts), buffers, live)
+    return delivery.lend(call, wire.joined_pages(parts), buffers, live)
 
 
 def _is_only_zeros(found: _Found, view: pb.CopyToHostRequest.View) -> bool:
     """On the host, a copy of an unwritten diff is as good as a view, and takes none of the store's memory."""
     return bool(found) and all(diff and value.diff is None for _, diff, value in found) and view.device == "cpu"
-
-
-def _paged(parts: list[bytes]) -> list[bytes]:
-    return parts if len(parts) == 1 else list(map(b"".join, wire.pages(parts, len)))
 
 
 def _snapshot(store: ServerState, call: Call, request: pb.CopyToHostRequest, lending: bool) -> tuple[_Found, int]:
