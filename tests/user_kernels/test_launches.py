@@ -1,5 +1,7 @@
 """What a launch computes, on every device and through every transport."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -166,3 +168,24 @@ def test_a_live_tensor_is_written_in_place(local_store, count):
     view = y.view()
     twin(local_store, "saxpy")(y, y, 2, count, global_size=count).wait()
     assert (view == 3).all()
+
+
+@pytest.mark.parametrize("changed", [slice(None), slice(1, None, 3), slice(0)], ids=["all", "some", "none"])
+def test_a_live_tensor_gets_each_element_that_the_kernel_changed(store, changed):
+    a, b = np.zeros(300_000, "float32"), numbers(300_000)  # more than one piece
+    a[changed] = 1
+    y = store.put("y", b, live=True)
+    twin(store, "saxpy")(store.put("x", a), y, 2, y.size, global_size=y.size)
+    np.testing.assert_array_equal(y, b + 2 * a)
+
+
+def test_writes_through_a_live_view_during_a_launch_are_kept(local_store, gated):
+    y = local_store.create("y", 64, live=True)
+    view = y.view()
+    event = gated(local_store, y)
+    for count in range(1, 51):  # before and after the server has copied it
+        view[count] = count
+        time.sleep(0.005)
+    gated.open()
+    event.wait()
+    assert view[:52].tolist() == [1, *range(1, 51), 0]

@@ -10,13 +10,12 @@ from tensorhold._common.sizes import ceil_div
 from tensorhold._common.tensor import changes
 from tensorhold._common.tensor.changes import Changes
 from tensorhold._common.tensor.dtypes import Array, raw_bytes
-from tensorhold._common.tensor.index import select
-from tensorhold._common.tensor.spec import Spec, make_spec
+from tensorhold._common.tensor.spec import Spec
 from tensorhold_server.engine import moves, transfers
+from tensorhold_server.engine.element_writer import ElementWriter
 from tensorhold_server.engine.moves import Operand
 from tensorhold_server.memory import Buffer, Pool, References
 from tensorhold_server.persistence import Overwrite
-from tensorhold_server.plan.map import plan_scatter
 from tensorhold_server.service import fields, reads, writes
 from tensorhold_server.service.call import Call, ServerState
 from tensorhold_server.service.upload_stream import UploadStream
@@ -90,21 +89,14 @@ def _check(tensor: Operand, edited: Changes) -> None:
 
 def _write(references: References, lock: WriteLock, tensor: Operand, edited: Changes) -> None:
     spec, buffer = tensor
-    dtype, device = spec.dtype, buffer.device
-    flat = make_spec(dtype, (spec.nbytes // dtype.itemsize,))
-    left = edited.values.reshape(-1, dtype.itemsize)
-    # All of the memory is found first, so that the write cannot stop half way.
-    scratch = references.allocate(buffer.pool, left[: changes.piece_size(dtype.itemsize)].nbytes, temporary=True)
+    left = edited.values.view(changes.bits_dtype(spec.dtype.itemsize))
+    writer = ElementWriter(references, tensor)
     lock.confirm()
-    for positions in changes.marked(edited.mask, dtype.itemsize):
+    for positions in changes.marked(edited.mask, left.itemsize):
         values, left = left[: len(positions)], left[len(positions) :]
         if (real := _outside_padding(spec, positions)) is not None:
             positions, values = positions[real], values[real]
-        if count := len(positions):
-            first, last = int(positions[0]), int(positions[-1])
-            picked = select(flat.shape, (slice(first, last + 1) if last - first < count else positions,))
-            device.write(scratch, 0, values.reshape(-1))
-            device.map(plan_scatter(make_spec(dtype, (count,)), flat, picked), scratch, buffer)
+        writer.write(positions, values)
     references.memory.written(buffer)
 
 

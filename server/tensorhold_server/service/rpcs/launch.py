@@ -1,7 +1,7 @@
 """Launch: run a user's kernel on stored tensors, in a worker process."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, attempt
@@ -11,8 +11,9 @@ from tensorhold._common.protocol.messages import parse_dtype
 from tensorhold._common.tensor.dtypes import BOOL, UINT8
 from tensorhold.v1 import kernel_pb2 as pb
 from tensorhold_server.engine import moves
+from tensorhold_server.engine.element_writer import ElementWriter
 from tensorhold_server.engine.moves import Operand
-from tensorhold_server.memory import Allocator, Buffer, Pool
+from tensorhold_server.memory import Allocator, Buffer, Pool, References
 from tensorhold_server.persistence import Overwrite
 from tensorhold_server.plan.map import plan_reorder
 from tensorhold_server.service import reads, writes
@@ -88,8 +89,9 @@ def launch(store: ServerState, call: Call, request: pb.LaunchRequest) -> bytes:
             if 0 in request.global_size:
                 outcome = _compile(store, call, kernel, pool)
             else:
-                outcome, results = _run(store, call, request, arguments, values, pool)
-                values |= _commit(store, call, lock, values, results)
+                slots = _slots(call.references, arguments, values, pool)
+                outcome = _run(store, call, request, arguments, list(slots.values()), pool)
+                values |= _commit(store, call, lock, values, slots)
     tensors = b"".join(first_page(pb.LaunchResponse.TENSORS_FIELD_NUMBER, values))
     return tensors + pb.LaunchResponse(elapsed_seconds=outcome.elapsed, lists=outcome.lists).SerializeToString()
 
@@ -121,59 +123,64 @@ def _compile(store: ServerState, call: Call, kernel: pb.Kernel, pool: Pool) -> O
         return worker.run(Job(_definition(kernel), [], [], [], [], []), (), check)
 
 
-def _run(
-    store: ServerState,
-    call: Call,
-    request: pb.LaunchRequest,
-    arguments: _Arguments,
-    values: Mapping[str, Value],
-    pool: Pool,
-) -> tuple[Outcome, dict[_TensorPart, Buffer]]:
-    assert store.workers is not None
+def _slots(
+    references: References, arguments: _Arguments, values: Mapping[str, Value], pool: Pool
+) -> dict[_TensorPart, Slot]:
     slots: dict[_TensorPart, Slot] = {}
     for part in arguments.parts:
         value = values[part.name]
-        buffer, nbytes = value.buffer(part.diff), value.spec.nbytes
-        result = call.references.allocate(pool, nbytes, temporary=value.live and bool(buffer)) if part.written else None
-        slots[part] = Slot(nbytes, buffer if part in arguments.kept else None, result)
+        buffer, nbytes, result = value.buffer(part.diff), value.spec.nbytes, None
+        start = buffer if part in arguments.kept else None
+        if part.written:
+            result = references.allocate(pool, nbytes, temporary=value.live and bool(buffer))
+            if value.live and start:  # Its views go on writing, so only a copy can show what the kernel has changed.
+                start = moves.clone(references, start, references.memory.host, temporary=True)
+        slots[part] = Slot(nbytes, start, result)
+    return slots
+
+
+def _run(
+    store: ServerState, call: Call, request: pb.LaunchRequest, arguments: _Arguments, slots: list[Slot], pool: Pool
+) -> Outcome:
+    assert store.workers is not None
     sizes = map(list, (request.global_size, request.local_size, request.offset))
     check = _watch(store, call)
     with (
         store.workers.acquire(pool.device.name, check) as worker,
-        staged(call.references, pool, list(slots.values()), worker.staging_slabs) as (regions, fds),
+        staged(call.references, pool, slots, worker.staging_slabs) as (regions, fds),
     ):
-        job = Job(_definition(request.kernel), arguments.values, regions, *sizes)
-        outcome = worker.run(job, fds, check)
-    return outcome, {part: slot.result for part, slot in slots.items() if slot.result}
+        return worker.run(Job(_definition(request.kernel), arguments.values, regions, *sizes), fds, check)
 
 
 def _commit(
-    store: ServerState, call: Call, lock: WriteLock, values: Mapping[str, Value], results: Mapping[_TensorPart, Buffer]
+    store: ServerState, call: Call, lock: WriteLock, values: Mapping[str, Value], slots: Mapping[_TensorPart, Slot]
 ) -> dict[str, Value]:
     """Commit the written tensors' next values, and return them."""
     references = call.references
-    for part, result in results.items():
-        spec = values[part.name].spec
-        if spec.dtype == BOOL:  # a kernel may store any byte for true
+    changes: dict[str, Value] = {}
+    live: dict[Buffer, Callable[[], None]] = {}  # the buffers that keep their place, each with how to write it
+    for part, (_, start, result) in slots.items():
+        if result is None:
+            continue
+        value = changes.get(part.name, values[part.name])
+        if (spec := value.spec).dtype == BOOL:  # a kernel may store any byte for true
             result.device.map(plan_reorder(spec.with_dtype(UINT8), spec, None, None, None), result, result)
         moves.clear_padding(references, Operand(spec, result))
-    changes: dict[str, Value] = {}
-    live: dict[Buffer, Buffer] = {}  # the buffers that keep their place, each with the result to copy into it
-    for part, result in results.items():
-        value = changes.get(part.name, values[part.name])
-        if value.live and (buffer := value.buffer(part.diff)):
-            live[buffer] = result
-        else:
+        if not (value.live and (buffer := value.buffer(part.diff))):
             buffer = result
+        elif start:
+            live[buffer] = partial(ElementWriter(references, Operand(spec, buffer)).write_differences, start, result)
+        else:
+            live[buffer] = partial(moves.copy_bytes, result, buffer)
         changes[part.name] = writes.with_buffer(value, part.diff, buffer)
 
-    def copy_into_live() -> None:
+    def write_live() -> None:
         lock.confirm()
-        for buffer, result in live.items():
-            moves.copy_bytes(result, buffer)
+        for buffer, write in live.items():
+            write()
             references.memory.written(buffer)
 
-    writes.commit(store, call, lock, changes, overwrite=Overwrite(live, copy_into_live) if live else None)
+    writes.commit(store, call, lock, changes, overwrite=Overwrite(live, write_live) if live else None)
     return changes
 
 
