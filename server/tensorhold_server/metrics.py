@@ -1,9 +1,10 @@
 """Prometheus metrics. Labels are methods, transports, status codes, devices and the prefixes of releases."""
 
+import ssl
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,6 +13,7 @@ from prometheus_client.registry import Collector
 from tensorhold._common.errors import FailedPreconditionError, TensorholdError, status_of
 from tensorhold._common.protocol import wire
 from tensorhold.v1.store_pb2 import Stripes
+from tensorhold_server.auth.certificates import Certificates
 from tensorhold_server.process.peers import Peer
 from tensorhold_server.service import Call, ServerState, serve
 from tensorhold_server.transports.access import Port
@@ -147,7 +149,7 @@ class Metrics(Collector):
             yield CounterMetricFamily("tensorhold_save_failures", "Failed checkpoints and writes.", disk.failures)
 
     @contextmanager
-    def exported(self, port: Port) -> Iterator[str]:
+    def exported(self, port: Port, certificates: Certificates | None) -> Iterator[str]:
         """Serve the metrics over HTTP, and yield their URL. Beyond loopback they use the gRPC port's TLS."""
         settings = self._store.settings
         files = (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
@@ -158,6 +160,9 @@ class Metrics(Collector):
             )
         except OSError as error:
             raise FailedPreconditionError(f"cannot serve metrics on {port}: {error.strerror}") from None
+        if cert and certificates:  # OpenSSL calls this in each handshake, which then takes that context's certificates
+            context = cast(ssl.SSLSocket, server.socket).context
+            context.sni_callback = lambda peer, *_: setattr(peer, "context", certificates.current().context)
         with server:
             yield f"{'https' if cert else 'http'}://{port._replace(number=server.server_port)}/metrics"
             server.shutdown()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tensorhold._common.errors import FailedPreconditionError, UnavailableError
 from tensorhold._common.protocol import discovery
 from tensorhold._common.sizes import format_size
+from tensorhold_server.auth.certificates import Certificates
 from tensorhold_server.auth.tokens import Tokens
 from tensorhold_server.devices import open_devices
 from tensorhold_server.devices.base import DeviceLostError
@@ -23,7 +24,7 @@ from tensorhold_server.settings import SECRET_VARIABLES, TOKEN_VARIABLE, Setting
 from tensorhold_server.store.lifetimes import Lifetimes
 from tensorhold_server.store.registry import Registry
 from tensorhold_server.store.watches import Watches
-from tensorhold_server.transports.access import Port, permitted_port, tls_credentials
+from tensorhold_server.transports.access import Port, permitted_port
 from tensorhold_server.transports.discovery import kept_token, published
 from tensorhold_server.transports.grpc import GrpcListener
 from tensorhold_server.transports.shared_loop import SharedEventLoop
@@ -64,7 +65,9 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     _tune_process()
     asked = permitted_port(settings.listen, settings)
     metrics_port = permitted_port(settings.metrics, settings) if settings.metrics else None
-    credentials = tls_credentials(settings)
+    certificates = None
+    if settings.tls_cert and settings.tls_key:
+        certificates = Certificates(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
     folder = discovery.runtime_dir(create=True)
 
     memory = Allocator(open_devices(settings.devices), settings.memory)
@@ -77,9 +80,9 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     if settings.allow_kernels:
         store.workers = WorkerPool(settings.kernel_timeout)
         stack.callback(store.workers.close)
-    serve_call = _measured(store, metrics_port, stack) if metrics_port else serve
+    serve_call = _measured(store, metrics_port, certificates, stack) if metrics_port else serve
 
-    remote = GrpcListener(store, asked, credentials)
+    remote = GrpcListener(store, asked, certificates.server_credentials() if certificates else None)
     stack.callback(remote.stop, _GRACE_SECONDS)
     own = remote.port.from_this_host()
     stem = discovery.stem(*own)
@@ -87,15 +90,16 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     store.socket = str(socket)
     local = LocalListener(socket, settings.socket_mode)
     stack.callback(local.stop, _GRACE_SECONDS)
-    tcp = None if settings.no_data_port else TcpListener(asked._replace(number=settings.data_port), settings)
-    if tcp:
+    tcp = None
+    if not settings.no_data_port:
+        tcp = TcpListener(asked._replace(number=settings.data_port), settings.lease, certificates)
         store.data_port = tcp.describe
         stack.callback(tcp.stop, _GRACE_SECONDS)
     stack.callback(store.watches.close)
     if settings.cluster:
         from tensorhold_server.cluster.member import ClusterMember
 
-        store.cluster = ClusterMember(settings, registry, disk, store.instance, remote.port.number)
+        store.cluster = ClusterMember(settings, registry, disk, store.instance, remote.port.number, certificates)
         store.cluster.join()  # before any call is served, so that what it followed is read-only by then
 
     token_file = settings.data_dir / "token" if settings.data_dir else folder / f"{stem}.token"
@@ -124,11 +128,11 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     return Running(store, str(own))
 
 
-def _measured(store: ServerState, port: Port, stack: ExitStack) -> Serve:
+def _measured(store: ServerState, port: Port, certificates: Certificates | None, stack: ExitStack) -> Serve:
     from tensorhold_server.metrics import Metrics
 
     metrics = Metrics(store)
-    log.info("metrics", extra={"url": stack.enter_context(metrics.exported(port))})
+    log.info("metrics", extra={"url": stack.enter_context(metrics.exported(port, certificates))})
     return metrics.serve
 
 

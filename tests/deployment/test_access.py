@@ -1,6 +1,9 @@
 import os
+import shutil
 import socket
+import ssl
 import threading
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -10,12 +13,13 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import tensorhold as th
 from tensorhold._common.protocol import discovery
+from tensorhold_server.auth.certificates import Certificates
 from tensorhold_server.settings import Settings
-from tensorhold_server.transports.access import permitted_port, tls_credentials
+from tensorhold_server.transports.access import permitted_port
 from tensorhold_server.transports.discovery import kept_token
 from tensorhold_server.transports.unix import LocalListener
 from tests.deployment import peers
-from tests.servers import Server, eventually
+from tests.servers import Server, eventually, free_port
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +167,65 @@ def test_tls_admits_a_client_that_trusts_the_server_and_has_the_token(pem, trans
                 server.connect(transport, tls=tls, timeout=0.1)
 
 
+def test_a_renewed_certificate_is_served_once_its_files_are_whole_and_match(pem, tmp_path):
+    def install(name, contents):
+        (tmp_path / name).write_bytes(contents)
+
+    def served():
+        """By gRPC, the data port and the metrics."""
+        return {certificate_at(port) for port in (int(server.address.rpartition(":")[2]), data_port, metrics)}
+
+    old, new = ((pem / f"{name}.crt").read_text() for name in ("server", "stranger"))
+    data_port, metrics, new_key = free_port(), free_port(), (pem / "stranger.key").read_bytes()
+    install("crt", old.encode())
+    install("key", (pem / "server.key").read_bytes())
+    (trusted := tmp_path / "trusted").write_text(old + new)
+    options = "--tls-cert", tmp_path / "crt", "--tls-key", tmp_path / "key", "--data-port", data_port
+    with (
+        Server(*options, "--metrics", f"0.0.0.0:{metrics}") as server,
+        server.connect("tcp", tls=trusted) as store,
+    ):
+        install("crt", new.encode())
+        assert served() == {old}
+        install("key", new_key[:100])
+        assert served() == {old}
+        install("key", new_key)
+        install("crt", (new + old[:200]).encode())
+        assert served() == {old}
+        (tmp_path / "crt").unlink()
+        assert served() == {old}
+        assert server.log.count("keeping the TLS certificate in use") == 4
+        install("crt", new.encode())
+        assert served() == {new}
+        with store.watch("x") as commits:  # It takes the open connection, so the put needs a new one.
+            store.put("x", [1])
+            assert (next(commits).changed, store.transport) == (["x"], "tcp")
+
+
+def certificate_at(port):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    with context.wrap_socket(socket.create_connection(("127.0.0.1", port))) as connection:
+        return ssl.DER_cert_to_PEM_cert(connection.getpeercert(binary_form=True))
+
+
+def test_a_server_shows_its_peers_its_renewed_certificate(pem, tmp_path):
+    def install(name):
+        for suffix in ("crt", "key"):
+            shutil.copy(pem / f"{name}.{suffix}", tmp_path / suffix)
+
+    install("stranger")
+    own = Certificates(tmp_path / "crt", tmp_path / "key", pem / "client.crt")
+    credentials = partial(own.client_credentials, (pem / "server.crt").read_bytes())
+    options = "--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key", "--tls-client-ca", pem / "client.crt"
+    with Server(*options, "--no-auth") as server:
+        with pytest.raises(th.UnavailableError):
+            server.connect("grpc", tls=credentials)
+        install("client")
+        server.connect("grpc", tls=credentials).close()
+
+
 def test_mutual_tls_admits_only_clients_of_its_authority(pem):
     def credentials(name):
         files = ["server.crt", f"{name}.key", f"{name}.crt"] if name else ["server.crt"]
@@ -194,4 +257,4 @@ def test_mutual_tls_admits_only_clients_of_its_authority(pem):
 )
 def test_a_bad_tls_file_is_named_with_its_fault(pem, cert, key, authority, message):
     with pytest.raises(th.InvalidArgumentError, match=message):
-        tls_credentials(Settings(tls_cert=pem / cert, tls_key=pem / key, tls_client_ca=authority and pem / authority))
+        Certificates(pem / cert, pem / key, authority and pem / authority)

@@ -1,1 +1,1 @@
-"""Tokens, and what the caller of each may do."""
+"""Tokens, and what the caller of each may do. The certificate by which the server proves itself."""

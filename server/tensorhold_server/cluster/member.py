@@ -10,6 +10,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -21,6 +22,7 @@ from tensorhold._common.errors import (
 )
 from tensorhold._common.protocol import addresses
 from tensorhold.v1 import cluster_pb2 as pb
+from tensorhold_server.auth.certificates import Certificates
 from tensorhold_server.cluster import keeping, releasing
 from tensorhold_server.cluster.download import Wish
 from tensorhold_server.cluster.etcd import Etcd
@@ -47,7 +49,13 @@ _TICK_SECONDS = 0.5  # between two looks for what has expired
 
 class ClusterMember:
     def __init__(
-        self, settings: Settings, registry: Registry, disk: CommitLog | None, instance: str, port: int
+        self,
+        settings: Settings,
+        registry: Registry,
+        disk: CommitLog | None,
+        instance: str,
+        port: int,
+        certificates: Certificates | None,
     ) -> None:
         assert settings.cluster is not None
         self.cluster_name, self.address = settings.cluster.name, _advertised(settings, port)
@@ -56,7 +64,7 @@ class ClusterMember:
         etcd_tls = _tls(settings.etcd_ca, settings.etcd_key, settings.etcd_cert) if settings.cluster.tls else None
         etcd = Etcd(settings.cluster, settings.etcd_password, etcd_tls, timeout=min(max(lease / 4, 1), 3))
         self.membership = Membership(etcd, instance[:16], self.name, self.address, lease)
-        self.peers = Peers(self.address, settings.token, _peer_tls(settings), timeout=max(lease / 2, 2))
+        self.peers = Peers(self.address, settings.token, _peer_tls(settings, certificates), timeout=max(lease / 2, 2))
         self._lock = threading.RLock()
         self._alarm = Alarm("cluster", self._reconcile)
         self.inventory = Inventory(registry, self.membership, self.peers, self._changed)
@@ -201,9 +209,7 @@ def _tls(*files: Path | None) -> grpc.ChannelCredentials:
     return grpc.ssl_channel_credentials(*(file.read_bytes() if file else None for file in files))
 
 
-def _peer_tls(settings: Settings) -> grpc.ChannelCredentials | None:
-    """The other servers are taken to be set up as this one is."""
-    if settings.tls_cert is None:
-        return None
-    own = (settings.tls_key, settings.tls_cert) if settings.tls_client_ca else ()
-    return _tls(settings.cluster_ca, *own)
+def _peer_tls(settings: Settings, certificates: Certificates | None) -> Callable[[], grpc.ChannelCredentials] | None:
+    """The other servers are taken to be set up as this one is. Each connection shows the certificate of its time."""
+    authority = settings.cluster_ca.read_bytes() if settings.cluster_ca else None
+    return partial(certificates.client_credentials, authority) if certificates else None

@@ -1,15 +1,9 @@
-"""Who can reach a port: the address to listen on, and TLS."""
+"""Who can reach a port: the address to listen on, and whether that needs TLS."""
 
 import errno
 import ipaddress
 import socket
-import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import NamedTuple, NoReturn
-
-import grpc
+from typing import NamedTuple
 
 from tensorhold._common.errors import InvalidArgumentError, quote
 from tensorhold._common.protocol import addresses
@@ -62,41 +56,3 @@ def permitted_port(address: str, settings: Settings) -> Port:
             "--tls-key, or --plaintext on a network that you trust"
         )
     return port
-
-
-def tls_credentials(settings: Settings) -> grpc.ServerCredentials | None:
-    """gRPC would report any bad file as a failure to bind, so OpenSSL reads each one first."""
-    cert, key, authority = settings.tls_cert, settings.tls_key, settings.tls_client_ca
-    if cert is None or key is None:
-        return None
-    checker = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-
-    def refuse_password() -> NoReturn:
-        raise InvalidArgumentError(f"cannot use {key} for --tls-key: it is encrypted. `openssl pkey` decrypts it")
-
-    with _checked("--tls-cert", cert, "certificate"):
-        chain = cert.read_bytes()
-        checker.load_verify_locations(cert)
-    with _checked("--tls-key", key, "private key"):
-        secret = key.read_bytes()
-        checker.load_cert_chain(cert, key, refuse_password)
-    roots = None
-    if authority:
-        with _checked("--tls-client-ca", authority, "certificate"):
-            roots = authority.read_bytes()
-            checker.load_verify_locations(authority)
-    return grpc.ssl_server_credentials([(secret, chain)], roots, require_client_auth=roots is not None)
-
-
-@contextmanager
-def _checked(option: str, path: Path, content: str) -> Iterator[None]:
-    try:
-        yield
-    except ssl.SSLError as error:
-        if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
-            cause = "it is not the key of the first certificate in --tls-cert"
-        else:
-            cause = f"it holds no usable {content} in PEM form ({error.reason or error.library})"
-        raise InvalidArgumentError(f"cannot use {path} for {option}: {cause}") from None
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read {path} for {option}: {error.strerror}") from None

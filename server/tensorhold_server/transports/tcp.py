@@ -4,10 +4,8 @@ One thread runs all of the handshakes, so a peer that has proved nothing costs o
 """
 
 import asyncio
-import hashlib
 import logging
 import socket
-import ssl
 import threading
 import time
 
@@ -18,9 +16,9 @@ from tensorhold._common.protocol.framing import FramedConnection
 from tensorhold._common.protocol.tls import TlsConnection
 from tensorhold._drivers import aio, sockets
 from tensorhold.v1.store_pb2 import DataPort
+from tensorhold_server.auth.certificates import Certificates
 from tensorhold_server.auth.token import Token
 from tensorhold_server.service import Serve, ServerState
-from tensorhold_server.settings import Settings
 from tensorhold_server.transports.access import Port
 from tensorhold_server.transports.framed_server import FramedServer
 from tensorhold_server.transports.shared_loop import SharedEventLoop
@@ -35,7 +33,7 @@ HANDSHAKE_SECONDS = 5.0
 class TcpListener:
     """It binds the port when it is made, and answers calls after `start`."""
 
-    def __init__(self, port: Port, settings: Settings) -> None:
+    def __init__(self, port: Port, lease: float, certificates: Certificates | None) -> None:
         try:
             self._listener = socket.create_server(
                 port, family=port.family, backlog=socket.SOMAXCONN, dualstack_ipv6=port.ip == "::"
@@ -44,11 +42,9 @@ class TcpListener:
             cause = port.obstacle("--data-port")
             raise FailedPreconditionError(f"cannot listen on {port}: {cause}") from None
         self._listener.setblocking(False)
-        self._tickets, self._tls, self._lease = Tickets(), _tls_context(settings), settings.lease
+        self._tickets, self._certificates, self._lease = Tickets(), certificates, lease
         self._description = DataPort(port=self._listener.getsockname()[1])
-        if self._tls:
-            self._description.certificate_sha256 = hashlib.sha256(_certificate_of(settings)).digest()
-        else:
+        if not certificates:
             self._description.loopback = discovery.loopback_id()
             self._description.only_loopback = port.is_loopback
         self._handshakes: dict[FramedConnection, asyncio.Task[None]] = {}  # oldest first
@@ -59,6 +55,8 @@ class TcpListener:
         ticket, key = self._tickets.issue(token) if with_ticket else (b"", b"")
         described = DataPort(ticket=ticket, key=key)
         described.MergeFrom(self._description)
+        if self._certificates:
+            described.certificate_sha256 = self._certificates.current().sha256
         return described
 
     def start(self, store: ServerState, serve: Serve, loop: SharedEventLoop) -> None:
@@ -88,8 +86,9 @@ class TcpListener:
                 continue
             if len(self._handshakes) >= limits.TCP_CONNECTIONS:  # the oldest goes, so that idlers shut nobody out
                 next(iter(self._handshakes)).shut_down()
-            if self._tls:
-                connection: FramedConnection = TlsConnection(accepted, self._tls, max_descriptors=0)
+            if self._certificates:
+                context = self._certificates.current().context
+                connection: FramedConnection = TlsConnection(accepted, context, max_descriptors=0)
             else:
                 connection = FramedConnection(accepted, max_descriptors=0)
             self._handshakes[connection] = asyncio.create_task(self._admit(connection, server))
@@ -110,20 +109,3 @@ class TcpListener:
             del self._handshakes[connection]
             if not adopted:
                 connection.close()
-
-
-def _tls_context(settings: Settings) -> ssl.SSLContext | None:
-    """It asks for no client certificate: a ticket shows that gRPC has checked one."""
-    if not settings.tls_cert:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version, context.num_tickets = ssl.TLSVersion.TLSv1_3, 0
-    context.load_cert_chain(settings.tls_cert, settings.tls_key)
-    return context
-
-
-def _certificate_of(settings: Settings) -> bytes:
-    """The first in its file, in DER form."""
-    assert settings.tls_cert is not None
-    text = settings.tls_cert.read_text(errors="replace")
-    return ssl.PEM_cert_to_DER_cert(text[text.index(ssl.PEM_HEADER) : text.index(ssl.PEM_FOOTER)] + ssl.PEM_FOOTER)
