@@ -13,7 +13,7 @@ import psutil
 from benchmarks.data import GIB
 
 _PACKAGES = re.compile(
-    r"tensorhold|numpy|numba|grpcio|protobuf|ray|vineyard|redis|hiredis|pyarrow|torch|opencv.*|safetensors|pyopencl|cupy.*"
+    r"tensorhold|numpy|llvmlite|grpcio|protobuf|ray|vineyard|redis|hiredis|pyarrow|torch|opencv.*|safetensors|pyopencl|cupy.*"
 )
 
 

@@ -38,7 +38,7 @@ def servers() -> list[psutil.Process]:
     found = []
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            if any(word.startswith("tensorhold_server") for word in child.cmdline()):
+            if any("tensorhold_server" in word for word in child.cmdline()):
                 found.append(child)
     return found
 

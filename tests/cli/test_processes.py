@@ -115,7 +115,7 @@ def test_a_large_transfer_has_a_progress_bar(local_store, tmp_path):
 def test_a_client_command_loads_no_device_code(local_store):
     imports = start(local_store, "health", env={"PYTHONPROFILEIMPORTTIME": "1"}).communicate()[1]
     assert "grpc_health" in imports
-    assert not re.search(r"tensorhold_server\.devices|numba|cupy|pyopencl|PIL", imports)
+    assert not re.search(r"tensorhold_server\.devices|llvmlite|cupy|pyopencl|PIL", imports)
 
 
 def test_the_clients_commands_work_without_what_only_unix_has(local_store, tmp_path):

@@ -187,7 +187,7 @@ def test_bad_input_names_its_cause_and_changes_nothing(host_store, call, cause):
 
 
 def test_importing_loads_no_heavy_library():
-    heavy = "numba", "ml_dtypes", "cupy", "torch", "grpc", "PIL", "rich", "tensorhold_server"
+    heavy = "llvmlite", "ml_dtypes", "cupy", "torch", "grpc", "PIL", "rich", "tensorhold_server"
     with python(f"print([name for name in {heavy} if name in sys.modules])") as program:
         assert program.stdout.read() == "[]\n"
 

@@ -133,7 +133,7 @@ def test_importing_the_command_loads_neither_a_device_nor_grpc():
     code = "import sys, tensorhold_server.command; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "tensorhold_server.command" in loaded
-    assert not loaded & {"grpc", "numba", "prometheus_client", "tensorhold_server.devices"}
+    assert not loaded & {"grpc", "llvmlite", "prometheus_client", "tensorhold_server.devices"}
 
 
 def test_the_manual_lists_every_option(command):

@@ -32,9 +32,7 @@ def convert(array, dtype):
     src, dst = make_spec(array.dtype, array.shape), make_spec(expected.dtype, array.shape)
     assert_same_values(rig.map(plan_reorder(src, dst), array, dst), expected)
 """
-LARGE_SUM = (
-    "check(rig, sample(1 << 18), 'sum'); rig.device.kernels.wait(); print(len(compilers()), 'numba' in sys.modules)"
-)
+LARGE_SUM = "check(rig, sample(1 << 18), 'sum'); rig.device.kernels.wait(); print(len(compilers()))"
 
 
 @pytest.fixture
@@ -55,8 +53,8 @@ def test_small_tensors_need_no_compiler(start):
 
 @pytest.mark.slow
 def test_a_second_start_compiles_nothing(start):
-    assert start(LARGE_SUM) == ["1", "False"]
-    assert start(LARGE_SUM) == ["0", "False"]
+    assert start(LARGE_SUM) == ["1"]
+    assert start(LARGE_SUM) == ["0"]
 
 
 @pytest.mark.slow
@@ -79,49 +77,54 @@ def test_a_damaged_or_stale_kernel_is_never_loaded(start, tmp_path, monkeypatch)
 def test_a_plain_cpu_with_no_cache_maps_on_numpy_and_then_on_the_kernel(start):
     script = """
 from tensorhold_server.devices.cpu import general
+from llvmlite import binding
+binding.get_host_cpu_name, binding.get_host_cpu_features = lambda: "generic", binding.FeatureMap
 halves, floats = np.arange(1 << 18).astype('u2').view('f2'), np.tile(awkward(np.dtype('f4')), 99)[: 1 << 17]
 convert(halves, 'f4'), convert(floats, 'f2')
 print(rig.device.kernels.wait(0), rig.device.kernels.wait())
 del general.map_box
 convert(halves, 'f4'), convert(floats, 'f2')
 """
-    assert start(script, NUMBA_CPU_NAME="generic", XDG_CACHE_HOME=os.devnull) == ["False", "True"]
+    assert start(script, XDG_CACHE_HOME=os.devnull) == ["False", "True"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("package", "fault", "cause"),
+    ("fault", "cause"),
     [
-        ("numba", "raise ImportError('NumPy is too new')", "NumPy is too new"),
-        ("numba", "import os; os.kill(os.getpid(), 9)", "crashed or hung"),
-        ("numba", "import time; time.sleep(100)", "crashed or hung"),
-        ("llvmlite", "raise OSError('no libLLVM')", "no libLLVM"),
+        ("build.source = lambda key: 'no IR'", "parsing error"),
+        ("run_instead('kill -9 $$')", "crashed or hung"),
+        ("run_instead('exec sleep 100'); library.COMPILE_SECONDS = 0.1", "crashed or hung"),
+        ("sys.modules['llvmlite'] = None", "llvmlite"),
     ],
-    ids=["broken", "crashing", "hanging", "no LLVM"],
+    ids=["refusing", "crashing", "hanging", "no LLVM"],
 )
-def test_a_compiler_that_does_not_work_is_logged_once_and_changes_no_answer(
-    start, tmp_path, capfd, package, fault, cause
-):
-    (tmp_path / f"{package}.py").write_text(fault)
+def test_a_compiler_that_does_not_work_is_logged_once_and_changes_no_answer(start, tmp_path, capfd, fault, cause):
     script = f"""
 from tensorhold_server.devices.cpu.jit import library
-library.COMPILE_SECONDS = {0.1 if "sleep" in fault else 100}
+{"from tensorhold_server.devices.cpu.jit import build" if "build" in fault else ""}
+def run_instead(command):
+    sys.executable = {str(tmp_path / "python")!r}
+    print("#!/bin/sh", command, sep=os.linesep, file=open(sys.executable, "w"))
+    os.chmod(sys.executable, 0o700)
+{fault}
 for _ in range(2):
     check(rig, sample(1 << 18), 'var'), convert(sample(1 << 18), 'f2')
     rig.device.kernels.wait()
 print(len(compilers()))
 """
-    assert start(script, PYTHONPATH=str(tmp_path)) == ["0"]
-    (line,) = capfd.readouterr().err.splitlines()
-    assert cause in line
+    assert start(script) == ["0"]
+    log = capfd.readouterr().err
+    assert log.count("cannot compile") == 1
+    assert cause in log
+    assert "Traceback" not in log
 
 
 @pytest.mark.slow
-def test_warming_returns_at_once_and_its_compiler_ends_with_a_killed_server(start):
+def test_a_compiler_ends_with_a_killed_server(start):
     script = """
-rig.device.warm()
-while not compilers():
-    assert not rig.device.kernels.wait(0.01)
+convert(sample(1 << 18), "f2")
+rig.device.kernels.wait()
 print(compilers()[0].pid, flush=True)
 os._exit(0)
 """

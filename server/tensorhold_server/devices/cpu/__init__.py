@@ -21,7 +21,6 @@ from tensorhold_server.devices.cpu.states import State
 from tensorhold_server.devices.cpu.tiling import trimmed
 from tensorhold_server.devices.cpu.tuned_map import fit_map
 from tensorhold_server.devices.cpu.tuned_reduce import ReduceLaunch, fit_finished, fit_reduce
-from tensorhold_server.devices.cpu.warming import common_keys
 from tensorhold_server.plan import regroup
 from tensorhold_server.plan.map import MapPlan
 from tensorhold_server.plan.reduce import ReducePass, ReducePlan
@@ -37,9 +36,6 @@ class CpuDevice(Device):
         self.capacity = usable_memory()
         self._memory = SharedMemory()
         self.kernels = Library()
-
-    def warm(self) -> None:
-        self.kernels.order(list(common_keys()))
 
     def allocate(self, nbytes: int) -> DeviceSlab:
         return self._memory.allocate(nbytes)

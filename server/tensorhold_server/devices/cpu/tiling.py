@@ -82,12 +82,10 @@ def nest_loops(loops: list[TiledLoop], rows: TiledLoop | None, tile_bytes: int) 
     return *loops, rows._replace(block=down * rows.step), run._replace(block=across * run.step)
 
 
-def plan_prefetch(
-    box: Box, tile: Sequence[int], move: MoveKey, nest: Sequence[TiledLoop], *, indexed: bool
-) -> Prefetch:
+def plan_prefetch(box: Box, tile: Sequence[int], move: MoveKey, nest: Sequence[TiledLoop]) -> Prefetch:
     """The hardware follows only a few long rows by itself, and not far enough ahead."""
     size, (rows, run) = move.src_dtype.itemsize, nest[-2:]
-    if indexed:
+    if move.indexed:
         return Prefetch(0, 0, min(-(-_INDEXED_BYTES // (math.prod(box.shape) * size)), _INDEXED_ROWS), 0)
     dst = _AHEAD_OF_EACH if None in move.dst else _AHEAD
     if 0 < rows.src * rows.step <= VECTOR_BYTES < run.src:

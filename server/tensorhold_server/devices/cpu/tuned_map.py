@@ -1,44 +1,49 @@
 """Fits a box to the map kernel: the kernel key of its tile, and the arguments of a call."""
 
 import math
+import struct
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
-from tensorhold._common.tensor.dtypes import FLOAT16, FLOAT32, Array, DType, is_extended, is_float, is_number
-from tensorhold_server.devices.cpu.jit.calls import KernelCall, KernelFunction, Reach, Region, reach_of
+from tensorhold._common.tensor.dtypes import FLOAT16, FLOAT32, INT64, DType, is_extended, is_float, is_number
+from tensorhold_server.devices.cpu.jit.calls import Kernel, KernelCall, Reach, Region, packed, reach_of, tabulate
 from tensorhold_server.devices.cpu.jit.kernel_keys import NEAR, VECTOR_BYTES, MoveKey, TiledLoop
-from tensorhold_server.devices.cpu.tiling import Prefetch, can_stream, choose_tile, nest_loops, plan_prefetch
+from tensorhold_server.devices.cpu.tiling import can_stream, choose_tile, nest_loops, plan_prefetch
 from tensorhold_server.plan.boxes import Box
 from tensorhold_server.plan.map import Combine, MapPlan
+
+_ADDRESSES = struct.Struct("6q")
 
 
 class MapLaunch(NamedTuple):
     key: MoveKey
     nest: tuple[TiledLoop, ...]
-    strides: bytes  # of the tile, in bytes, as int64s
-    ahead: Prefetch
+    items: int
+    table: bytes  # of the nest
+    settings: bytes  # the arguments that every call has
     reaches: tuple[Reach, ...]  # in `src`, `dst` and the affine's tables
     nbytes: int  # that it touches, for each row
 
-    def call(self, kernel: KernelFunction, plan: MapPlan, src: Region, dst: Region) -> KernelCall:
-        nest, nbytes, run = self.nest, self.nbytes, self.nest[-1]
-        src_reach, dst_reach, tag_reach = self.reaches
-        offsets: list[int | Array] = [0, 0]
-        if plan.rows is not None:
-            offsets = [np.ascontiguousarray(each, np.int64) for each in plan.rows]
-            src_reach, dst_reach = src_reach.shifted(plan.rows.src), dst_reach.shifted(plan.rows.dst)
-            nest = *nest[:-2], nest[-2]._replace(extent=len(plan.rows.src)), run
-            nbytes *= len(plan.rows.src)
+    def call(self, kernel: Kernel, plan: MapPlan, src: Region, dst: Region) -> KernelCall:
+        """The plan must outlive the call, which has the addresses of its rows."""
+        key, nest, items, table, settings, (src_reach, dst_reach, tag_reach), nbytes = self
+        src_rows = dst_rows = 0
+        if rows := plan.rows:
+            assert all(each.dtype == INT64 and each.flags.c_contiguous for each in rows)
+            src_rows, dst_rows = rows.src.ctypes.data, rows.dst.ctypes.data
+            src_reach, dst_reach = src_reach.shifted(rows.src), dst_reach.shifted(rows.dst)
+            items, table = tabulate((*nest[:-2], nest[-2]._replace(extent=len(rows.src)), nest[-1]))
+            nbytes *= len(rows.src)
         source, target = src_reach.within(*src), dst_reach.within(*dst)
-        assert not self.key.streams or target % VECTOR_BYTES == 0  # as every span is
-        scale = bias = b""
-        if affine := plan.affine:
-            first = tag_reach.within(0, affine.scale.nbytes)  # the two tables are equally long
-            scale, bias = affine.scale.tobytes()[first:], b"" if affine.bias is None else affine.bias.tobytes()[first:]
-        tiled = run.extent - run.extent % run.step if self.key.once else run.extent
-        return KernelCall(kernel, nest, nbytes, source, target, scale, bias, self.strides, tiled, *self.ahead, *offsets)
+        assert not key.streams or target % VECTOR_BYTES == 0  # as every span is
+        tables, scale, bias = b"", 0, 0
+        if affine := plan.affine:  # its tables are equally long, and come last among the arguments
+            scale = tag_reach.within(_ADDRESSES.size + len(settings) + len(table), affine.scale.nbytes)
+            bias = scale + affine.scale.nbytes
+            tables = affine.scale.tobytes() + (b"" if affine.bias is None else affine.bias.tobytes())
+            tables += bytes(-len(tables) % 8)
+        addresses = _ADDRESSES.pack(source, target, scale, bias, src_rows, dst_rows)
+        return kernel, items, nbytes, addresses + settings + table + tables
 
 
 def fit_map(plan: MapPlan, box: Box, *, in_place: bool = False) -> MapLaunch | None:
@@ -70,16 +75,20 @@ def _fit(
     ]
     shape = tuple(tile[axis] for axis in axes)
     streams = not (once or indexed) and can_stream(box, tile, dst.itemsize)
-    key = MoveKey(src, dst, compute, combine, once, streams, shape, near[0], near[1], near[2], box.pad, stepped)
+    key = MoveKey(
+        src, dst, compute, combine, once, streams, shape, near[0], near[1], near[2], box.pad, stepped, indexed
+    )
 
     loops = [TiledLoop(box.shape[a], tile[a], tile[a], *(walk[a] for walk in strides)) for a in looped]
     rows = TiledLoop(0, 1, 1, *sizes[:2]) if indexed else None  # as long as each call's rows
     nest = nest_loops(loops, rows, math.prod(shape) * max(sizes[:2]))
-    ahead = plan_prefetch(box, tile, key, nest, indexed=indexed)
+    *ahead, lines = plan_prefetch(box, tile, key, nest)
+    tiled = nest[-1].extent - (nest[-1].extent % nest[-1].step if once else 0)
+    settings = packed(tiled, *ahead, *(walk[axis] for walk in strides for axis in axes))
     shapes = box.shape, (*box.shape[:-1], box.shape[-1] + box.pad), box.shape
     reaches = tuple(map(reach_of, walks, shapes, sizes))
     nbytes = math.prod(shapes[0]) * src.itemsize + math.prod(shapes[1]) * dst.itemsize
-    return MapLaunch(key, nest, np.array(strides, np.int64)[:, axes].tobytes(), ahead, reaches, nbytes)
+    return MapLaunch(key._replace(lines=lines), nest, *tabulate(nest), settings, reaches, nbytes)
 
 
 def _casts_exactly(src: DType, dst: DType, compute: DType | None) -> bool:

@@ -11,7 +11,8 @@ from llvmlite import ir
 from tensorhold._common.sizes import floor_power
 from tensorhold._common.tensor.dtypes import FLOAT32, FLOAT64, DType
 from tensorhold_server.devices.cpu.jit.kernel_keys import VECTOR_BYTES
-from tensorhold_server.devices.cpu.jit.vectors import INT, Value, Vector, vector_type
+from tensorhold_server.devices.cpu.jit.scalars import INT, Value
+from tensorhold_server.devices.cpu.jit.vectors import Vector, vector_type
 
 
 class ElementPlace(NamedTuple):

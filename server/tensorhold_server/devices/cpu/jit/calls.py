@@ -4,12 +4,12 @@ A large kernel leaves the caches cold, and each NumPy call then costs tens of mi
 """
 
 import ctypes
+import itertools
 import math
+import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
-
-import numpy as np
 
 from tensorhold._common.sizes import ceil_div
 from tensorhold._common.system import parallel
@@ -18,17 +18,25 @@ from tensorhold._common.tensor.spec import Shape
 from tensorhold_server.devices.cpu.jit.kernel_keys import TiledLoop
 from tensorhold_server.plan.boxes import Walk
 
-KernelFunction: TypeAlias = Callable[..., None]
 Region: TypeAlias = tuple[int, int]  # an address, and the bytes that may be touched from there
 
-_LEAST_SHARE_BYTES = 1 << 20  # less than this is done before another thread wakes
-_CACHED_SHARE_BYTES = 2 << 20
-_MOST_SHARE_BYTES = 16 << 20  # other calls get a core between shares
-_SHARES_PER_CORE = 4
+_SHARES_PER_THREAD, _MOST_SHARES = 8, 1 << 14
+_CACHED_SHARE_BYTES = 1 << 20
+_LONG_SHARE_BYTES = 8 << 20  # other calls get a core between such shares
+_LEAST_THREAD_BYTES = 1 << 20  # less than this is done before another thread wakes
+_WORD = ctypes.c_int64
+_TakeShares = ctypes.CFUNCTYPE(None, ctypes.c_char_p, _WORD, _WORD, ctypes.POINTER(_WORD), _WORD)  # without the GIL
 
 
-def kernel_at(address: int) -> KernelFunction:
-    return ctypes.CFUNCTYPE(None)(address)  # ctypes releases the GIL
+class Kernel(NamedTuple):
+    """The two functions that `build.source` writes."""
+
+    loop: int  # an address
+    take_shares: Callable[[bytes, int, int, _WORD, int], None]
+
+
+def kernel_at(loop: int, take_shares: int) -> Kernel:
+    return Kernel(loop, _TakeShares(take_shares))
 
 
 class Reach(NamedTuple):
@@ -57,44 +65,32 @@ def reach_of(walk: Walk, shape: Shape, itemsize: int) -> Reach:
     return Reach(walk.offset * itemsize, low * itemsize, (high + 1) * itemsize, itemsize)
 
 
-class KernelCall:
-    """A kernel with its arguments. Bytes and arrays stand for their addresses."""
-
-    def __init__(
-        self, kernel: KernelFunction, nest: tuple[TiledLoop, ...], nbytes: int, *arguments: int | bytes | Array
-    ) -> None:
-        self.nbytes = nbytes  # about how many it touches
-        self._kernel = kernel
-        self._items, table = _tabulate(nest)
-        self._arguments = (table, len(nest), *arguments)  # which keeps the arrays alive
-        self._words = [
-            a if isinstance(a, bytes) else ctypes.c_int64(a if isinstance(a, int) else a.ctypes.data)
-            for a in self._arguments
-        ]
-
-    def run(self, start: int, stop: int, whole: int) -> None:
-        """Do the work from `start / whole` to `stop / whole`."""
-        first, last = self._items * start // whole, self._items * stop // whole
-        self._kernel(ctypes.c_int64(first), ctypes.c_int64(last), *self._words)
+def packed(*words: int) -> bytes:
+    return struct.pack(f"{len(words)}q", *words)
 
 
 @lru_cache(maxsize=1024)
-def _tabulate(nest: tuple[TiledLoop, ...]) -> tuple[int, bytes]:
-    return math.prod(ceil_div(loop.extent, loop.block) for loop in nest), np.array(nest, np.int64).tobytes()
+def tabulate(nest: tuple[TiledLoop, ...]) -> tuple[int, bytes]:
+    """Its number of work items, and the nest as a kernel reads it."""
+    items = math.prod(ceil_div(loop.extent, loop.block) for loop in nest)
+    return items, packed(len(nest), *itertools.chain(*reversed(nest)))
+
+
+KernelCall: TypeAlias = tuple[Kernel, int, int, bytes]
+"""A kernel, its number of work items, about how many bytes it touches, and its arguments in whole words."""
 
 
 def run_together(calls: Sequence[KernelCall]) -> None:
-    """Run the calls in parallel.
+    """Run the calls in parallel. Threads share out the work among themselves, without the GIL.
 
-    The boxes of one plan share cache lines, so each thread does a fraction of every call.
+    The boxes of one plan share cache lines, so each share is a fraction of every call.
     """
-    nbytes = sum(call.nbytes for call in calls)
-    shares = min(max(nbytes // _LEAST_SHARE_BYTES, 1), parallel.CORES * _SHARES_PER_CORE)
-    shares = max(shares, nbytes // (_CACHED_SHARE_BYTES if len(calls) > 1 else _MOST_SHARE_BYTES))
-    whole = shares**2
-
-    def run_share(left: int) -> None:
-        for call in calls:  # shares shrink, so that the cores finish together
-            call.run(whole - left**2, whole - (left - 1) ** 2, whole)
-
-    parallel.run(run_share, range(shares, 0, -1))
+    listed, total = b"", 0
+    for kernel, items, nbytes, arguments in calls:
+        listed += struct.pack("3q", kernel.loop, items, len(arguments)) + arguments
+        total += nbytes
+    threads = min(total // _LEAST_THREAD_BYTES, parallel.CORES) or 1
+    few = threads * _SHARES_PER_THREAD
+    shares = min(max(total // (_CACHED_SHARE_BYTES if len(calls) > 1 else _LONG_SHARE_BYTES), few), _MOST_SHARES)
+    job = listed, len(calls), shares, _WORD(), total > few * _LONG_SHARE_BYTES
+    parallel.run(lambda _: kernel.take_shares(*job), range(threads))

@@ -1,15 +1,13 @@
 """`dtypes.cast`, bit for bit, on vectors."""
 
-import ml_dtypes
 import numpy as np
 from llvmlite import ir
 
-from tensorhold._common.tensor.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT8, DType, extended, integer_range
+from tensorhold._common.tensor.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, UINT8, DType, integer_range
 from tensorhold_server.devices.cpu.jit.access import held_as
 from tensorhold_server.devices.cpu.jit.target import converts_halves
 from tensorhold_server.devices.cpu.jit.vectors import Vector, vector_type
 
-_BFLOAT16, _E4M3, _E5M2 = extended()
 _UINT16, _UINT32 = np.dtype(np.uint16), np.dtype(np.uint32)
 
 
@@ -17,13 +15,13 @@ def decode(held: Vector, dtype: DType) -> Vector:
     """Stored elements as numbers: float32 for the narrow floats, uint8 for bools."""
     if dtype == BOOL:
         return (held > 0).astype(UINT8)
-    if dtype == _BFLOAT16:
+    if dtype.name == "bfloat16":
         return (held.astype(_UINT32) << 16).view(FLOAT32)
     if dtype == FLOAT16:
         return _from_half(held)
-    if dtype == _E5M2:
+    if dtype.name == "float8_e5m2":
         return _from_half(held.astype(_UINT16) << 8)
-    if dtype == _E4M3:  # as a float16 with a smaller bias
+    if dtype.name == "float8_e4m3fn":  # as a float16 with a smaller bias
         bits = held.astype(_UINT16)
         magnitude = bits & 0x7F
         return _from_half((magnitude > 0x7E).where(0x7E00, magnitude << 7) | (bits & 0x80) << 8) * 256
@@ -75,6 +73,8 @@ def _saturate(values: Vector, dtype: DType) -> Vector:
 
 def _round_float(values: Vector, dtype: DType) -> Vector:
     """The bits of the nearest narrow float, ties to even."""
+    import ml_dtypes  # only when it is needed, since its import takes longer than compiling
+
     info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     dropped = 23 - info.nmant
     with np.errstate(all="ignore"):
@@ -83,7 +83,7 @@ def _round_float(values: Vector, dtype: DType) -> Vector:
     bits = magnitude.view(_UINT32)
     rebiased = bits - ((126 + info.minexp) << 23)
     result = (rebiased + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped
-    if dtype != _BFLOAT16:  # which has float32's own range
+    if dtype.name != "bfloat16":  # which has float32's own range
         # Adding a number whose last place is the least subnormal makes the hardware do the rounding.
         anchor = magnitude.full(2.0 ** (info.minexp + dropped))
         subnormal = (magnitude + anchor).view(_UINT32) - anchor.view(_UINT32)

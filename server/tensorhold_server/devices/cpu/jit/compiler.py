@@ -1,38 +1,49 @@
-"""The compiler's process: kernel keys come in on stdin. Machine code, or why there is none, goes out on stdout.
+"""The compiler's process: LLVM's IR comes in on stdin. Machine code, or why there is none, goes out on stdout.
 
-numba holds the GIL while it works, which in the server would stall every client. This process ends
-when its stdin closes, so with the server.
+LLVM ends its process when it meets something that it cannot do, so the server must not compile. This runs as a script
+and imports nothing of ours, so that it starts in tens of milliseconds. It ends with the server, whose pipe closes.
 """
 
+import marshal
 import os
-import pickle
 import sys
 from contextlib import suppress
 
-from tensorhold_server.devices.cpu.jit.kernel_keys import KernelKey
-
-_NICENESS = 10  # nobody waits for it
+from llvmlite import binding
 
 
-def _reply_to(key: KernelKey) -> bytes | str:
+def _compile(source: str, processor: str, features: str) -> bytes:
+    triple = binding.get_process_triple()
+    machine = binding.Target.from_triple(triple).create_target_machine(processor, features, opt=1, jit=True)
+    module = binding.parse_assembly(source)
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    module.verify()
+    # The source is already vectorised and inlined. LLVM's usual passes take three times as long, and gain nothing.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    return bytes(machine.emit_object(module))
+
+
+def _reply_to(request: tuple[str, str, str]) -> bytes | str:
     try:
-        # Imported here, so that a broken numba gives one line in the server's log and not a traceback each time.
-        from tensorhold_server.devices.cpu.jit import build, stored
-
-        code = build.build(key)
+        return _compile(*request)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
-    stored.save(key, code)
-    return code
 
 
 def main() -> None:
-    os.nice(_NICENESS)
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    if binding.get_process_triple().startswith("x86_64"):
+        binding.set_option("", "-lower-interleaved-accesses=false")  # it turns streamed stores into plain ones
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever numba prints must not pass for a reply
+    os.dup2(2, 1)  # whatever LLVM prints must not pass for a reply
     with suppress(EOFError, BrokenPipeError), replies:
         while True:
-            pickle.dump(_reply_to(pickle.load(sys.stdin.buffer)), replies)
+            marshal.dump(_reply_to(marshal.load(sys.stdin.buffer)), replies)
             replies.flush()
 
 

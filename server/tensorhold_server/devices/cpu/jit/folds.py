@@ -3,15 +3,17 @@
 `cpu/lanes.py` does the same arithmetic in NumPy, in the same order.
 """
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
+from llvmlite import ir
 
 from tensorhold._common.tensor.dtypes import FLOAT64, INT64, DType, is_float
 from tensorhold_server.devices.cpu.jit.access import ElementPlace, Pattern, held_as, prefetch, read, write
 from tensorhold_server.devices.cpu.jit.casts import decode
-from tensorhold_server.devices.cpu.jit.kernel_keys import VECTOR_BYTES, FoldKey
-from tensorhold_server.devices.cpu.jit.vectors import INT, Value, Vector, step
+from tensorhold_server.devices.cpu.jit.kernel_keys import FoldKey
+from tensorhold_server.devices.cpu.jit.scalars import INT, Int, Value, Variable, on_stack, while_
+from tensorhold_server.devices.cpu.jit.vectors import Vector
 
 Lanes: TypeAlias = dict[str, Vector]
 """Some of: total, product, least, most, position; the sum and the squares of the distances from
@@ -20,33 +22,50 @@ an origin, which is 0 if absent; finite and nans, which count."""
 _INT32, _UINT32 = np.dtype(np.int32), np.dtype(np.uint32)
 
 
-def define(module: Any, fold: FoldKey) -> None:
-    with step(module, "begin", 2) as (builder, states, slot, address):
-        empty = _empty(fold, _elements(fold, builder, address, first_only=True))
-        _save(builder, states, slot, empty)
+class States:
+    """The `Lanes` that a kernel is working on, in registers. They are begun, folded into, and finished."""
 
-    with step(module, "seek", 2) as (builder, states, slot, address):
-        if "finite" in empty:  # distances need a finite origin
-            lanes = _load(builder, states, slot, empty)
-            candidate = _elements(fold, builder, address, first_only=True).astype(FLOAT64)
-            lanes["origin"] = lanes["origin"].isfinite().where(lanes["origin"], candidate)
-            _save(builder, states, slot, lanes)
-            builder.ret(builder.zext(lanes["origin"].isfinite().all(), INT))
+    def __init__(self, fold: FoldKey, address: Int) -> None:
+        self._fold, self._builder = fold, address.builder
+        self._like = _empty(fold, self._elements(address, first_only=True))  # LLVM drops this read
+        self._type = ir.LiteralStructType([vector.value.type for vector in self._like.values()])
+        self._current = on_stack(self._builder, self._type)
 
-    for name, arguments in (("fold", 4), ("fold_rest", 5)):
-        with step(module, name, arguments) as (builder, states, slot, address, position, ahead, *done):
-            prefetch(_pattern(fold, builder, address), fold.dtype, ahead)
-            old, x = _load(builder, states, slot, empty), _elements(fold, builder, address)
-            depths = x.full([lane // fold.slots for lane in range(len(x))], _INT32)
-            positions = x.splat(position).astype(_INT32) + depths
-            new = _combine(old, _single(fold, old, x, positions), ordered=True)
-            if done:
-                seen = positions < x.splat(*done).astype(_INT32)
-                new = {field: seen.where(old[field], new[field]) for field in old}
-            _save(builder, states, slot, new)
+    def room(self, slots: int) -> Value:
+        """Where so many can be set aside."""
+        return on_stack(self._builder, ir.ArrayType(self._type, slots))
 
-    with step(module, "finish", 5) as (builder, states, slot, address, field_bytes, start, count):
-        lanes, size = _load(builder, states, slot, empty), fold.depth * fold.slots
+    def set_aside(self, room: Value, slot: Int) -> None:
+        self._save(self._load(), self._builder.gep(room, [INT(0), slot.value]))
+
+    def resume(self, room: Value, slot: Int) -> None:
+        self._save(self._load(self._builder.gep(room, [INT(0), slot.value])))
+
+    def begin(self, address: Int, stride: Int, count: Int) -> None:
+        self._save(_empty(self._fold, self._elements(address, first_only=True)))
+        if "finite" in self._like:  # distances need a finite origin
+            position = Variable(count.constant(1))
+            with while_(position, lambda at: (at < count) & (~self._load()["origin"].isfinite()).any()):
+                origin = self._load()["origin"]
+                candidate = self._elements(address + position * stride, first_only=True).astype(FLOAT64)
+                self._save({"origin": origin.isfinite().where(origin, candidate)})
+                position.set(position + 1)
+
+    def fold(self, address: Int, position: Int, ahead: Int, done: Int | None = None) -> None:
+        """Positions before `done` are passed over."""
+        fold = self._fold
+        prefetch(self._pattern(address), fold.dtype, ahead.value)
+        old, x = self._load(), self._elements(address)
+        positions = x.splat(position).astype(_INT32) + x.full([lane // fold.slots for lane in range(len(x))], _INT32)
+        new = _combine(old, _single(fold, old, x, positions), ordered=True)
+        if done is not None:
+            seen = positions < x.splat(done).astype(_INT32)
+            new = {field: seen.where(old[field], new[field]) for field in old}
+        self._save(new)
+
+    def finish(self, address: Int, field_bytes: Int, start: Int, count: Int) -> None:
+        fold, lanes = self._fold, self._load()
+        size = fold.depth * fold.slots
         while size > fold.slots:
             size //= 2
             low, high = ({f: v.take(range(at, at + size)) for f, v in lanes.items()} for at in (0, size))
@@ -57,43 +76,31 @@ def define(module: Any, fold: FoldKey) -> None:
             if fold.divides:
                 last = last.astype(FLOAT64) / (last.splat(count).astype(FLOAT64) - fold.ddof)
             fields = [(last.call("sqrt") if fold.takes_root else last).astype(held_as(fold.result))]
-        for field in fields:
-            write(Pattern(builder, [address], [[ElementPlace(0, lane) for lane in range(fold.width)]]), [field])
-            address = builder.add(address, field_bytes)
+        places = [[ElementPlace(0, lane) for lane in range(fold.width)]]
+        for number, field in enumerate(fields):
+            write(Pattern(self._builder, [(address + field_bytes * number).value], places), [field])
 
+    def _pattern(self, address: Int, *, first_only: bool = False) -> Pattern:
+        """Spare slots repeat the last state's elements."""
+        fold = self._fold
+        across = [min(slot, fold.width - 1) * fold.width_stride for slot in range(fold.slots)]
+        stride = 0 if first_only else fold.depth_stride
+        places = [ElementPlace(0, position * stride + offset) for position in range(fold.depth) for offset in across]
+        return Pattern(self._builder, [address.value], [places])
 
-def _pattern(fold: FoldKey, builder: Any, address: Value, *, first_only: bool = False) -> Pattern:
-    """Spare slots repeat the last state's elements."""
-    across = [min(slot, fold.width - 1) * fold.width_stride for slot in range(fold.slots)]
-    stride = 0 if first_only else fold.depth_stride
-    places = [ElementPlace(0, position * stride + offset) for position in range(fold.depth) for offset in across]
-    return Pattern(builder, [address], [places])
+    def _elements(self, address: Int, *, first_only: bool = False) -> Vector:
+        (held,) = read(self._pattern(address, first_only=first_only), self._fold.dtype)
+        return decode(held, self._fold.dtype)
 
+    def _pointer(self, field: str, place: Value) -> Value:
+        return self._builder.gep(place or self._current, [INT(0), ir.IntType(32)(list(self._like).index(field))])
 
-def _elements(fold: FoldKey, builder: Any, address: Value, *, first_only: bool = False) -> Vector:
-    (held,) = read(_pattern(fold, builder, address, first_only=first_only), fold.dtype)
-    return decode(held, fold.dtype)
+    def _load(self, place: Value = None) -> Lanes:
+        return {field: like.like(self._builder.load(self._pointer(field, place))) for field, like in self._like.items()}
 
-
-def _pointers(builder: Any, states: Value, slot: Value, like: Lanes) -> dict[str, Value]:
-    sizes = [-(-len(v) * v.dtype.itemsize // VECTOR_BYTES) * VECTOR_BYTES // 8 for v in like.values()]
-    base = builder.gep(states, [builder.mul(slot, INT(sum(sizes)))])
-    return {
-        field: builder.bitcast(builder.gep(base, [INT(sum(sizes[:i]))]), vector.value.type.as_pointer())
-        for i, (field, vector) in enumerate(like.items())
-    }
-
-
-def _load(builder: Any, states: Value, slot: Value, like: Lanes) -> Lanes:
-    return {
-        field: Vector(builder, builder.load(pointer, align=VECTOR_BYTES), like[field].dtype)
-        for field, pointer in _pointers(builder, states, slot, like).items()
-    }
-
-
-def _save(builder: Any, states: Value, slot: Value, lanes: Lanes) -> None:
-    for field, pointer in _pointers(builder, states, slot, lanes).items():
-        builder.store(lanes[field].value, pointer, align=VECTOR_BYTES)
+    def _save(self, lanes: Lanes, place: Value = None) -> None:
+        for field, vector in lanes.items():
+            self._builder.store(vector.value, self._pointer(field, place))
 
 
 def _summed_as(fold: FoldKey) -> DType:
@@ -173,7 +180,7 @@ def _beats(a: Vector, relation: str, b: Vector) -> Vector:
     return a.compare(relation, b, or_nan=True) & ~b.isnan()
 
 
-def _state(fold: FoldKey, lanes: Lanes, start: Value, count: Value) -> list[Vector]:
+def _state(fold: FoldKey, lanes: Lanes, start: Int, count: Int) -> list[Vector]:
     """The fields that `states.State` lists."""
     values = [lanes[f].astype(fold.wide) for f in ("total", "product", "least", "most") if f in lanes]
     if "position" in lanes:

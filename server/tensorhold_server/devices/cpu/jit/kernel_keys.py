@@ -31,6 +31,8 @@ class MoveKey(NamedTuple):
     tag: Strides
     pad: int
     stepped: int | None  # with `once`, the axis whose last elements are mapped one at a time
+    indexed: bool  # its rows lie at offsets that a call lists
+    lines: int = 0  # of the next work item, to prefetch with each tile of a transpose
 
 
 class FoldKey(NamedTuple):

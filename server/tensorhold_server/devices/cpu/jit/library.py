@@ -1,18 +1,20 @@
 """Kernels by kernel key: from memory, from the disk cache, or from a compiler in a child process."""
 
+import marshal
 import os
-import pickle
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 from tensorhold_server.devices.compiling import CompileQueue
-from tensorhold_server.devices.cpu.jit.calls import KernelFunction, kernel_at
+from tensorhold_server.devices.cpu.jit.calls import Kernel, kernel_at
 from tensorhold_server.devices.cpu.jit.kernel_keys import KernelKey
 
-COMPILE_SECONDS = 300.0  # after which a compiler is taken to hang. It yields to all other work, so it may be slow
+COMPILE_SECONDS = 60.0  # after which a compiler is taken to hang
 _IDLE_SECONDS = 5  # after which a compiler gives its memory back
 _MOST_FAILURES = 3  # in a row, after which the compiler is at fault and not the kernel key
 
@@ -43,7 +45,7 @@ class _Compiler:
 
     def _ask(self, key: KernelKey) -> bytes:
         self._child = child = self._child or subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.compiler"],
+            [sys.executable, "-P", "-S", Path(__file__).with_name("compiler.py")],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -51,12 +53,15 @@ class _Compiler:
         )
         assert child.stdin
         assert child.stdout
+        from tensorhold_server.devices.cpu.jit import build, target  # while the child starts
+
+        request = marshal.dumps((build.source(key), *target.processor()))
         watchdog = _after(COMPILE_SECONDS, child.kill)
         try:
-            child.stdin.write(pickle.dumps(key))
+            child.stdin.write(request)
             child.stdin.flush()
-            reply: bytes | str = pickle.load(child.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
+            reply: bytes | str = marshal.load(child.stdout)
+        except (OSError, EOFError):
             reply = f"the compiler crashed or hung, and ended with status {child.wait()}"
         finally:
             watchdog.cancel()
@@ -79,12 +84,11 @@ def _after(seconds: float, action: Callable[[], None]) -> threading.Timer:
     return timer
 
 
-class Library(CompileQueue[KernelKey, KernelFunction]):
+class Library(CompileQueue[KernelKey, Kernel]):
     def __init__(self) -> None:
-        compiler = _Compiler()
-        super().__init__("cpu", lambda key: _saved(key) or _linked(key, compiler.build(key)))
+        super().__init__("cpu", partial(_compiled, _Compiler()))
 
-    def get_if_ready(self, key: KernelKey) -> KernelFunction | None:
+    def get_if_ready(self, key: KernelKey) -> Kernel | None:
         """A kernel in the disk cache counts as ready, since loading it takes less time than NumPy would lose."""
         if key not in self.ready and key not in self.ordered:
             with suppress(Exception):  # such as a broken LLVM, which the background meets again and reports
@@ -93,14 +97,15 @@ class Library(CompileQueue[KernelKey, KernelFunction]):
         return super().get_if_ready(key)
 
 
-def _saved(key: KernelKey) -> KernelFunction | None:
+def _saved(key: KernelKey) -> Kernel | None:
     from tensorhold_server.devices.cpu.jit import stored  # loads LLVM, which small work never needs
 
     code = stored.load(key)
-    return _linked(key, code) if code else None
+    return kernel_at(*stored.link(key, code)) if code else None
 
 
-def _linked(key: KernelKey, code: bytes) -> KernelFunction:
+def _compiled(compiler: _Compiler, key: KernelKey) -> Kernel:
     from tensorhold_server.devices.cpu.jit import stored
 
-    return kernel_at(stored.link(key, code))
+    stored.save(key, code := compiler.build(key))
+    return kernel_at(*stored.link(key, code))

@@ -1,4 +1,4 @@
-"""Machine code on disk and in memory. This needs LLVM's linker, but not numba."""
+"""Machine code on disk and in memory."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ from llvmlite import binding
 
 from tensorhold._common.tensor import dtypes
 from tensorhold_server.devices.cpu.jit.kernel_keys import KernelKey
-from tensorhold_server.devices.cpu.jit.target import new_machine, processor
+from tensorhold_server.devices.cpu.jit.target import processor
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # Everything but the kernel key that the code depends on, so that no stale kernel is ever found.
@@ -23,13 +23,15 @@ _EDITION = hashlib.sha256(repr(_INPUTS).encode()).hexdigest()[:32]
 _linking = threading.Lock()
 
 
-def symbol(key: KernelKey) -> str:
-    return "kernel_" + hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+def symbols(key: KernelKey) -> tuple[str, str]:
+    """The names of a kernel's two functions."""
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    return f"kernel_{digest}", f"shares_{digest}"
 
 
 def _path(key: KernelKey) -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(caches, "tensorhold", "kernels", _EDITION, symbol(key))
+    return Path(caches, "tensorhold", "kernels", _EDITION, symbols(key)[0])
 
 
 def save(key: KernelKey, code: bytes) -> None:
@@ -52,12 +54,15 @@ def load(key: KernelKey) -> bytes | None:
 
 @cache
 def _engine() -> binding.ExecutionEngine:
-    return binding.create_mcjit_compiler(binding.parse_assembly(""), new_machine())
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(jit=True)
+    return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
 
 
-def link(key: KernelKey, code: bytes) -> int:
-    """The address of the kernel, which stays in memory for good."""
+def link(key: KernelKey, code: bytes) -> list[int]:
+    """The addresses of the kernel's functions, which stay in memory for good."""
     with _linking:
         _engine().add_object_file(binding.ObjectFileRef.from_data(code))
         _engine().finalize_object()
-        return int(_engine().get_function_address(symbol(key)))
+        return list(map(_engine().get_function_address, symbols(key)))

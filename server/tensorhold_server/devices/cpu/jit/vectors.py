@@ -1,31 +1,20 @@
-"""Portable LLVM vectors, with NumPy's names. An operation on one adds instructions to a step."""
+"""Portable LLVM vectors, with NumPy's names. An operation on one adds instructions to a function."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
 
 from tensorhold._common.tensor.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from tensorhold_server.devices.cpu.jit.scalars import INT, Int, Value
 
-Value: TypeAlias = Any  # of llvmlite
 Operand: TypeAlias = "Vector | float"
 
-INT = ir.IntType(64)
 _LANE = ir.IntType(32)
-
-
-@contextmanager
-def step(module: Any, name: str, arguments: int) -> Iterator[tuple[Any, ...]]:
-    """Define a step that `loops` declares. Gives a builder, a table and the int64 arguments that follow."""
-    function = ir.Function(module, ir.FunctionType(INT, [INT.as_pointer(), *[INT] * arguments]), name)
-    function.attributes.add("alwaysinline")
-    builder = ir.IRBuilder(function.append_basic_block())
-    yield builder, *function.args
-    if not builder.block.is_terminated:
-        builder.ret(INT(1))
+_lane = cache(_LANE)  # making and printing these is most of the time that writing a kernel takes
 
 
 def vector_type(dtype: DType, lanes: int) -> Any:
@@ -52,14 +41,14 @@ class Vector:
         lanes = np.broadcast_to(np.array(numbers, dtype), len(self)).tolist()
         return self.like(vector_type(dtype, len(self))(lanes), dtype)
 
-    def splat(self, scalar: Value) -> "Vector":
-        """An int64 argument in every lane."""
-        one = self.builder.bitcast(scalar, ir.VectorType(INT, 1))
+    def splat(self, scalar: Int) -> "Vector":
+        """An int64 in every lane."""
+        one = self.builder.bitcast(scalar.value, ir.VectorType(INT, 1))
         return self.like(one, np.dtype(np.int64)).take([0] * len(self))
 
     def take(self, lanes: Sequence[int], other: "Vector | None" = None) -> "Vector":
         """Shuffle. The lanes of `other`, which is as long, follow this vector's."""
-        mask = ir.VectorType(_LANE, len(lanes))(list(lanes))
+        mask = ir.VectorType(_LANE, len(lanes))(list(map(_lane, lanes)))
         return self.like(self.builder.shuffle_vector(self.value, (other or self).value, mask))
 
     def view(self, dtype: DType) -> "Vector":
@@ -81,9 +70,9 @@ class Vector:
     def where(self, chosen: Operand, otherwise: "Vector") -> "Vector":
         return otherwise.like(self.builder.select(self.value, otherwise._operand(chosen), otherwise.value))
 
-    def all(self) -> Value:
+    def any(self) -> Int:
         bits = ir.IntType(len(self))
-        return self.builder.icmp_unsigned("==", self.builder.bitcast(self.value, bits), bits(-1))
+        return Int(self.builder, self.builder.icmp_unsigned("!=", self.builder.bitcast(self.value, bits), bits(0)))
 
     def call(self, intrinsic: str) -> "Vector":
         """An LLVM function of one vector of floats."""
