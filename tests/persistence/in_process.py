@@ -13,7 +13,7 @@ from tensorhold._transport.dial import make_endpoint
 from tensorhold_server import service
 from tensorhold_server.devices import open_devices
 from tensorhold_server.memory import Allocator
-from tensorhold_server.persistence import CommitLog, log, persisted
+from tensorhold_server.persistence import CommitLog, persisted
 from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.restore import refusing, restore
 from tensorhold_server.process import stopping
@@ -46,7 +46,6 @@ def override(constants, assign=setattr):
         assert holders, f"there is no {name}"
         for module in holders:
             assign(module, name, value)
-    assign(log.create_log, "__defaults__", (log._DELETE_BYTES + log._SEAL_BYTES,))
 
 
 class ManualAlarm:

@@ -21,7 +21,7 @@ def test_appends_do_not_make_a_checkpoint_look_worthwhile_until_they_rival_the_t
         assert dirty.cost == 0
     table.append_(noise(1024))
     store.delete("table")
-    assert dirty.cost == 0
+    assert dirty.cost == len("table")  # which the manifest lists as superseded
     assert sum(data_files(folder).values()) < 4096  # its file went with it
 
 

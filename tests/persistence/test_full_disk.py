@@ -1,5 +1,7 @@
 """On a file system that is really full, writes are refused and change nothing, and deletes work and free space."""
 
+import itertools
+import math
 import os
 import shutil
 import subprocess
@@ -10,7 +12,7 @@ import pytest
 
 import tensorhold as th
 from tests import needs
-from tests.persistence.disk import MIB, noise
+from tests.persistence.disk import MIB, bits, noise
 from tests.persistence.in_process import override, restored, serving
 from tests.persistence.launched import Launched
 from tests.persistence.workload import KINDS, Workload, differences, observe
@@ -36,6 +38,12 @@ def fill(folder):
         while True:
             file.write(bytes(MIB))
     assert free(folder) == 0
+
+
+def fill_the_reserve_too(folder):
+    """As a program might while the server spends it. Then no checkpoint fits."""
+    (folder / "tensorhold-reserve").unlink()
+    fill(folder)
 
 
 def free(folder):
@@ -68,15 +76,14 @@ def test_writes_of_every_kind_are_refused_and_change_nothing(folder, tmp_path, s
     with serving(folder, sync) as (store, _):
         for kind in ("put_batch", *["put"] * 4, "put_live", "put_live"):
             state = workload.next(state, [kind]).run(store, state)
-        # It is too large to be saved again in the space that is kept in reserve, so no checkpoint can make room.
-        store.create("sink", (12 * MIB,), "uint8")
+        store.put("sink", noise(20 * MIB))[0] = 1
         store.flush()
-        fill(folder)
+        fill_the_reserve_too(folder)
         use_up_the_log(store)
         before = observe(store)
         for kind in sorted(set(KINDS) - {"delete", "delete_batch", "put_unsaved", "copy_unsaved"}) * 2:
             with pytest.raises(
-                th.FailedPreconditionError, match=r"No space left on device. Free \d.* MiB.*persist=False"
+                th.FailedPreconditionError, match=r"No space left on device.* Free over \d.* MiB.*persist=False"
             ):
                 workload.next(state, [kind]).call(store)
         assert not differences(observe(store), before)
@@ -117,17 +124,77 @@ def test_deletes_work_and_free_space_also_after_a_restart(folder, tmp_path, sync
         assert list(crashed(folder, tmp_path)) == ["again", "live", "small/0"]
 
 
-def test_every_name_can_be_deleted_in_turn_while_no_checkpoint_fits_and_other_writes_take_none_of_that_room(
+def put_until_full(store, nbytes, batch):
+    """Returns the arrays that were accepted."""
+    arrays = {}
+    with suppress(th.DiskFullError):
+        for start in itertools.count(step=batch):
+            more = {f"small/{number}": noise(nbytes, number) for number in range(start, start + batch)}
+            store.put_many(more)
+            arrays |= more
+    return arrays
+
+
+@pytest.mark.parametrize(("batch", "sync"), [(1, "always"), (8, "background")], ids=["in the log", "in shared files"])
+def test_the_space_of_any_small_tensors_can_be_used_again(folder, tmp_path, sync, batch):
+    with serving(folder, sync) as (store, _):
+        arrays = put_until_full(store, 300_000, batch)
+        assert len(arrays) * 300_000 > 43 * MIB  # of the 48 that are not kept in reserve
+        fill(folder)
+        store.delete_many(doomed := list(arrays)[::4])  # which leaves no file empty, or even half empty
+        arrays = {name: array for name, array in arrays.items() if name not in doomed}
+        store.put("large", arrays.setdefault("large", noise(len(doomed) * 300_000 - MIB)))
+        store.flush()
+        assert bits({name: held.data for name, held in crashed(folder, tmp_path).items()}) == bits(arrays)
+
+
+def test_small_tensors_free_their_space_beside_a_large_one_that_was_changed_in_place(folder, tmp_path):
+    with serving(folder) as (store, _):
+        table = store.put("table", expected := noise(18 * MIB).copy())
+        table[0] = expected[0] = 1
+        for number in range(10):
+            store.put(f"small/{number}", noise(500_000))
+        fill(folder)
+        store.delete_many("small/")
+        assert free(folder) > 5_000_000
+        assert np.array_equal(crashed(folder, tmp_path)["table"].data, expected)
+
+
+def test_updates_never_fill_a_disk_that_holds_the_table_twice(folder, tmp_path):
+    with serving(folder) as (store, _):
+        table = store.put("table", np.zeros((40, MIB // 2), np.uint8))
+        for turn in range(80):
+            table.add_(np.ones(MIB // 2, np.uint8), index=turn % 40)
+        assert (crashed(folder, tmp_path)["table"].data == 2).all()
+
+
+def test_a_write_that_no_checkpoint_could_hold_is_refused_with_that_cause(folder):
+    with serving(folder) as (store, _):
+        table, before = store.put("table", np.zeros((30, MIB), np.uint8)), free(folder)
+        for write in (
+            lambda: table.fill_(1),
+            lambda: table.diff.fill_(1),
+            lambda: table.append_(np.zeros(MIB, np.uint8)),
+            lambda: table.reorder(dtype="int8", into="other"),
+            lambda: store.create("other", table.shape, "uint8"),
+        ):
+            with pytest.raises(th.DiskFullError, match=r"for the 3\d.* MiB that it would add to the next checkpoint"):
+                write()
+        assert (list(store), table.max()) == (["table"], 0)
+        assert free(folder) > before - MIB
+
+
+def test_every_name_can_be_deleted_in_turn_while_checkpoints_fail_and_other_writes_take_none_of_that_room(
     folder, monkeypatch
 ):
     override({"RESERVE_BYTES": 32 << 10, "_DELETE_BYTES": 4096, "_GROWTH_BYTES": 16 << 10}, monkeypatch.setattr)
     names = [f"small/{number:0200}" for number in range(600)]  # whose deletes take five times that reserve
     with serving(folder) as (store, disk):
         store.put_many({name: [1] for name in names})
-        table = store.put("table", noise(2 * MIB))
+        store.put("table", noise(2 * MIB))
         store.create("sink", (200_000,), "uint8")
         disk.checkpoints.make()
-        table[0] = 1
+        disk.checkpoints._paused_until = math.inf
         fill(folder)
         use_up_the_log(store)
         logs = set(folder.glob("*.log"))
@@ -152,8 +219,8 @@ def test_a_refused_launch_changes_no_live_tensor_and_leaves_room_for_deletes(fol
         live, small = store.create("live", (4,), live=True), store.create("small", (16 << 10,))
         large = store.create("large", (3 * MIB,))
         kernel(live, large, global_size=1).wait()
-        large[1] = 1  # so that no checkpoint fits
-        fill(folder)
+        large[1] = 1
+        fill_the_reserve_too(folder)
         with pytest.raises(th.FailedPreconditionError, match="No space left"):
             kernel(live, large, global_size=1).wait()
         accepted = 0

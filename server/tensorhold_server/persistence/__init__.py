@@ -8,12 +8,13 @@ from pathlib import Path
 from tensorhold_server.memory import References
 from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.commits import CommitLog, Overwrite
-from tensorhold_server.persistence.directory import RESERVE_BYTES, Directory
+from tensorhold_server.persistence.directory import Directory
 from tensorhold_server.persistence.entries import EntryBuilder, LoggedOperation
 from tensorhold_server.persistence.high_water_mark import HighWaterMark, read_high_water_mark
 from tensorhold_server.persistence.live_files import is_mapped
 from tensorhold_server.persistence.log import Entry, LogWriter, Tail, create_log
 from tensorhold_server.persistence.replay import Redo
+from tensorhold_server.persistence.reserve import RESERVE_BYTES, DiskReserve
 from tensorhold_server.persistence.restore import Restored, refusing, restore
 from tensorhold_server.persistence.unsaved_names import UnsavedNames, read_lost_names
 from tensorhold_server.store.registry import Registry
@@ -34,19 +35,19 @@ def persisted(
             restored = restore(directory, registry, redo, fallback)
             dirty, lost = restored.dirty, read_lost_names(directory, restored.manifest.version)
             registry.resume(max(from_the_clock, registry.version + 1, read_high_water_mark(directory) + 1), lost)
-            directory.delete_bytes = lambda: dirty.delete_bytes
             directory.take_over()  # the first change to the directory, now that nothing can refuse the start
             for name in restored.log.sealed:  # a killed server may have left its last seal in memory only
                 directory.sync_file(name)
-            log = LogWriter(directory, restored.log.tail or _start_log(directory, restored))
+            tail = restored.log.tail or _start_log(directory, restored)
             unsaved = UnsavedNames(directory, lost, registry.version)
             stack.callback(lambda: unsaved.close(forget=_checkpoint_knows_of_every_loss(directory, registry)))
             high_water_mark = HighWaterMark(directory, registry)
-            commits = CommitLog(directory, registry, restored.files, dirty, log, unsaved, background)
+            log = LogWriter(directory, reserve := DiskReserve(directory, dirty), tail)
+            commits = CommitLog(directory, reserve, registry, restored.files, dirty, log, unsaved, background)
             for name in restored.log.freed:
                 directory.remove(name)
             commits.checkpoints.tidy()
-            if _map_live_tensors(directory, log, registry, restored) or restored.moved:
+            if _map_live_tensors(directory, reserve, log, registry, restored) or restored.moved:
                 commits.checkpoints.make(every_record=restored.moved)
         del restored  # which lists every frame of the log
         with closing(high_water_mark), closing(log), closing(commits.checkpoints):
@@ -62,7 +63,9 @@ def _start_log(directory: Directory, restored: Restored) -> Tail:
     return Tail(number, 0, 0)
 
 
-def _map_live_tensors(directory: Directory, log: LogWriter, registry: Registry, restored: Restored) -> bool:
+def _map_live_tensors(
+    directory: Directory, reserve: DiskReserve, log: LogWriter, registry: Registry, restored: Restored
+) -> bool:
     """Give a file of its own to each live host tensor that was saved without one. Returns whether any was.
 
     A checkpoint must follow. So a tensor stays in ordinary memory unless the disk has room for its file and for that.
@@ -73,14 +76,10 @@ def _map_live_tensors(directory: Directory, log: LogWriter, registry: Registry, 
         assert value is not None
         with References(registry.memory) as references:
             references.retain(value.buffers)
-            builder = EntryBuilder(directory, restored.files, log, references)
+            builder = EntryBuilder(directory, reserve, restored.files, log, references)
             for buffer in value.buffers:
-                needed = buffer.nbytes + dirty.cost + 2 * RESERVE_BYTES
-                if (
-                    not is_mapped(buffer)
-                    and live_files.can_be_mapped(buffer)
-                    and needed < directory.room_for_checkpoint()
-                ):
+                needed = buffer.nbytes + dirty.owed + RESERVE_BYTES
+                if not is_mapped(buffer) and live_files.can_be_mapped(buffer) and needed < reserve.room_for_checkpoint:
                     builder.map_live(buffer, value.spec, False)
                     builder.files[-1].file.logged_at, found = registry.version, True
             before = value.buffers

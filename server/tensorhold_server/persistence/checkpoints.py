@@ -4,21 +4,23 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Set
+from collections.abc import Callable, Set
 from contextlib import suppress
+from functools import partial
 
 from tensorhold._common.errors import DiskFullError, FailedPreconditionError, quote
-from tensorhold._common.sizes import format_size
 from tensorhold_server.devices.base import DeviceLostError
 from tensorhold_server.memory import References
 from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.checkpoint_plan import CheckpointPlan, is_altered, is_lost
-from tensorhold_server.persistence.directory import RESERVE_BYTES, Directory, is_full, no_space
+from tensorhold_server.persistence.directory import Directory, is_full, no_space
 from tensorhold_server.persistence.dirty import BusyError, DirtySet
-from tensorhold_server.persistence.file_index import DataFile, FileIndex
+from tensorhold_server.persistence.file_index import DataFile, FileIndex, as_many_as_fit
 from tensorhold_server.persistence.log import LogWriter
 from tensorhold_server.persistence.manifest import MANIFEST, Manifest
-from tensorhold_server.persistence.writing import save_file
+from tensorhold_server.persistence.packing import NewFile
+from tensorhold_server.persistence.reserve import DiskReserve
+from tensorhold_server.persistence.writing import create_file, header_of, write_file
 from tensorhold_server.process import stopping
 from tensorhold_server.process.alarm import Alarm
 from tensorhold_server.store.registry import Registry
@@ -34,12 +36,19 @@ class Checkpoints:
     """Makes a checkpoint when it would gain more than it costs, so that the disk's work follows what has changed."""
 
     def __init__(
-        self, directory: Directory, registry: Registry, index: FileIndex, dirty: DirtySet, log: LogWriter
+        self,
+        directory: Directory,
+        reserve: DiskReserve,
+        registry: Registry,
+        index: FileIndex,
+        dirty: DirtySet,
+        log: LogWriter,
     ) -> None:
         self.failures = 0
         self._directory, self._registry, self._index, self._dirty, self._log = directory, registry, index, dirty, log
+        self._reserve = reserve
         self._cannot = f"cannot make a checkpoint in {quote(str(directory.path))}"
-        self._running = threading.Lock()
+        self._running = threading.RLock()
         self._stopped = False
         self._not_before = 0.0  # for a checkpoint in the background, after one that failed or did not fit
         self._paused_until = 0.0  # for one that is to make room, after any that was begun and failed
@@ -51,32 +60,39 @@ class Checkpoints:
         if (gain := self._dirty.gain) > LEAST_GAIN and gain > self._dirty.cost:
             self._alarm.by(self._not_before)
 
-    def make_room(self) -> None:
-        """Free what can be freed on a disk that is full, or nearly."""
-        if self._dirty.gain and time.monotonic() >= self._paused_until and not self._shortfall():
-            with suppress(FailedPreconditionError):
-                self.make(urgent=True)
+    def reclaim(self) -> None:
+        """Make a checkpoint now, if that would free anything."""
+        with self._running:
+            if self._dirty.gain:
+                self._try(self.make)
 
-    def advice(self) -> str:
-        """What would help on a full disk."""
-        if shortfall := self._shortfall():
-            return (
-                f"Free {format_size(shortfall)} there, so that a checkpoint can save what has been changed in place "
-                "and then reclaim the log and the space of small tensors. Or delete large tensors"
-            )
-        return "Free some space there, or delete tensors"
+    def make_room(self, enough: Callable[[], bool]) -> None:
+        """Free space on a full disk until there is `enough`: by a checkpoint, and then by repacking, a part at a time.
+
+        Other writes take no space meanwhile, so `enough` may try the write that was refused.
+        """
+        with self._running, self._reserve.lock:
+            self._reserve.fit()
+            if enough():  # as after waiting for another checkpoint
+                return
+            self.reclaim()
+            left = self._index.wasteful()
+            while not enough() and (files := as_many_as_fit(left, self._reserve.room_for_repacking)):
+                if not self._try(partial(self._make, files)):
+                    return
+                left = [file for file in left if file.users and file not in files]
 
     def save_live_tensors(self) -> None:
         """Save what has been written through views."""
         if self._sync_live_files():
             self.make()
 
-    def make(self, *, urgent: bool = False, every_record: bool = False) -> None:
+    def make(self, *, every_record: bool = False) -> None:
         with self._running:
-            self._make({saved.file for saved in self._index.saved.values()} if every_record else set(), urgent)
+            self._make({saved.file for saved in self._index.saved.values()} if every_record else set())
             try:
-                if files := self._index.worth_repacking(max(self._directory.free_bytes(), RESERVE_BYTES) // 2):
-                    self._make(files, urgent)
+                if files := self._index.worth_repacking(self._reserve.room_for_repacking):
+                    self._make(files)
             except FailedPreconditionError as error:  # what was asked for is on disk already
                 log.warning("repacking failed: %s", error)
 
@@ -86,7 +102,7 @@ class Checkpoints:
             try:
                 if not stopping.failure:
                     self._sync_live_files(checksums=True)
-                    self._make(set(), urgent=False)
+                    self._make(set())
             finally:
                 self._stopped = True
 
@@ -130,24 +146,29 @@ class Checkpoints:
         return {file for file in files if not file.live and is_lost(self._directory, file)}
 
     def _shortfall(self) -> int:
-        """The room that a checkpoint lacks. Ask before starting a log file, which one that fails leaves behind."""
-        return max(self._dirty.cost + self._log.next_file_bytes - self._directory.room_for_checkpoint(), 0)
+        """The room that a checkpoint lacks, as when another program took the reserve's space while it was spent."""
+        return max(self._dirty.cost + self._log.next_file_bytes - self._reserve.room_for_checkpoint, 0)
 
-    def _make(self, repack: Set[DataFile], urgent: bool) -> None:
+    def _try(self, make: Callable[[], None]) -> bool:
+        """Make a checkpoint that is to free space, unless it seems bound to fail. Returns whether it was made."""
+        with suppress(FailedPreconditionError):
+            if time.monotonic() >= self._paused_until and not self._shortfall():
+                make()
+                return True
+        return False
+
+    def _make(self, repack: Set[DataFile]) -> None:
         if self._stopped:
             raise FailedPreconditionError(f"{self._cannot}: the server is stopping")
-        directory, index, leaving = self._directory, self._index, self._lost_files() | repack
-        index.unpublished |= directory.size(MANIFEST) is None or self._deletions_changed()
+        index, leaving = self._index, self._lost_files() | repack
+        index.unpublished |= self._directory.size(MANIFEST) is None or self._deletions_changed()
         if not (self._dirty or self._dirty.live or leaving or index.unpublished):
             return
         if self._shortfall():
             self.failures += 1
             raise self._failure(no_space())
         try:
-            cost = self._dirty.cost
-            tight = cost + 2 * RESERVE_BYTES > directory.room_for_checkpoint()
-            with directory.taking_space(cost, urgent=urgent or tight):
-                self._retry_while_busy(leaving)
+            self._retry_while_busy(leaving)
             self._paused_until = 0.0
         except Exception as error:
             self.failures += 1
@@ -174,6 +195,7 @@ class Checkpoints:
                 # After a failure the log may end with a seal, and then needs the file after it.
                 if not stopping.failure:
                     self.tidy()
+                    self._reserve.fit()
 
     def tidy(self) -> None:
         manifest = self._directory.manifest
@@ -185,20 +207,20 @@ class Checkpoints:
         directory, index, dirty = self._directory, self._index, self._dirty
         if not self._log.is_empty:
             index.unpublished = True
-            self._log.rotate()  # first, so that the new file has every commit after the store snapshot
+            # First, so that the new file has every commit after the store snapshot.
+            self._reserve.spend_if_full(self._log.rotate)
         with dirty.snapshot_store(itertools.chain.from_iterable(file.users for file in leaving)) as state:
             self._log.sync(self._log.appended)  # late writes, and the files of commits that were not waited for
             plan = CheckpointPlan(directory, index, state, leaving)
             state.close(but=plan.snapshots)
-            # Check the space first, so that a checkpoint that cannot fit does not take what commits could use.
-            directory.check_free(sum(block.nbytes for block in plan.snapshots.values()))
             for new in plan.packer.files:
-                save_file(directory, new)
+                self._save(new)
             if stopping.failure:
                 raise FailedPreconditionError(stopping.failure)
             if index.unpublished:
                 listings = [file.listing for file in index.files.values()]
-                directory.publish(Manifest(state.version, listings, self._log.number, state.deletions))
+                manifest = Manifest(state.version, listings, self._log.number, state.deletions)
+                self._reserve.spend_if_full(partial(directory.publish, manifest))
                 index.unpublished = False
         with self._registry.between_commits, dirty.lock:
             dirty.gain += dirty.origins.checkpointed(state.version, plan.origins)
@@ -206,7 +228,13 @@ class Checkpoints:
             if blocks[0].file.logged_at <= state.version:
                 index.unlog(name)
 
+    def _save(self, new: NewFile) -> None:
+        header = header_of(new)
+        self._reserve.spend_if_full(partial(create_file, self._directory, new, header))
+        self._dirty.saving = max(self._dirty.saving - sum(array.spec.nbytes for array in new.arrays), 0)
+        write_file(self._directory, new, header)
+
     def _failure(self, error: Exception) -> FailedPreconditionError:
         cause = error.strerror if isinstance(error, OSError) else str(error) or repr(error)
         text = f"{self._cannot}: {cause}. Every write that has returned is still in the log"
-        return DiskFullError(f"{text}. {self.advice()}") if is_full(error) else FailedPreconditionError(text)
+        return DiskFullError(f"{text}. {self._reserve.advice()}") if is_full(error) else FailedPreconditionError(text)

@@ -17,13 +17,14 @@ from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold_server.memory import Buffer, References
 from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.checkpoints import Checkpoints
-from tensorhold_server.persistence.directory import RESERVE_BYTES, Directory, is_full
+from tensorhold_server.persistence.directory import Directory, is_full
 from tensorhold_server.persistence.dirty import DirtySet
 from tensorhold_server.persistence.entries import EntryBuilder, LoggedOperation, SavedAs
 from tensorhold_server.persistence.file_index import FileIndex
 from tensorhold_server.persistence.log import Entry, LogWriter
 from tensorhold_server.persistence.log_format import Kind, make_record
 from tensorhold_server.persistence.records import PARTS, to_json
+from tensorhold_server.persistence.reserve import RESERVE_BYTES, DiskReserve
 from tensorhold_server.persistence.unsaved_names import UnsavedNames
 from tensorhold_server.process.alarm import Alarm
 from tensorhold_server.store.registry import Changes, Registry, WriteLock
@@ -56,6 +57,7 @@ class CommitLog:
     def __init__(
         self,
         directory: Directory,
+        reserve: DiskReserve,
         registry: Registry,
         index: FileIndex,
         dirty: DirtySet,
@@ -63,10 +65,10 @@ class CommitLog:
         unsaved: UnsavedNames,
         background: bool,
     ) -> None:
-        self.checkpoints = Checkpoints(directory, registry, index, dirty, log)
+        self.checkpoints = Checkpoints(directory, reserve, registry, index, dirty, log)
         self.log, self.before_write = log, dirty.snapshots.before_write
         self._directory, self._registry, self._index, self._dirty = directory, registry, index, dirty
-        self._unsaved, self._background = unsaved, background
+        self._reserve, self._unsaved, self._background = reserve, unsaved, background
         self._refusals = 0
         self._freed: deque[tuple[int, str]] = deque()  # files to delete, each once the log is synced up to its version
         self._removing = threading.Lock()
@@ -147,12 +149,16 @@ class CommitLog:
         """
         name, operand = operation.name, operation.operand
         replaced = self._saved_values((name,))
+
+        def cost() -> int:
+            return sum(buffer.nbytes for buffer in value.buffers if buffer not in self._dirty.names.first)
+
         while True:
             saved_as = self._saved_as(lock, {operand.buffer}, replaced) if operand else {}
             if operand and not saved_as:
                 return self.commit(references, lock, {name: value})[1]
             builder = self._prepare(
-                references, replaced.values(), True, EntryBuilder.add_operation, operation, saved_as
+                references, replaced.values(), True, EntryBuilder.add_operation, operation, saved_as, cost
             )
             try:
                 read = _buffers_read(operation, replaced.get(name), value)
@@ -166,21 +172,27 @@ class CommitLog:
 
     @contextmanager
     def operation(
-        self, references: References, lock: WriteLock, operation: LoggedOperation, old: Value
+        self, references: References, lock: WriteLock, operation: LoggedOperation, old: Value, growth: int
     ) -> Iterator[Callable[[Value], Entry]]:
         """Log an operation that changes the `old` value in place. The block runs it, and then calls what this yields.
 
+        An append makes each buffer longer by up to `growth` bytes.
         Such a write cannot start again. So the log may refer to its operand only by a name that is locked.
         """
         name, operand, saved_as = operation.name, operation.operand, {}
         other = builder = None
+
+        def cost() -> int:
+            parts = (False, True) if growth and old.diff else (operation.diff,)
+            return sum(self._dirty.cost_of_changing(old, diff) + growth for diff in parts)
+
         try:
             if operand and (holder := self._dirty.names.first.get(operand.buffer)):
                 saved_as = _parts(self._saved_values(lock.names))
                 if operand.buffer not in saved_as:  # it is an unsaved value that shares a saved one's memory
                     other, _ = self._registry.write_lock_if_free((holder,))
                     saved_as = _parts(self._saved_values(other.names))
-            builder = self._prepare(references, (old,), True, EntryBuilder.add_operation, operation, saved_as)
+            builder = self._prepare(references, (old,), True, EntryBuilder.add_operation, operation, saved_as, cost)
             started = time.perf_counter()
 
             def commit(value: Value) -> Entry:
@@ -205,15 +217,16 @@ class CommitLog:
             will_block()
             self.log.sync(entry.version)
         if entry.deletes:
-            if self._directory.free_bytes() < 2 * RESERVE_BYTES:
-                self._make_room()
             self._remove_freed()
+            self._reserve.fit()
+            if self._directory.free_bytes() < RESERVE_BYTES:
+                self._sync()
+                self.checkpoints.reclaim()
 
     def flush(self) -> int:
         """Return once every earlier write is on disk, those through views too, with the version saved."""
         version = self._registry.version
-        self.log.sync(self.log.appended)
-        self._remove_freed()
+        self._sync()
         self.checkpoints.save_live_tensors()
         return version
 
@@ -263,23 +276,34 @@ class CommitLog:
 
         The caller must discard the builder unless it commits.
         """
-        snapshots, made_room = self._dirty.snapshots if self._background else None, False
-        while True:
-            builder = EntryBuilder(self._directory, self._index, self.log, references, snapshots)
+        snapshots = self._dirty.snapshots if self._background else None
+        outcome: EntryBuilder | OSError
+
+        def attempt() -> bool:
+            """Returns whether the outcome is final."""
+            nonlocal outcome
+            outcome = builder = EntryBuilder(
+                self._directory, self._reserve, self._index, self.log, references, snapshots
+            )
             try:
                 build(builder, *arguments, **options)
                 builder.reserve(replaced)
                 if fill:
                     builder.fill()
-                return builder
             except BaseException as error:
                 builder.discard()
                 if not isinstance(error, OSError) or isinstance(error, TensorholdError):
                     raise
-                if made_room or not is_full(error):
-                    raise self._refusal(error) from error
-            self._make_room()
-            made_room = True
+                outcome = error
+                return not is_full(error)
+            return True
+
+        if not attempt():
+            self._sync()
+            self.checkpoints.make_room(attempt)
+        if isinstance(outcome, OSError):
+            raise self._refusal(outcome) from outcome
+        return outcome
 
     def _use_live_files(self, builder: EntryBuilder, value: Value) -> None:
         """Sync the live files that the value has, which this write may have changed, and give it its new ones."""
@@ -318,6 +342,7 @@ class CommitLog:
             if read:
                 dirty.origins.note_reads(read, version)
             freed = dirty.note(changes, replaced)
+            dirty.claimed -= builder.claimed
             dirty.gain += entry.reserved + _REPLAY_BYTES * len(changes) + int(seconds * _BYTES_A_SECOND)
             if builder.files:
                 dirty.origins.blocks.update(builder.origins)
@@ -337,8 +362,7 @@ class CommitLog:
 
     def _sync_in_background(self) -> None:
         with suppress(UnavailableError):  # the server is stopping, and says why
-            self.log.sync(self.log.appended)
-            self._remove_freed()
+            self._sync()
 
     def _remove_freed(self) -> None:
         with self._removing:
@@ -346,17 +370,16 @@ class CommitLog:
                 with suppress(OSError):  # then a checkpoint deletes it
                     self._directory.remove(self._freed.popleft()[1])
 
-    def _make_room(self) -> None:
+    def _sync(self) -> None:
         self.log.sync(self.log.appended)
         self._remove_freed()
-        self.checkpoints.make_room()
 
     def _refusal(self, error: OSError) -> FailedPreconditionError:
         self._refusals += 1
         text = f"the server cannot save it in {quote(str(self._directory.path))}: {error.strerror}"
         if not is_full(error):
             return FailedPreconditionError(text)
-        return DiskFullError(f"{text}. {self.checkpoints.advice()}, or pass persist=False")
+        return DiskFullError(f"{text}. {self._reserve.advice()}, or pass persist=False")
 
 
 def _parts(values: Mapping[str, Value]) -> dict[Buffer, tuple[str, str]]:

@@ -3,9 +3,8 @@
 import errno
 import fcntl
 import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from io import BufferedReader, FileIO
 from pathlib import Path
 
@@ -16,11 +15,10 @@ from tensorhold_server.persistence.manifest import DATA_FILE, MANIFEST, DamageEr
 
 HIGH_WATER_MARK = "tensorhold-version"
 UNSAVED_NAMES = "tensorhold-unsaved"
-RESERVE_BYTES = 8 << 20
-_RESERVE = "tensorhold-reserve"
+RESERVE = "tensorhold-reserve"
 _NEXT_MANIFEST = "tensorhold-manifest.tmp"
 _TOKENS = ("token", "tokens.json", "tokens.tmp")
-_EXPECTED = {MANIFEST, _NEXT_MANIFEST, HIGH_WATER_MARK, UNSAVED_NAMES, _RESERVE, *_TOKENS, "lost+found"}
+_EXPECTED = {MANIFEST, _NEXT_MANIFEST, HIGH_WATER_MARK, UNSAVED_NAMES, RESERVE, *_TOKENS, "lost+found"}
 _BUFFER_BYTES = 256 << 10
 
 
@@ -31,11 +29,7 @@ class Directory:
         """Make it if it is missing. Or with `reading`, only keep servers out, and let other readers in."""
         self.path = path
         self.manifest: Manifest | None = None  # the last that is surely on disk
-        self.delete_bytes: Callable[[], int] = lambda: 0  # the log that deleting every saved name would take
         self._needed: set[str] = set()  # by any manifest that a crash might leave
-        self._reserve_lock = threading.Lock()
-        self._reserved: int | None = None  # the size of the reserve, once it has been filled
-        self._spenders = 0
         if not reading:
             _make(path.absolute(), 0o700)
         self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -58,6 +52,14 @@ class Directory:
     def open(self, name: str) -> BufferedReader:
         return BufferedReader(FileIO(name, "r", opener=self.descriptor), _BUFFER_BYTES)
 
+    def create(self, name: str, contents: bytes) -> None:
+        """Write a file, and sync it and the directory."""
+        self.remove(name)  # If a sync of it has failed, later ones cannot be trusted.
+        with open(self.descriptor(name, os.O_WRONLY | os.O_CREAT), "wb", 0) as file:
+            write_all(file.fileno(), contents, 0)
+            os.fsync(file.fileno())
+        self.sync()
+
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             os.unlink(name, dir_fd=self._fd)
@@ -75,13 +77,9 @@ class Directory:
         disk = os.statvfs(self._fd)
         return disk.f_bavail * disk.f_frsize
 
-    def room_for_checkpoint(self) -> int:
-        """The bytes that a checkpoint may write. It can spend the reserve, apart from the part that deletes need."""
-        return self.free_bytes() + (self.size(_RESERVE) or 0) - self._for_deletes()
-
-    def check_free(self, nbytes: int) -> None:
-        if nbytes and nbytes > self.free_bytes():
-            raise no_space()
+    def disk_bytes(self) -> int:
+        disk = os.statvfs(self._fd)
+        return disk.f_blocks * disk.f_frsize
 
     def read_manifest(self) -> Manifest:
         if self.size(MANIFEST) is None:
@@ -107,13 +105,7 @@ class Directory:
     def publish(self, manifest: Manifest) -> None:
         """Switch to a checkpoint whose files have been synced."""
         listed = {file.name for file in manifest.files}
-        fd = self.descriptor(_NEXT_MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-        try:
-            write_all(fd, encode(manifest), 0)
-            os.fsync(fd)
-        finally:
-            os.close(fd)
-        self.sync()  # the data files' names, before a manifest that needs them
+        self.create(_NEXT_MANIFEST, encode(manifest))  # which also syncs the names of the files that it lists
         self._needed |= listed
         os.replace(_NEXT_MANIFEST, MANIFEST, src_dir_fd=self._fd, dst_dir_fd=self._fd)
         self.sync()
@@ -143,46 +135,6 @@ class Directory:
         self.remove(MANIFEST)
         self._needed = set()
         self.tidy(range(0), lambda name: False)
-
-    @contextmanager
-    def taking_space(self, nbytes: int, *, urgent: bool = False) -> Iterator[None]:
-        """Work that adds about `nbytes` to files. Only if it is urgent may it use the reserve: freeing takes space."""
-        with self._reserve_lock:
-            if urgent:
-                self.remove(_RESERVE)
-                self._reserved = None
-            elif self._spenders:
-                self.check_free(nbytes + self._reserve_bytes())
-            elif self._reserved != (wanted := self._reserve_bytes()):
-                self._resize_reserve(wanted)
-            self._spenders += urgent
-        try:
-            yield
-        finally:
-            if urgent:
-                with self._reserve_lock, suppress(OSError):
-                    self._spenders -= 1
-                    if not self._spenders:  # Take back what is left of it, before another program does.
-                        self._resize_reserve(min(self._reserve_bytes(), self.free_bytes()))
-
-    def _for_deletes(self) -> int:
-        """It moves in steps, so that the reserve is seldom resized. The reserve's fixed part covers the remainder."""
-        step = RESERVE_BYTES // 8
-        return self.delete_bytes() // step * step
-
-    def _reserve_bytes(self) -> int:
-        disk = os.statvfs(self._fd)
-        return (min(RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 4) or RESERVE_BYTES) + self._for_deletes()
-
-    def _resize_reserve(self, nbytes: int) -> None:
-        fd = self.descriptor(_RESERVE, os.O_WRONLY | os.O_CREAT)
-        try:
-            os.posix_fallocate(fd, 0, nbytes)
-            if os.fstat(fd).st_size > nbytes:
-                os.ftruncate(fd, nbytes)
-        finally:
-            os.close(fd)
-        self._reserved = nbytes
 
 
 def write_all(fd: int, data: Bytes, offset: int) -> None:

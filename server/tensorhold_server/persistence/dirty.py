@@ -30,10 +30,14 @@ class DirtySet:
         self.names = SavedNames()
         self.origins = Origins(self.names)
         self.snapshots = BufferSnapshots(registry.memory)
-        self.live: set[str] = set()  # the saved live tensors
+        self.live: dict[str, int] = {}  # the saved live tensors, each with its bytes that are not in a live file
         self.cost = 0  # the bytes that a checkpoint would write
         self.gain = 0  # the bytes that it would free, with the time that it would save a restart counted as bytes
         self.delete_bytes = 0  # the log that deleting every saved name, one by one, would take
+        self.claimed = 0  # the most that the writes under way will add to the cost
+        self.saving = 0  # the part of its cost for which the checkpoint under way has yet to take space
+        self._replacing = 0  # the bytes of old copies that it will delete, which make room for the next ones
+        self._live_bytes = 0  # that views may change at any time
         self._registry, self._index = registry, index
         self._costs: dict[str, int] = {}  # of each name's record
         self._unwritten: dict[Buffer, int] = {}  # their buffers that no data file holds, with the sizes in `cost`
@@ -44,6 +48,16 @@ class DirtySet:
 
     def __len__(self) -> int:
         return len(self._costs)
+
+    @property
+    def owed(self) -> int:
+        """The bytes of disk that must stay at hand, so that the next checkpoint and every delete can be written."""
+        return self.saving + max(self.cost + self.claimed - self._replacing, 0) + self._live_bytes + self.delete_bytes
+
+    def cost_of_changing(self, value: Value, diff: bool) -> int:
+        """The most that a write in place to its data or its diff adds to the cost."""
+        buffer = value.buffer(diff)
+        return 0 if buffer and buffer.names == 1 and buffer in self._unwritten else value.spec.nbytes
 
     def note(self, changes: Changes, replaced: Mapping[str, Value]) -> list[DataFile]:
         """Call it under `lock`, just before a commit takes effect. Returns the files that the commit makes needless."""
@@ -72,9 +86,11 @@ class DirtySet:
         if not (before and after):
             self.delete_bytes += (_DELETE_ENTRY_BYTES + len(json_string(name).encode())) * (1 if after else -1)
         if value and value.live:
-            self.live.add(name)
+            nbytes = sum(buffer.nbytes for buffer in after if not is_mapped(buffer))
+            self._live_bytes += nbytes - self.live.get(name, 0)
+            self.live[name] = nbytes
         elif self.live:
-            self.live.discard(name)
+            self._live_bytes -= self.live.pop(name, 0)
 
     def is_late(self, name: str) -> bool:
         """Whether the checkpoint under way is to save the name as a write that has not yet ended will leave it."""
@@ -106,7 +122,9 @@ class DirtySet:
         with self._registry.between_commits, self.lock:
             self._include((*self.live, *self._in_place))
             costs, unwritten, gain = self._costs, self._unwritten, self.gain
-            self._costs, self._unwritten, self.cost, self.gain = {}, {}, 0, 0
+            self._costs, self._unwritten, self.saving, self.cost, self.gain = {}, {}, self.cost, 0, 0
+            origins = self.origins.blocks
+            self._replacing = sum(origins[buffer].nbytes for buffer in origins.keys() & unwritten.keys())
             version, deletions = self._registry.version, self._registry.saved_deletions()
             state = self._store_snapshot = StoreSnapshot(
                 version, deletions, costs, set(self._in_place), self.origins, self.snapshots
@@ -124,7 +142,7 @@ class DirtySet:
             raise
         finally:
             with self.lock:
-                self._store_snapshot = None
+                self._store_snapshot, self.saving, self._replacing = None, 0, 0
             state.close()
 
     def _recount(self, unwritten: Iterable[Buffer]) -> None:
@@ -154,7 +172,8 @@ class DirtySet:
                 self._unwritten[buffer] = buffer.nbytes
         if before and name not in self._costs:  # its record, and its arrays if they are small, lie in a shared file
             self.gain += sum(buffer.nbytes for buffer in before if buffer.nbytes < ALONE_BYTES)
-        cost = record_weight(name, value) if value else 0
+        # A record's weight is an estimate, and the cost must not fall short. The manifest lists a deleted name.
+        cost = 2 * record_weight(name, value) if value else len(name)
         self.cost += cost - self._costs.get(name, 0)
         self._costs[name] = cost
 

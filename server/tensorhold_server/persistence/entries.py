@@ -1,6 +1,6 @@
 """What a commit puts in the log: its names' records, and where a restart finds each buffer's bytes."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -20,12 +20,14 @@ from tensorhold_server.persistence.log import Entry, LogWriter
 from tensorhold_server.persistence.log_format import Kind, LogRecord, make_record
 from tensorhold_server.persistence.packing import NewArray, NewFile, Packer
 from tensorhold_server.persistence.records import PARTS, ArrayPlace, json_string, record_json, to_json
+from tensorhold_server.persistence.reserve import DiskReserve
 from tensorhold_server.persistence.writing import create_file, header_of, write_file
 from tensorhold_server.store.registry import Changes
 from tensorhold_server.store.value import Value, now
 
 _FILE_RECORD_BYTES = 256  # the most that the record of one new file takes
 _FREED_BYTES = 128  # the most that one replaced value adds to the record of freed files
+_RECORD_COST = 512  # the most that a record adds to what a checkpoint is owed, apart from its text
 _NO_RECORD = LogRecord(0, b"")
 
 SavedAs: TypeAlias = Mapping[Buffer, tuple[str, str]]
@@ -63,6 +65,7 @@ class EntryBuilder:
     def __init__(
         self,
         directory: Directory,
+        reserve: DiskReserve,
         index: FileIndex,
         log: LogWriter,
         references: References,
@@ -75,7 +78,9 @@ class EntryBuilder:
         self.mapped: dict[Buffer, Buffer] = {}  # live files, by the buffers that they are to replace
         self.places: dict[Buffer, int] = {}  # each buffer's position in the head's list
         self.zeroed_bytes = 0  # that a restart would have to clear
-        self._directory, self._index, self._log = directory, index, log
+        self.claimed = 0  # of the reserve
+        self._cost = 0  # the most that the commit adds to the next checkpoint
+        self._directory, self._reserve, self._index, self._log = directory, reserve, index, log
         self._references, self._background = references, background
         self._sources: dict[Buffer, str] = {}  # as JSON
         self._new: list[tuple[Buffer, str, Value]] = []  # buffers to write, each with a name and value that hold it
@@ -92,9 +97,12 @@ class EntryBuilder:
             members.append(f"{json_string(name)}:{self._record(name, value, saved_as, zeros) if value else 'null'}")
             deletes = deletes and not value
         self.entry.deletes = deletes
-        self._lay_out(Kind.VALUES, f'"tensors":{{{",".join(members)}}}', b"")
+        self._lay_out(Kind.VALUES, head := f'"tensors":{{{",".join(members)}}}', b"")
+        self._cost += _RECORD_COST * len(members) + 5 * len(head) + (0 if self._unwritten else self._new_bytes)
 
-    def add_operation(self, operation: LoggedOperation, saved_as: SavedAs) -> None:
+    def add_operation(self, operation: LoggedOperation, saved_as: SavedAs, cost: Callable[[], int]) -> None:
+        """`cost` gives the most that its result adds to the next checkpoint."""
+        self._cost = cost()
         method, request, name, diff, operand = operation
         record = self._record(name, Value(*operand), saved_as, ()) if operand else "null"
         head = f'"name":{json_string(name)},"diff":{"true" if diff else "false"},"method":"{method}"'
@@ -102,7 +110,10 @@ class EntryBuilder:
         self.origins.clear()  # No name will hold the operand, so no later commit can free its file.
 
     def reserve(self, replaced: Iterable[Value]) -> None:
-        """Reserve room in the log for all of its records, with the one that may free the files of `replaced`."""
+        """Reserve room for the next checkpoint, and in the log for all records, with one that may free `replaced`."""
+        if not self.entry.deletes:
+            self._reserve.claim(self._cost)
+            self.claimed = self._cost
         nbytes = _FILE_RECORD_BYTES * len(self.files) + self._last.nbytes + (0 if self._unwritten else self._new_bytes)
         for value in replaced:
             if value.live or value.spec.nbytes >= ALONE_BYTES:
@@ -131,6 +142,7 @@ class EntryBuilder:
     def discard(self) -> None:
         """Give back the log's room and delete the new files, for a commit that will not happen."""
         self._log.cancel(self.entry)
+        self._reserve.give_back(self.claimed)
         for snapshot in self._snapshots:
             snapshot.close()
         for new in self.files:
@@ -151,11 +163,14 @@ class EntryBuilder:
                 elif buffer in zeros:
                     self._sources[buffer] = '"zeros"'
                     self.zeroed_bytes += buffer.nbytes
+                    self._cost += buffer.nbytes
                 else:
                     if buffer.names:  # Compaction could move it while its bytes are being written.
                         self._references.retain((buffer,))
                     self._new.append((buffer, name, value))
                     self._new_bytes += buffer.nbytes
+                    if value.live:  # Views may change it at any time.
+                        self._cost += buffer.nbytes
             places.append(self.places[buffer])
         return record_json(value, places)
 
@@ -213,8 +228,9 @@ class EntryBuilder:
     def _create(self, new: NewFile) -> bytes:
         self.files.append(new)
         self._index.log([array.block for array in new.arrays])
-        with self._directory.taking_space(sum(array.block.nbytes for array in new.arrays)):
-            create_file(self._directory, new, header := header_of(new))
+        header = header_of(new)
+        with self._reserve.taking_space():
+            create_file(self._directory, new, header)
         return header
 
     def _write(self, new: NewFile, header: bytes) -> None:

@@ -144,8 +144,18 @@ class FileIndex:
         chosen = sparse if sum(file.waste for file in sparse) > _TOLERATED_WASTE else []
         if len(scraps) > _MOST_SCRAPS:
             chosen += scraps[: -_MOST_SCRAPS // 4]
-        return {file for file in dict.fromkeys(chosen) if (room := room - file.useful) > 0}
+        return as_many_as_fit(dict.fromkeys(chosen), room)
+
+    def wasteful(self) -> list[DataFile]:
+        """The shared files that have any waste, starting with those that free the most for what they cost."""
+        files = [file for file in self.files.values() if not file.alone and file.waste > 0]
+        return sorted(files, key=lambda file: file.useful / file.waste)
 
     def _forget(self, block: Block) -> None:
         if self.blocks.get(block.stamp) is block:
             self.blocks.pop(block.stamp, None)
+
+
+def as_many_as_fit(files: Iterable[DataFile], room: int) -> set[DataFile]:
+    """The first of the files, whose useful contents can be written again in `room` bytes."""
+    return {file for file in files if (room := room - file.useful) > 0}

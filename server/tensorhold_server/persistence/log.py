@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from tensorhold._common.errors import UnavailableError, quote
 from tensorhold_server.persistence.directory import Directory, write_all
 from tensorhold_server.persistence.log_format import FRAME, LogRecord, encode_frame, log_name
+from tensorhold_server.persistence.reserve import DiskReserve
 from tensorhold_server.process import stopping
 
 _DELETE_BYTES = 256 << 10  # of room in the log that only deletes may take, so that they work on a full disk
@@ -40,14 +42,8 @@ class Entry:
     time: float = 0.0
 
 
-def create_log(directory: Directory, number: int, nbytes: int = _DELETE_BYTES + _SEAL_BYTES) -> None:
-    fd = directory.descriptor(log_name(number), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    try:
-        write_all(fd, bytes(nbytes), 0)
-        os.fsync(fd)
-    finally:
-        os.close(fd)
-    directory.sync()
+def create_log(directory: Directory, number: int) -> None:
+    directory.create(log_name(number), bytes(_DELETE_BYTES + _SEAL_BYTES))
 
 
 class LogWriter:
@@ -57,11 +53,11 @@ class LogWriter:
     dropped the pages that it could not write. No later sync could be trusted, so the server stops.
     """
 
-    def __init__(self, directory: Directory, tail: Tail) -> None:
+    def __init__(self, directory: Directory, reserve: DiskReserve, tail: Tail) -> None:
         self.number = tail.number
         self.appended = self.synced = 0  # the versions of the latest entries
         self.backlog = 0  # about the bytes that are appended and not yet written
-        self._directory, self._end = directory, tail.end
+        self._directory, self._reserve, self._end = directory, reserve, tail.end
         self._fd = directory.descriptor(log_name(tail.number), os.O_RDWR)
         self._size = self._synced_size = os.fstat(self._fd).st_size
         self._room = self._size - tail.end - _SEAL_BYTES  # that nobody has reserved
@@ -103,11 +99,11 @@ class LogWriter:
                     self._room -= nbytes
                     entry.reserved += nbytes
                     return
-            # Room that a delete adds may come from the reserve, so it must be too little for other entries to use.
-            spare = _DELETE_BYTES if entry.deletes else _GROWTH_BYTES
-            with self._growing, self._directory.taking_space(needed + spare, urgent=entry.deletes):
-                if self._room < needed:
-                    self._grow(needed - self._room, spare, zeros=nbytes < _SMALL_BYTES)
+            if entry.deletes:  # What it adds may come from the reserve, so it is too little for other entries to use.
+                self._reserve.spend_if_full(partial(self._grow, needed, _DELETE_BYTES, zeros=nbytes < _SMALL_BYTES))
+            else:
+                with self._reserve.taking_space():
+                    self._grow(needed, _GROWTH_BYTES, zeros=nbytes < _SMALL_BYTES)
 
     def cancel(self, entry: Entry) -> None:
         """Give back the room of an entry that will not be appended."""
@@ -130,7 +126,7 @@ class LogWriter:
     def rotate(self) -> None:
         """Seal the current file and continue in a new one, so that a checkpoint can delete the old ones."""
         with self._growing:
-            create_log(self._directory, self.number + 1, nbytes := self.next_file_bytes)
+            self._directory.create(log_name(self.number + 1), bytes(nbytes := self.next_file_bytes))
             fd = self._directory.descriptor(log_name(self.number + 1), os.O_RDWR)
             self._take_turn(None)
             try:
@@ -230,18 +226,21 @@ class LogWriter:
         self._end += nbytes
         return nbytes
 
-    def _grow(self, least: int, spare: int, *, zeros: bool) -> None:
-        """Extend the file by `least` bytes, and by `spare` more if the disk has them.
+    def _grow(self, needed: int, spare: int, *, zeros: bool) -> None:
+        """Extend the file until it has the `needed` room, and by `spare` more if the disk has them.
 
         With `zeros` it is written now, so later syncs of small records need not record new blocks.
         """
-        try:
-            self._extend(nbytes := least + spare, zeros)
-        except OSError:
-            self._extend(nbytes := least, zeros)
-        self._size += nbytes
-        with self._lock:
-            self._room += nbytes
+        with self._growing:
+            if (least := needed - self._room) <= 0:
+                return
+            try:
+                self._extend(nbytes := least + spare, zeros)
+            except OSError:
+                self._extend(nbytes := least, zeros)
+            self._size += nbytes
+            with self._lock:
+                self._room += nbytes
 
     def _extend(self, nbytes: int, zeros: bool) -> None:
         if zeros:

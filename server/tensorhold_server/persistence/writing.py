@@ -24,12 +24,6 @@ _GATHERED_BYTES = 512 << 10  # smaller pieces are joined before they are written
 _DIRECT_BYTES = 64 << 20  # at a time, so that a sync of the log does not queue for long behind them
 
 
-def save_file(directory: Directory, new: NewFile) -> None:
-    """Create and write it. A commit takes those steps apart, since it must have its space before it reads any bytes."""
-    create_file(directory, new, header := header_of(new))
-    write_file(directory, new, header)
-
-
 def header_of(new: NewFile) -> bytes:
     """The file's header. This also sorts its arrays. A lone array starts on a page, for direct I/O and mapping."""
     new.arrays.sort(key=lambda array: -alignment(_as_array(array.spec).dtype))
@@ -42,6 +36,9 @@ def create_file(directory: Directory, new: NewFile, header: bytes) -> None:
     fd = directory.descriptor(new.file.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
     try:
         os.posix_fallocate(fd, 0, _size(new, header))
+    except OSError:
+        directory.remove(new.file.name)
+        raise
     finally:
         os.close(fd)
 

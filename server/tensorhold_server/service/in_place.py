@@ -59,7 +59,9 @@ def write(
         return value
     if operand and live:  # views may write it at any moment, and the log must have the bytes that were used
         operand = operand._replace(buffer=moves.clone(references, operand.buffer, temporary=True))
-    with disk.operation(references, lock, LoggedOperation.of(request, ref.name, ref.diff, operand), value) as finish:
+    appended = operand.spec.size if operand and isinstance(request, Assign) and request.append else 0
+    operation = LoggedOperation.of(request, ref.name, ref.diff, operand)
+    with disk.operation(references, lock, operation, value, appended * value.spec.dtype.itemsize) as finish:
         value = apply(references, lock, ref, value, request, operand, disk.before_write)
         call.unsynced = finish(value)
     return value
