@@ -10,21 +10,28 @@ import pytest
 
 from tensorhold._common.protocol.framing import LAST, FramedConnection
 from tensorhold_server.transports.shared_loop import SharedEventLoop
+from tests.servers import eventually
+
+MUCH = bytes(range(256)) * 4096
 
 
 class Desk:
-    """Answers each request with the thread that served it. The request "wait" blocks until `proceed` is set."""
+    """Answers each request with the thread that served it. The request "wait" blocks until `proceed` is set.
+
+    The answer to "much" is more than a socket holds.
+    """
 
     def __init__(self):
         self.loop, self.proceed, self.waiting = SharedEventLoop(), threading.Event(), threading.Event()
 
-    def _answer(self, connection):
+    def _answer(self, connection, may_queue):
         request = connection.receive()[2]
         if request == b"wait":
             self.waiting.set()
             self.proceed.wait()
-        connection.send(LAST, 0, threading.current_thread().name.encode())
-        return 1.0 if request else 0.0
+        response = MUCH if request == b"much" else threading.current_thread().name.encode()
+        (connection.queue if may_queue else connection.send)(LAST, 0, response)
+        return 1.0 if request in (b"wait", b"slow") else 0.0
 
     def connect(self):
         near, far = (FramedConnection(end, max_descriptors=0) for end in socket.socketpair())
@@ -75,6 +82,24 @@ def test_a_call_that_blocks_holds_up_no_other(desk, connections):
     gather(connections[1:])
     desk.proceed.set()
     connections[0].receive()
+    assert ask(connections[0]) == "own"
+
+
+def test_a_response_that_was_queued_before_a_call_that_blocks_is_still_sent(desk, connections):
+    with desk.loop._lock:  # it stops the loop after one call, so that the next two come in one round
+        connections[2].send(LAST, 0, b"")
+        eventually(lambda: desk.loop._serving)
+        connections[0].send(LAST, 0, b"")
+        connections[1].send(LAST, 0, b"wait")
+    desk.waiting.wait()
+    assert connections[0].receive()[2] == b"shared loop"
+
+
+def test_a_client_that_leaves_its_response_unread_holds_up_no_other(connections):
+    connections[0].send(LAST, 0, b"much")
+    eventually(connections[0].has_data)
+    gather(connections[1:])
+    assert connections[0].receive()[2] == MUCH
     assert ask(connections[0]) == "own"
 
 

@@ -88,7 +88,7 @@ class FramedServer:
             while True:  # until the client hangs up, or the deadline
                 connection.receive_raw([unwanted])
 
-    def _answer(self, token: Token | None, connection: FramedConnection) -> float | None:
+    def _answer(self, token: Token | None, connection: FramedConnection, may_queue: bool) -> float | None:
         """Serve one call. Returns the CPU time that it took, or None if the connection can take no other.
 
         By the clock, no call is quick while many threads contend for the GIL, which is when sharing a thread pays most.
@@ -109,7 +109,10 @@ class FramedServer:
                 while True:
                     call.send(MORE, next(responses))
             except StopIteration as end:
-                call.send(LAST, end.value)
+                if may_queue and not call.fds:  # descriptors are closed with the call, so they cannot wait
+                    connection.queue(LAST, 0, end.value)
+                else:
+                    call.send(LAST, end.value)
                 seconds = math.inf if call.blocked else time.thread_time() - started
             finally:
                 responses.close()

@@ -2,6 +2,9 @@
 
 On threads of their own, they would spend longer passing the GIL between cores than working. Each keeps its thread,
 which sleeps until the connection is alone again or makes a slow call.
+
+The loop answers all of the calls that are waiting before it sends any response. A response wakes its client, which
+would take the loop's core and leave its caches cold for the next call.
 """
 
 import logging
@@ -11,6 +14,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from tensorhold._common.protocol.framing import FramedConnection
 from tensorhold_server.process.alarm import Alarm
@@ -22,11 +26,15 @@ _HANDOVER_TIMEOUT_SECONDS = 2e-3  # that one call may block the loop before a ne
 _QUICK_CALLS = 4  # in a row, before a connection joins the loop
 _LONE_CALLS = 64  # in a row with no other connection calling, before it leaves
 
+Answer: TypeAlias = Callable[[FramedConnection, bool], float | None]
+"""Serves one call, and may leave its last response queued if told so. It gives the seconds that the call took, or
+None if the connection is finished."""
+
 
 @dataclass(eq=False, slots=True)
 class _LoopMember:
     connection: FramedConnection
-    answer: Callable[[FramedConnection], float | None]
+    answer: Answer
     quick_calls: int = 0
     is_open: bool = True
     left: threading.Event = field(default_factory=threading.Event)
@@ -41,24 +49,26 @@ class SharedEventLoop:
         self._lone_calls = 0  # that `_latest` has made since any other connection made one
         self._led = False
         self._serving: _LoopMember | None = None  # the connection whose call the loop is running
+        self._answered: list[_LoopMember] = []  # whose responses it has yet to send
         self._due = 0.0
         self._watchdog = Alarm("shared loop watchdog", self._relieve_if_stuck)
 
-    def serve(self, connection: FramedConnection, answer: Callable[[FramedConnection], float | None]) -> None:
-        """Serve a connection until it closes, on the calling thread or on the loop.
-
-        `answer` serves one call. It gives the seconds that the call took, or None if the connection is finished.
-        """
+    def serve(self, connection: FramedConnection, answer: Answer) -> None:
+        """Serve a connection until it closes, on the calling thread or on the loop."""
         member = _LoopMember(connection, answer)
         while member.is_open:
-            if self._take_call(member) and not self._lone_calls and self._join(member):
+            if self._take_call(member, on_loop=False) and not self._lone_calls and self._join(member):
                 member.left.wait()
                 member.left.clear()
+                try:
+                    connection.flush()
+                except OSError:
+                    return
 
-    def _take_call(self, member: _LoopMember) -> bool:
+    def _take_call(self, member: _LoopMember, *, on_loop: bool) -> bool:
         """Serve one call. Returns whether the connection's next call should run on the loop."""
         try:
-            seconds = member.answer(member.connection)
+            seconds = member.answer(member.connection, on_loop)
         except OSError:  # the client hung up
             seconds = None
         except Exception:
@@ -92,21 +102,34 @@ class SharedEventLoop:
 
     def _lead(self) -> None:
         while True:
+            self._send_responses()
             for fd, _ in self._ready.poll():
                 self._due = time.monotonic() + _HANDOVER_TIMEOUT_SECONDS
                 member = self._serving = self._members[fd]
                 self._watchdog.by(self._due)
-                stays = self._take_call(member)
+                stays = self._take_call(member, on_loop=True)
                 with self._lock:
                     relieved = self._serving is not member
                     if not relieved:
                         self._serving = None
-                        if not stays:
+                        if stays:
+                            self._answered.append(member)
+                        else:
                             self._remove(member)
                 if relieved or not stays:
+                    _sent(member.connection)  # sooner than its own thread would get to it
                     member.left.set()
                 if relieved:
                     return
+
+    def _send_responses(self) -> None:
+        """A connection that does not take its response at once is left to its own thread, which can wait."""
+        answered, self._answered = self._answered, []
+        for member in answered:
+            if not _sent(member.connection):
+                with self._lock:
+                    self._remove(member)
+                member.left.set()
 
     def _relieve_if_stuck(self) -> None:
         with self._lock:
@@ -118,6 +141,16 @@ class SharedEventLoop:
             self._serving = None
             self._remove(member)
             self._led = self._start_leader()
-            for other in [] if self._led else list(self._members.values()):
-                self._remove(other)
-                other.left.set()
+            if not self._led:
+                self._answered.clear()
+                for other in list(self._members.values()):
+                    self._remove(other)
+                    other.left.set()
+
+
+def _sent(connection: FramedConnection) -> bool:
+    """Send what is queued, without waiting. Returns whether all of it went."""
+    try:
+        return connection.write()
+    except OSError:
+        return False
