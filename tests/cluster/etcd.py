@@ -150,6 +150,12 @@ class Etcd:
         for member in self.members:
             member.kill()
 
+    def lose_data(self):
+        self.kill()
+        for member in self.members:
+            shutil.rmtree(self.folder / member.name)
+        self.start()
+
     def leader(self):
         return eventually(lambda: next(filter(Member.leads, self.members), None))
 

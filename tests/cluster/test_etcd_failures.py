@@ -52,7 +52,7 @@ def test_without_a_quorum_nothing_is_published_and_everything_local_goes_on(flee
     for member in fleet.etcd.members[: 3 if fault == "kill" else 2]:
         getattr(member, fault)()
 
-    with pytest.raises(th.UnavailableError, match="etcd"):
+    with pytest.raises(th.UnavailableError, match=r"cannot use etcd.*Nothing was published$"):
         publish(publisher, small(2))
     eventually(lambda: not follower.cluster().connected)
     if fault == "kill":

@@ -12,11 +12,13 @@ import numpy as np
 import pytest
 
 import tensorhold as th
+from tensorhold._common import limits
 from tests import needs
 from tests.cluster.certificates import Authority
 from tests.cluster.etcd import Etcd
 from tests.cluster.hosts import TOKEN, bytes_sent, give_up_everything, hosts, release_info, same_bits
-from tests.servers import COMMAND, eventually, free_port, scrape
+from tests.cluster.releases import small
+from tests.servers import COMMAND, eventually, free_port, python, scrape
 
 pytestmark = pytest.mark.cluster
 
@@ -346,8 +348,8 @@ def test_a_name_that_is_no_longer_tied_keeps_its_buffer(three, prefix):
 
 
 def test_full_hosts_refuse_replicas_and_fail_only_the_release_that_does_not_fit(etcd):
-    small = ("--memory", "4MiB")
-    with hosts(etcd, (), small, small, small) as (source, follower, *_):
+    full = ("--memory", "4MiB")
+    with hosts(etcd, (), full, full) as (source, follower, _):
         source.store.put_many(model(), prefix="m/")
         with pytest.raises(th.FailedPreconditionError, match=r"it needs 2 hosts, and 1 can hold it; at .* it needs"):
             source.store.publish("m/", replicas=2)
@@ -376,19 +378,67 @@ def test_a_stall_of_etcd_past_every_lease_drops_nothing_and_hides_no_follower():
             assert opened["bytes"][:].tobytes() == arrays["bytes"].tobytes()
 
 
-def test_followers_take_the_next_release_after_etcd_has_lost_its_keys(etcd):
-    with hosts(etcd, (), ("--follow", "m/")) as (source, follower):
+@pytest.mark.usefixtures("_needs_etcd")
+def test_after_etcd_has_lost_its_data_follows_are_put_back_and_take_the_next_release():
+    with Etcd() as etcd, hosts(etcd, (), ("--follow", "m/")) as (source, follower):
+        follower.store.follow("m/", into="saved/")
         for seed in range(2):
-            published(source.store, "m/", model(seed))
-        etcd.members[0].control("del", "--prefix", f"/tensorhold/{source.store.cluster().name}/releases/")
-        assert published(source.store, "m/", model(2)) == 1
-        same_bits(follower.store.get_many("m/"), model(2))
+            published(source.store, "m/", small(seed))
+        follows = f"/tensorhold/{source.store.cluster().name}/follows/"
+        etcd.lose_data()
+        eventually(lambda: etcd.keys(follows) == [f"{follows}{follower.address}/saved/"])
+        eventually(lambda: len(source.store.cluster().hosts) == 2)
+        assert published(source.store, "m/", small(2)) == 1
+        same_bits(follower.store.get_many("m/"), small(2))
+        follower.kill()
+        same_bits(follower.start().store.get_many("saved/", newer_than=0, timeout=30), small(2))
+
+
+def test_a_follow_that_has_failed_can_be_repeated_at_the_limit(etcd):
+    into = "x" * (limits.NAME_BYTES - 2) + "/"
+    with hosts(etcd, [f"--follow=p{n}/" for n in range(255)]) as (host,):
+        host.store.follow("m/", into=into)
+        host.store.put("m/too long", 1)
+        with pytest.raises(th.FailedPreconditionError, match="cannot reach"):
+            host.store.publish("m/").wait()
+        host.store.follow("m/", into=into)
+        with pytest.raises(th.FailedPreconditionError, match="at most 256 prefixes"):
+            host.store.follow("another/")
+        assert published(host.store, "m/", {"t": np.ones(1)}) == 2
+
+
+def test_a_commit_that_has_to_wait_delays_no_other_prefix(etcd):
+    program = """
+        from tensorhold_server.server import running
+        from tensorhold_server.settings import parse_settings
+
+        options = {"cluster": sys.argv[1], "listen": "127.0.0.1:0", "token": "t", "device": "cpu"}
+        with running(parse_settings(options, str, saves=False)) as server:
+            store = th.connect(server.address, timeout=20)
+            for into in ("slow/", "quick/"):
+                store.follow("m/", into=into)
+            store.put("m/t", 1)
+            with server.store.registry.write_lock(prefix="slow/"):
+                seen = 0
+                for _ in range(2):
+                    release = store.publish("m/")
+                    seen = (weights := store.view_many("quick/", newer_than=seen, timeout=20)).version
+                    print(weights.release, store.view_many("slow/").release)
+            release.wait(20)
+            print(store.view_many("slow/").release)
+    """
+    with python(program, etcd.url(secrets.token_hex(4))) as process:
+        assert process.stdout.read().splitlines() == ["1 None", "2 None", "2"]
 
 
 def test_follows_and_copies_outlast_a_change_of_every_hosts_address(etcd):
-    with hosts(etcd, ("--host-name", "a"), ("--host-name", "b")) as (source, follower):
+    metrics = free_port()
+    with hosts(etcd, ("--host-name", "a", "--metrics", metrics), ("--host-name", "b")) as (source, follower):
         follower.store.follow("m/")
         published(source.store, "m/", arrays := model(), replicas=2)
+        greetings = scrape(metrics)["tensorhold_calls_total", "Info", "grpc", "OK"]
+        published(source.store, "m/", arrays := model(1), replicas=2)
+        assert scrape(metrics)["tensorhold_calls_total", "Info", "grpc", "OK"] == greetings  # it stays connected
         for host in (source, follower):
             host.kill()
             host.address = f"127.0.0.1:{free_port()}"

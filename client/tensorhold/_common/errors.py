@@ -54,6 +54,10 @@ class UnavailableError(TensorholdError, ConnectionError):
     """The server cannot be reached, or went away during the call."""
 
 
+class NotWrittenError(UnavailableError):
+    """The server answers, but etcd does not. So the server has refused the write, and changed nothing."""
+
+
 class DeadlineError(TensorholdError, TimeoutError):
     """The call ran out of time."""
 

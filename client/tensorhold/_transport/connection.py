@@ -13,7 +13,13 @@ from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 
-from tensorhold._common.errors import DeadlineError, FailedPreconditionError, TensorholdError, UnavailableError
+from tensorhold._common.errors import (
+    DeadlineError,
+    FailedPreconditionError,
+    NotWrittenError,
+    TensorholdError,
+    UnavailableError,
+)
 from tensorhold._common.protocol import wire
 from tensorhold._common.system.finalizers import WeakSet
 from tensorhold._drivers.effects import Detached, Operation, Result, Sleep
@@ -102,6 +108,8 @@ class Connection:
                 raise DeadlineError(str(error)) from None
             except DeadlineError as error:
                 raise error if repeatable or not transport else in_doubt(error) from None
+            except NotWrittenError:
+                raise
             except UnavailableError as error:
                 if self._transport is transport:
                     self._transport = None

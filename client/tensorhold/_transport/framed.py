@@ -11,7 +11,6 @@ from typing import TypeVar
 from tensorhold._common import limits
 from tensorhold._common.errors import (
     ERROR_OF,
-    DiskFullError,
     InvalidArgumentError,
     OutOfMemoryError,
     TensorholdError,
@@ -190,7 +189,7 @@ class FramedExchange(Exchange):
             if flag == framing.NOT_RUN:
                 raise NotSentError(message)
             self._reusable = self._whole  # the server closes a connection that has requests left unread
-            raise (DiskFullError if flag == framing.DISK_FULL else ERROR_OF.get(status, TensorholdError))(message)
+            raise (framing.FLAGGED_ERRORS.get(flag) or ERROR_OF.get(status, TensorholdError))(message)
         self._done = self._reusable = kind == LAST
         self._whole = False  # nor does it keep one on which an error comes after other responses
         return response

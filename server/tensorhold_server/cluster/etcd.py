@@ -117,8 +117,9 @@ class Etcd:
         self._call(lambda session: session.leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease))
 
     def close(self) -> None:
-        self._closed = True
-        if session := self._session:
+        with self._lock:  # or a thread that is connecting would leave its channel open
+            self._closed, session = True, self._session
+        if session:
             session.channel.close()
 
     def _call(self, method_of: Callable[[_Session], Any], request: Any, until: float = 0) -> Any:

@@ -1,7 +1,7 @@
 """This server as a member of a cluster.
 
 Whenever anything changes, here or in etcd, `_reconcile` works out afresh what the server should hold and declare. So
-a missed event, a lost lease and a restart need no handling of their own.
+a missed event, a lost lease, lost keys and a restart need no handling of their own.
 """
 
 import logging
@@ -28,7 +28,7 @@ from tensorhold_server.cluster.download import Wish
 from tensorhold_server.cluster.etcd import Etcd
 from tensorhold_server.cluster.following import Following
 from tensorhold_server.cluster.inventory import Inventory
-from tensorhold_server.cluster.membership import Membership
+from tensorhold_server.cluster.membership import Membership, before_writing
 from tensorhold_server.cluster.peers import Peers
 from tensorhold_server.cluster.publishing import Publishing
 from tensorhold_server.cluster.replica import ReplicaKey
@@ -71,50 +71,46 @@ class ClusterMember:
         self.publishing = Publishing(
             self._memory, self.membership, self.peers, self.inventory, self._lock, self._changed
         )
-        self._following = Following(registry, disk, self.inventory)
+        self._following = Following(registry, disk, self.inventory, self._lock, self.membership.notify)
         self._kept: set[ReplicaKey] = set()
         self._open_parts: Counter[bytes] = Counter()
-        self._has_resumed = self._had_twin = False
+        self._has_resumed = self._has_twin = False
         for prefix in settings.follow:
             with attempt("follow", prefix):
-                self._following.add(self._following.checked(pb.FollowRequest(prefix=prefix)))
+                request = self._following.checked(pb.FollowRequest(prefix=prefix))
+                self._following.add(InternalCaller(), request, saved=False)
 
     def join(self) -> None:
         """It carries on without etcd, and joins when that answers."""
         self.membership.wakers.add(self._changed)
         self._reconcile()
         self.membership.start()
-        self.membership.wait(InternalCaller(), lambda: self._has_resumed and self._is_in_etcd(), _JOIN_SECONDS)
+        self.membership.wait(InternalCaller(), self._has_joined, _JOIN_SECONDS)
 
     def leave(self) -> None:
         self.membership.close()
         with self._lock:
-            self._following.remove_all()
+            self._following.stop()
             self.inventory.settle({})
 
     def follow(self, caller: Caller, request: pb.FollowRequest) -> None:
         request = self._following.checked(request)
-        self.membership.refresh()
-        with self._lock:
-            self._resume_follows(self.membership.state)
-            is_new = self._following.add(request)
+        self._resume_follows(self.membership.refresh())
+        is_new = self._following.add(caller, request, saved=True)
         try:
-            self.membership.write(follow_key(self.name, request.into), pb.ClusterRecord(follow=request))
+            self._declare(caller)
         except UnavailableError:
-            with self._lock:
-                if is_new:
-                    self._following.remove(request.into)
+            if is_new:
+                self._following.remove(InternalCaller(), request.into)
             raise
-        self._declare(caller)
 
     def unfollow(self, caller: Caller, prefix: str, may_write: Callable[[str], bool]) -> None:
-        with self._lock:
-            if not (matching := list(filter(may_write, self._following.matching(prefix)))):
-                raise NotFoundError("this server does not follow it")
+        with before_writing("Nothing was unfollowed"):
+            self._resume_follows(self.membership.refresh())
+        if not (matching := list(filter(may_write, self._following.matching(prefix)))):
+            raise NotFoundError("this server does not follow it")
         for into in matching:
-            self.membership.write(follow_key(self.name, into), None)
-            with self._lock:
-                self._following.remove(into)
+            self._following.remove(caller, into)
         self._declare(caller)
 
     def unpublish(self, prefix: str) -> None:
@@ -146,13 +142,15 @@ class ClusterMember:
     def _changed(self) -> None:
         self._alarm.by(0)
 
-    def _is_in_etcd(self) -> bool:
-        return self.membership.connected and self.membership.is_declared()
+    def _has_joined(self) -> bool:
+        with self._lock:
+            is_ready = self._has_resumed and self._following.has_started()
+        return is_ready and self.membership.connected and self.membership.is_declared()
 
     def _declare(self, caller: Caller) -> None:
         """Return once the other servers can see what has just changed here."""
         self._reconcile()
-        self.membership.wait(caller, self._is_in_etcd, self.membership.lease_seconds)
+        self.membership.wait_while_connected(caller, self.membership.is_declared)
 
     def _reconcile(self) -> None:
         with self._lock:
@@ -172,14 +170,17 @@ class ClusterMember:
             self.peers.forget_all_but(state)
             info = pb.HostInfo(name=self.name, address=self.address, follows=self._following.infos())
             own = pb.ClusterRecord(host=pb.ClusterRecord.Host(info=info, open_parts=sorted(self._open_parts)))
-            self.membership.declare({"host": own} | self.inventory.records() | self.publishing.records())
+            # Twins share the keys of their follows, and would undo each other's for ever.
+            follows = self._following.saved() if self._has_resumed and not self._has_twin else None
+            self.membership.declare({"host": own} | self.inventory.records() | self.publishing.records(), follows)
         self._alarm.within(_TICK_SECONDS)
 
     def _resume_follows(self, state: ClusterState) -> None:
-        if state.revision and not self._has_resumed:
-            for record in state.under(follow_key(self.name, "")).values():
-                self._following.resume(record.follow)
-            self._has_resumed = True
+        with self._lock:
+            if state.revision and not self._has_resumed:
+                for record in state.under(follow_key(self.name, "")).values():
+                    self._following.resume(record.follow)
+                self._has_resumed = True
 
     def _drop_spent_deltas(self, state: ClusterState) -> None:
         """Once every follower and keeper has the release, its deltas only take memory."""
@@ -194,9 +195,9 @@ class ClusterMember:
 
     def _warn_of_a_twin(self, state: ClusterState) -> None:
         has_twin = len(self.membership.namesakes(state)) > 1
-        if has_twin and not self._had_twin:
+        if has_twin and not self._has_twin:
             log.error("another server has this address or name too: give each its own", extra={"address": self.address})
-        self._had_twin = has_twin
+        self._has_twin = has_twin
 
 
 def _advertised(settings: Settings, port: int) -> str:

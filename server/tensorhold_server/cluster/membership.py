@@ -1,18 +1,18 @@
-"""This server's place in etcd: a copy of all keys that a watch keeps current, and keys of its own under a lease."""
+"""This server's place in etcd: a copy of all keys that a watch keeps current, and the keys that are its own."""
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import TypeVar
 
-from tensorhold._common.errors import UnavailableError
-from tensorhold.v1.cluster_pb2 import ClusterRecord
+from tensorhold._common.errors import NotWrittenError, UnavailableError
+from tensorhold.v1.cluster_pb2 import ClusterRecord, FollowRequest
 from tensorhold_server.cluster.etcd import MOST_BYTES, MOST_OPERATIONS, Etcd
-from tensorhold_server.cluster.state import ClusterState
+from tensorhold_server.cluster.state import ClusterState, follow_key
 from tensorhold_server.store.write_locks import Caller, InternalCaller
 
 log = logging.getLogger(__name__)
@@ -29,16 +29,22 @@ class Membership:
     def __init__(self, etcd: Etcd, instance: str, name: str, address: str, lease_seconds: float) -> None:
         self.name, self.address, self.lease_seconds = name, address, lease_seconds
         self.state = ClusterState()
-        self.connected = self.closed = False
+        self.closed = False
         self.wakers: set[Callable[[], object]] = set()  # called after each change. They must not block
         self._etcd, self._own = etcd, f"members/{instance}/"
         self._lock = threading.Lock()
         self._declared: Mapping[str, ClusterRecord] = {}
+        self._follows: Mapping[str, ClusterRecord] | None = None
+        self._trouble = "it has yet to answer"
         self._lease = 0
         self._renewed_at = self._steady_from = -math.inf
         self._remind_at = 0.0
         self._writer = InternalCaller()
         self.wakers.add(self._writer.waker())
+
+    @property
+    def connected(self) -> bool:
+        return not self._trouble
 
     @property
     def is_steady(self) -> bool:
@@ -61,14 +67,20 @@ class Membership:
                 self._etcd.revoke(self._lease)
         self._etcd.close()
 
-    def declare(self, records: Mapping[str, ClusterRecord]) -> None:
-        """Have these be the server's own keys from now on, also after its lease has been lost and made anew."""
+    def declare(self, records: Mapping[str, ClusterRecord], follows: Iterable[FollowRequest] | None) -> None:
+        """Have these be the server's own keys from now on, even if etcd loses them.
+
+        The records last as long as its lease, and the follows outlast it. With None, etcd's follows stay as they are.
+        """
         self._declared = {self._own + key: record for key, record in records.items()}
+        self._follows = (
+            None if follows is None else {follow_key(self.name, f.into): ClusterRecord(follow=f) for f in follows}
+        )
         self._writer.waker()()
 
     def is_declared(self) -> bool:
-        """Whether `state` shows what was last declared."""
-        return not self._undeclared()
+        """Whether `state` shows the host's own record and its follows, as they were last declared."""
+        return f"{self._own}host" not in self._unwritten_records() and not self._unwritten_follows()
 
     def namesakes(self, state: ClusterState) -> list[str]:
         """Where the keys lie of each server that has this one's name or address."""
@@ -79,13 +91,19 @@ class Membership:
 
     def refresh(self) -> ClusterState:
         """The state, with all that had happened by the time of this call."""
-        return self._refresh(time.monotonic() + _ELECTION_SECONDS)
+        known, until = self.state, time.monotonic() + _ELECTION_SECONDS
+        revision, changes, total = self._etcd.read(known.revision, until)
+        if (revision, total) == (known.revision, len(known.entries)):
+            return self.state
+        state = known.after(revision, changes)
+        if len(state.entries) != total or revision < known.revision:  # a read does not say which keys were deleted
+            return self._read_everything(until)
+        return self._adopt(state, known)
 
-    def write(self, key: str, record: ClusterRecord | None, revision: int | None = None) -> ClusterState:
-        """Put or delete a lasting key, if it was last changed at `revision`. The state afterwards shows if it was."""
-        value = None if record is None else record.SerializeToString()
-        unchanged = {} if revision is None else {key: revision}
-        self._etcd.write({key: value}, unchanged=unchanged, until=time.monotonic() + _ELECTION_SECONDS)
+    def write(self, key: str, record: ClusterRecord, revision: int) -> ClusterState:
+        """Put a lasting key, if it was last changed at `revision`. The state afterwards shows if it was."""
+        until = time.monotonic() + _ELECTION_SECONDS
+        self._etcd.write({key: record.SerializeToString()}, unchanged={key: revision}, until=until)
         return self.refresh()
 
     def wait(self, caller: Caller, look: Callable[[], Found | None], timeout: float = math.inf) -> Found | None:
@@ -103,21 +121,26 @@ class Membership:
             with self._lock:
                 self.wakers.remove(wake)
 
+    def wait_while_connected(self, caller: Caller, is_done: Callable[[], bool]) -> None:
+        """For as long as it takes, unless etcd is away or takes no writes."""
+        while not self.wait(caller, is_done, self.lease_seconds):
+            if not self.wait(caller, lambda: is_done() or self.connected, _ELECTION_SECONDS):
+                raise UnavailableError(self._trouble)
+
     def notify(self) -> None:
         with self._lock:
             for wake in self.wakers:
                 wake()
 
-    def _refresh(self, until: float = 0) -> ClusterState:
+    def _read_everything(self, until: float = 0) -> ClusterState:
         known = self.state
-        revision, changes, total = self._etcd.read(known.revision, until)
-        state = known.after(revision, changes)
-        if len(state.entries) != total or revision < known.revision:  # a read does not say which keys were deleted
-            revision, changes, _ = self._etcd.read(0, until)
-            state = ClusterState().after(revision, changes)
+        revision, keys, _ = self._etcd.read(0, until)
+        return self._adopt(ClusterState().after(revision, keys), known)
+
+    def _adopt(self, state: ClusterState, known: ClusterState) -> ClusterState:
+        """What was read after `known` replaces it even at an earlier revision, since etcd may have lost its data."""
         with self._lock:
-            # A read never goes back, unless etcd has been restored or made anew. Then that is the truth.
-            if revision > self.state.revision or revision < known.revision:
+            if self.state is known or state.revision > self.state.revision:
                 self.state = state
         self.notify()
         return self.state
@@ -125,7 +148,7 @@ class Membership:
     def _watch(self) -> None:
         while not self.closed:
             with suppress(UnavailableError):  # the lease's thread reports it
-                for changes in self._etcd.watch(self._refresh().revision):
+                for changes in self._etcd.watch(self._read_everything().revision):
                     with self._lock:
                         if news := [change for change in changes if change.modified > self.state.revision]:
                             self.state = self.state.after(news[-1].modified, news)
@@ -139,8 +162,9 @@ class Membership:
                 if time.monotonic() >= due:
                     self._renew()
                     due = time.monotonic() + self.lease_seconds / 4
-                if changes := _first_transaction(self._undeclared()):
-                    self._catch_up(self._etcd.write(changes, lease=self._lease))
+                follows = self._unwritten_follows()
+                if changes := _first_transaction(follows or self._unwritten_records()):
+                    self._catch_up(self._etcd.write(changes, lease=0 if follows else self._lease))
                 self._report("")
                 if not changes:
                     self._writer.sleep(due - time.monotonic())
@@ -161,7 +185,7 @@ class Membership:
 
     def _evict_earlier_runs(self) -> None:
         """A server that was killed here would seem to hold its replicas until its lease ran out."""
-        state = self._refresh()
+        state = self._read_everything()
         for namesake in self.namesakes(state):
             for stale in state.under(namesake):
                 self._etcd.write({stale: None})
@@ -169,12 +193,14 @@ class Membership:
     def _catch_up(self, revision: int) -> None:
         """The watch brings the server's own write within moments, unless it is being set up again."""
         if not self.wait(InternalCaller(), lambda: self.state.revision >= revision, _RETRY_SECONDS):
-            self._refresh()
+            self.refresh()
 
-    def _undeclared(self) -> dict[str, bytes | None]:
-        declared, written = self._declared, self.state.under(self._own)
-        changed = {key: each.SerializeToString() for key, each in declared.items() if written.get(key) != each}
-        return changed | dict.fromkeys(written.keys() - declared.keys())
+    def _unwritten_records(self) -> dict[str, bytes | None]:
+        return _changes(self.state.under(self._own), self._declared)
+
+    def _unwritten_follows(self) -> dict[str, bytes | None]:
+        follows = self._follows
+        return {} if follows is None else _changes(self.state.under(follow_key(self.name, "")), follows)
 
     def _report(self, trouble: str) -> None:
         if self.closed:
@@ -184,9 +210,23 @@ class Membership:
             log.warning("nothing can be published or followed for now", extra={"cause": trouble})
         elif not (trouble or self.connected):
             log.info("joined the cluster", extra={"address": self.address})
-        was_connected, self.connected = self.connected, not trouble
+        was_connected, self._trouble = self.connected, trouble
         if was_connected != self.connected:
             self.notify()
+
+
+@contextmanager
+def before_writing(outcome: str) -> Iterator[None]:
+    """If etcd fails in this block, the client is told the `outcome`, and not that its write may have happened."""
+    try:
+        yield
+    except UnavailableError as error:
+        raise NotWrittenError(f"{error}. {outcome}") from None
+
+
+def _changes(written: Mapping[str, ClusterRecord], declared: Mapping[str, ClusterRecord]) -> dict[str, bytes | None]:
+    changed = {key: each.SerializeToString() for key, each in declared.items() if written.get(key) != each}
+    return changed | dict.fromkeys(written.keys() - declared.keys())
 
 
 def _first_transaction(changes: Mapping[str, bytes | None]) -> dict[str, bytes | None]:

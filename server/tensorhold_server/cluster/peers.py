@@ -43,7 +43,8 @@ class Peers:
         return run(connection.attempt(action, repeatable=True, until=0, is_wanted=is_wanted))
 
     def forget_all_but(self, state: ClusterState) -> None:
-        for address in self._connections.keys() - state.hosts.keys():
+        """A connection is not closed, since calls may be under way on it. It ends with the last of them."""
+        for address in self._connections.keys() - {host.info.address for host in state.hosts.values()}:
             del self._connections[address]
 
     def read_shard(self, state: ClusterState, request: pb.ReadShardRequest) -> Array:

@@ -25,7 +25,7 @@ from tensorhold._common.protocol.wire import total_bytes
 from tensorhold.v1 import cluster_pb2 as pb
 from tensorhold_server.cluster import keeping, releasing, snapshots
 from tensorhold_server.cluster.inventory import Inventory
-from tensorhold_server.cluster.membership import Membership
+from tensorhold_server.cluster.membership import Membership, before_writing
 from tensorhold_server.cluster.peers import Peers
 from tensorhold_server.cluster.replica import ReplicaKey
 from tensorhold_server.cluster.snapshots import ShardRegions
@@ -72,8 +72,9 @@ class Publishing:
             releasing.check_release(state, prefix, if_release)
             self.outcome(staged.record.receipt)
 
-        releasing.check_release(self._membership.refresh(), prefix, if_release)
-        staged = self._stage(caller, StagedRecord(prefix=prefix, count=1, replicas=replicas or 1), values, {})
+        with before_writing("Nothing was published"):
+            releasing.check_release(self._membership.refresh(), prefix, if_release)
+            staged = self._stage(caller, StagedRecord(prefix=prefix, count=1, replicas=replicas or 1), values, {})
         try:
             return releasing.commit(self._membership, [staged.record], self._membership.state.revision, check)
         except UnavailableError:
@@ -91,14 +92,15 @@ class Publishing:
         record = StagedRecord(
             prefix=prefix, tag=part.tag, index=part.index, count=part.count, replicas=part.replicas or 1
         )
-        self._membership.refresh()
+        with before_writing("Nothing was published"):
+            self._membership.refresh()
         self._stage(caller, record, values, regions).expires = time.monotonic() + (part.ttl_seconds or _TAG_SECONDS)
 
         def is_settled() -> bool:
             tag = self._membership.state.tags.get((prefix, part.tag))
             return record.receipt not in self._staged or bool(tag and not tag.is_finished)
 
-        self._await(caller, is_settled)
+        self._membership.wait_while_connected(caller, is_settled)
         return record.receipt, self.outcome(record.receipt)
 
     def outcome(self, receipt: bytes) -> int:
@@ -157,16 +159,11 @@ class Publishing:
 
         try:
             self._on_change()
-            self._await(caller, is_held)
+            membership.wait_while_connected(caller, is_held)
         except BaseException:
             self._conclude(staged, _GIVEN_UP)
             raise
         return staged
-
-    def _await(self, caller: Caller, is_done: Callable[[], bool]) -> None:
-        """For as long as it takes, unless etcd is away."""
-        while not self._membership.wait(caller, is_done, self._membership.lease_seconds):
-            self._membership.refresh()
 
     def _advance(self, state: ClusterState, staged: _StagedPart) -> None:
         """Raises why the part will never be released."""

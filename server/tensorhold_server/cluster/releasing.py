@@ -8,7 +8,7 @@ from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentEr
 from tensorhold._common.tensor import shards
 from tensorhold.v1.cluster_pb2 import ClusterRecord
 from tensorhold_server.cluster import assembly
-from tensorhold_server.cluster.membership import Membership
+from tensorhold_server.cluster.membership import Membership, before_writing
 from tensorhold_server.cluster.peers import Peers
 from tensorhold_server.cluster.state import ClusterState, ReleaseRecord, StagedRecord, StagedTag, release_key
 
@@ -78,7 +78,8 @@ def commit_tag(membership: Membership, peers: Peers, tag: StagedTag) -> None:
 
 
 def withdraw(membership: Membership, prefix: str) -> None:
-    state = membership.refresh()
+    with before_writing("Nothing was withdrawn"):
+        state = membership.refresh()
     if prefix not in state.releases:
         raise NotFoundError("it has no release")
     number = state.releases[prefix].number

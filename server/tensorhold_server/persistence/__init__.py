@@ -101,6 +101,7 @@ def _checkpoint_knows_of_every_loss(directory: Directory, registry: Registry) ->
 
 def _delete_unsaved(registry: Registry) -> None:
     """Delete the values that are not saved, at a clean stop. Doing so as a commit advances their groups' versions."""
+    registry.followed = ()
     lock, _ = registry.write_lock_if_free(_unsaved_names(registry))
     with lock:
         lock.commit({name: None for name, value in lock.group().items() if not value.attributes.persists})

@@ -7,9 +7,9 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from tensorhold._common.errors import DiskFullError, InvalidArgumentError, TensorholdError, UnavailableError, status_of
+from tensorhold._common.errors import InvalidArgumentError, TensorholdError, UnavailableError, status_of
 from tensorhold._common.protocol import wire
-from tensorhold._common.protocol.framing import DISK_FULL, ERROR, LAST, MORE, NOT_RUN, FramedConnection
+from tensorhold._common.protocol.framing import ERROR, FLAGGED_ERRORS, LAST, MORE, NOT_RUN, FramedConnection
 from tensorhold_server.auth.token import Token
 from tensorhold_server.process import heap
 from tensorhold_server.service import Serve, ServerState
@@ -128,5 +128,5 @@ class FramedServer:
 
 
 def send_error(connection: FramedConnection, error: TensorholdError, flag: int = 0) -> None:
-    flag = DISK_FULL if isinstance(error, DiskFullError) else flag
+    flag = next((each for each, kind in FLAGGED_ERRORS.items() if isinstance(error, kind)), flag)
     connection.send(ERROR, flag, f"{status_of(error)} {error}".encode(errors="backslashreplace"))

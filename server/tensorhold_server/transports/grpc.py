@@ -16,7 +16,6 @@ from tensorhold._common import limits
 from tensorhold._common.errors import (
     AuthError,
     DeadlineError,
-    DiskFullError,
     FailedPreconditionError,
     OutOfMemoryError,
     TensorholdError,
@@ -228,6 +227,6 @@ class GrpcListener:
 
 def _abort(context: grpc.ServicerContext, error: TensorholdError) -> NoReturn:
     details = str(error).encode(errors="backslashreplace")[:_DETAIL_BYTES].decode(errors="ignore")
-    if isinstance(error, DiskFullError):
-        context.set_trailing_metadata(((wire.DISK_FULL_TRAILER, "1"),))
+    if trailer := wire.ERROR_TRAILERS.get(type(error)):
+        context.set_trailing_metadata(((trailer, "1"),))
     context.abort(grpc.StatusCode[status_of(error)], details)

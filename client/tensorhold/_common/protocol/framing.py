@@ -16,7 +16,7 @@ from time import monotonic
 from typing import Any, TypeAlias
 
 from tensorhold._common import limits
-from tensorhold._common.errors import InvalidArgumentError, OutOfMemoryError
+from tensorhold._common.errors import DiskFullError, InvalidArgumentError, NotWrittenError, OutOfMemoryError
 from tensorhold._common.protocol.wire import Bytes
 from tensorhold._common.system.finalizers import Finalizer
 
@@ -25,7 +25,7 @@ from tensorhold._common.system.finalizers import Finalizer
 MORE, LAST, ERROR, DESCRIPTORS = range(4)
 
 NOT_RUN = 1  # in the method field of an ERROR: the server is stopping, and has not acted on the request
-DISK_FULL = 2  # likewise: a FAILED_PRECONDITION is for that reason
+FLAGGED_ERRORS = {2: DiskFullError, 3: NotWrittenError}  # likewise: the errors that share their status with another
 
 Frame: TypeAlias = tuple[int, int, Bytes, list[int]]  # its kind, method, message and descriptors
 

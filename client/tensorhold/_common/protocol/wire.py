@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 from google.protobuf import descriptor_pb2, message_factory
 from google.protobuf.message import DecodeError, Message
 
-from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.errors import DiskFullError, InvalidArgumentError, NotWrittenError
 from tensorhold.v1 import store_pb2
 
 Item = TypeVar("Item")
@@ -26,7 +26,8 @@ _DATA_FIELD = 15  # in each message that has one
 _DATA_TAG = _DATA_FIELD << 3 | 2
 
 NOT_RUN_TRAILER = "tensorhold-not-run"  # on a gRPC call that the server refused before it did anything
-DISK_FULL_TRAILER = "tensorhold-disk-full"  # on a FAILED_PRECONDITION that is for that reason
+# The trailers of the errors that share their status with another.
+ERROR_TRAILERS = {DiskFullError: "tensorhold-disk-full", NotWrittenError: "tensorhold-not-written"}
 
 SERVICE = store_pb2.DESCRIPTOR.services_by_name["TensorStoreService"]
 

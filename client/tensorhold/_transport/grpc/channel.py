@@ -11,7 +11,6 @@ import grpc
 from tensorhold._common.errors import (
     ERROR_OF,
     DeadlineError,
-    DiskFullError,
     InvalidArgumentError,
     KernelError,
     TensorholdError,
@@ -85,8 +84,9 @@ class GrpcTarget(NamedTuple):
         status, details = error.code().name, error.details() or ""
         kind = ERROR_OF.get("UNAVAILABLE" if status == "CANCELLED" else status, TensorholdError)
         trailers = [key for key, _ in error.trailing_metadata() or ()]
-        if wire.DISK_FULL_TRAILER in trailers:
-            return DiskFullError(details)
+        for marked, trailer in wire.ERROR_TRAILERS.items():
+            if trailer in trailers:
+                return marked(details)
         if kind is UnavailableError:
             refused = wire.NOT_RUN_TRAILER in trailers
             return (kind if sent and not refused else NotSentError)(f"no server answers at {self.address}: {details}")
