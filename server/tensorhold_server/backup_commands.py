@@ -1,15 +1,12 @@
 """`tensorhold backup` and `restore`. They are clients, but need the data directory's code, and so Linux."""
 
-import signal
 import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
-from tensorhold._cli import cp, output
+from tensorhold._cli import cp, output, signals
 from tensorhold._cli.options import Json, Server, option
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError, attempt, quote
 from tensorhold._files.paths import as_path
@@ -28,7 +25,7 @@ def backup(
     from tensorhold_server.persistence.backup import new_directory, write_checkpoint
 
     with (
-        _signals_as_interrupts(),
+        signals.as_interrupts(),
         attempt("back up to", folder),
         server.connect() as store,
         new_directory(as_path(folder)) as directory,
@@ -67,26 +64,6 @@ def restore(
         with cp.showing_progress(moment):
             version = verbatim.upload(store._connection, moment.tensors, device)
     cp.report("Restored", moment, version, f"from {folder}", "since they are damaged", as_json)
-
-
-@contextmanager
-def _signals_as_interrupts() -> Iterator[None]:
-    """So that a job that is stopped, or loses its terminal, cleans up. A signal that `nohup` ignores stays ignored."""
-
-    def interrupt(*_: object) -> None:
-        for number in before:  # A hangup often comes twice, and the second must not cut the clean-up short.
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-    before = {number: handler for number in numbers if (handler := signal.getsignal(number)) != signal.SIG_IGN}
-    try:
-        for number in before:
-            signal.signal(number, interrupt)
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _require_linux() -> None:

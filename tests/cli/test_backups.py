@@ -334,6 +334,17 @@ def test_a_hangup_ends_a_backup_cleanly_unless_it_is_ignored(cli, local_store, m
     assert os.listdir() == ["new"] * ignored
 
 
+def test_a_get_that_is_terminated_leaves_nothing(cli, local_store, monkeypatch):
+    local_store.put("x", [1])
+    monkeypatch.setattr(os, "fsync", lambda fd: signal.raise_signal(signal.SIGTERM))
+    before = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("it was not handled"))
+    try:
+        cli("get", "x", "x.npy", code=130)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert os.listdir() == []
+
+
 BYTES = {"dtype": "D_TYPE_UINT8", "shape": [4]}
 FIRST = {"name": "a", "spec": BYTES, "stored": {"spec": BYTES}}
 

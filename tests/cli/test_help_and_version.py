@@ -6,7 +6,7 @@ import typer
 from typer.testing import CliRunner
 
 import tensorhold as th
-from tensorhold._cli import app
+from tensorhold_server.__main__ import app
 
 
 def command_lines(command, words=()):
@@ -23,6 +23,13 @@ def test_no_help_shows_a_python_type():
         text = CliRunner().invoke(app, [*words, "--help"]).stdout
         assert "Usage:" in text
         assert not re.findall(r"<[a-z].*?>", text), words
+
+
+def test_every_command_that_reports_takes_json():
+    commands = typer.main.get_command(app).commands
+    commands = {**commands, **commands["token"].commands}
+    lacking = {name for name, command in commands.items() if not any("--json" in each.opts for each in command.params)}
+    assert lacking == {"demo", "serve", "token", "ui"}
 
 
 def test_the_package_the_command_and_the_server_give_one_version(cli):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tensorhold._arrays.sources import Source
 from tensorhold._calls import downloads, requests
+from tensorhold._calls.pieces import Progress, counter, split
 from tensorhold._calls.uploads import Upload
 from tensorhold._common import limits
 from tensorhold._common.errors import TensorholdError, UnavailableError, quote
@@ -76,15 +77,9 @@ class Moment(NamedTuple):
     def contents(self) -> list[Contents]:
         return list(dict.fromkeys(part for tensor in self.tensors for part in tensor.parts))
 
-    def report_to(self, progress: Callable[[int, int], None]) -> None:
-        """Have the bytes done and the bytes in all told to `progress`, as they are read."""
+    def report_to(self, progress: Progress | None) -> None:
         contents = self.contents()
-        done, total = 0, sum(each.spec.nbytes for each in contents)
-
-        def advance(nbytes: int) -> None:
-            nonlocal done
-            progress(done := done + nbytes, total)
-
+        advance = counter(progress, sum(each.spec.nbytes for each in contents))
         for each in contents:
             each.report = advance
 
@@ -109,37 +104,24 @@ def download(connection: Connection, prefix: str, *, transient: bool) -> Iterato
     exchange, opened = run(connection.run(begin, repeatable=True))
     with exchange:
         sizes = {at: parse_spec(info.spec).nbytes for info in opened.tensors for at in info.arrays}
-        reader = _SnapshotReader(connection, opened.snapshot, sum(sizes.values()))
-        contents = [Contents(nbytes, reader.take(nbytes)) for nbytes in sizes.values()]
+        chunks = _chunks(connection, opened.snapshot, sum(sizes.values()))
+        contents = list(map(Contents, sizes.values(), split(chunks, sizes.values())))
         tensors = [StoredTensor(info, [contents[at] for at in info.arrays]) for info in opened.tensors if info.arrays]
         yield Moment(opened.version, tensors, [info.name for info in opened.tensors if not info.arrays])
 
 
-class _SnapshotReader:
-    """A snapshot's bytes in order. Small tensors share a call."""
-
-    def __init__(self, connection: Connection, snapshot: bytes, nbytes: int) -> None:
-        self._connection, self._snapshot, self._nbytes = connection, snapshot, nbytes
-        self._offset, self._fetched = 0, memoryview(b"")
-
-    def take(self, nbytes: int) -> Iterator[memoryview]:
-        while nbytes:
-            if not self._fetched:
-                try:
-                    self._fetched = run(self._connection.attempt(self._fetch, repeatable=True, until=0))
-                except TensorholdError as error:
-                    raise type(error)(f"cannot read from {self._connection.endpoint.address}: {error}") from None
-                self._offset += len(self._fetched)
-            piece, self._fetched = self._fetched[:nbytes], self._fetched[nbytes:]
-            nbytes -= len(piece)
-            yield piece
-
-    async def _fetch(self, transport: Transport, deadline: float) -> memoryview:
-        nbytes = min(self._nbytes - self._offset, _READ_BYTES)
-        request = ReadSnapshotRequest(snapshot=self._snapshot, offset=self._offset, nbytes=nbytes)
+def _chunks(connection: Connection, snapshot: bytes, nbytes: int) -> Iterator[memoryview]:
+    async def fetch(transport: Transport, deadline: float) -> memoryview:
         with await transport.open(_READ, request.SerializeToString(), deadline) as exchange:
             head = await downloads.read_head(exchange, _READ)
             return memoryview((await downloads.copied(exchange, _READ, head)).arrays[0])
+
+    for offset in range(0, nbytes, _READ_BYTES):
+        request = ReadSnapshotRequest(snapshot=snapshot, offset=offset, nbytes=min(nbytes - offset, _READ_BYTES))
+        try:
+            yield run(connection.attempt(fetch, repeatable=True, until=0))
+        except TensorholdError as error:
+            raise type(error)(f"cannot read from {connection.endpoint.address}: {error}") from None
 
 
 def upload(connection: Connection, tensors: Sequence[StoredTensor], device: str | None = None) -> int:

@@ -25,7 +25,10 @@ def _add(panel: str, *commands: Callable[..., None], **settings: Any) -> None:
 
 app.callback()(server.version_option)
 app.command()(demo.demo)
-_add("Tensors", tensors.ls, show.show, files.put, files.get, copies.copy, copies.rename, tensors.rm, tensors.watch)
+_add("Tensors", tensors.ls, show.show, files.put, files.get)
+for _name, _help in copies.HELP.items():
+    app.command(_name, help=_help, rich_help_panel="Tensors")(connected(copies.copy_or_rename))
+_add("Tensors", tensors.rm, tensors.watch)
 _add("Backups", cp.cp)
 _add("Operations", operations.reshape, ignore_unknown_options=True)  # a shape may start with -1
 _add("Operations", operations.reorder, operations.reduce)

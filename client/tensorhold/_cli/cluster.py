@@ -24,19 +24,20 @@ def publish(
     """Make a prefix's tensors its next release, for every host that follows it."""
     with server.connect() as store:
         release = store.publish(prefix, replicas=replicas, if_release=if_release)
-        if as_json:
-            output.print_json({"prefix": prefix, "release": release.number})
-        else:
-            output.say(f"Published release {release.number} of {quote(prefix)}.")
+        output.answer(
+            as_json,
+            {"prefix": prefix, "release": release.number},
+            f"Published release {release.number} of {quote(prefix)}.",
+        )
         if wait:
             release.wait(server.timeout)
 
 
-def unpublish(server: Server, prefix: ReleasePrefix) -> None:
+def unpublish(server: Server, prefix: ReleasePrefix, as_json: Json = False) -> None:
     """Withdraw a prefix's release. Followers keep the tensors that they have."""
     with server.connect() as store:
         store.unpublish(prefix)
-    output.say(f"Withdrew the release of {quote(prefix)}.")
+    output.answer(as_json, {"prefix": prefix}, f"Withdrew the release of {quote(prefix)}.")
 
 
 def follow(
@@ -49,12 +50,14 @@ def follow(
     ] = None,
     rank: Annotated[int | None, option("--rank", "N", "Which slice, from 0.")] = None,
     ranks: Annotated[int | None, option("--ranks", "N", "How many slices there are.")] = None,
+    as_json: Json = False,
 ) -> None:
     """Have this server fetch each release of a prefix."""
     rules = dict(map(_parse_rule, split or ()))
     with server.connect() as store:
         store.follow(prefix, into=into, device=device, split=rules, rank=rank, ranks=ranks)
-    output.say(f"Following {quote(prefix)}{f' into {quote(into)}' if into else ''}.")
+    where = f" into {quote(into)}" if into else ""
+    output.answer(as_json, {"prefix": prefix, "into": into or prefix}, f"Following {quote(prefix)}{where}.")
 
 
 def _parse_rule(text: str) -> tuple[str, int]:
@@ -64,11 +67,11 @@ def _parse_rule(text: str) -> tuple[str, int]:
     return pattern.strip(), int(axis)
 
 
-def unfollow(server: Server, prefix: ReleasePrefix) -> None:
+def unfollow(server: Server, prefix: ReleasePrefix, as_json: Json = False) -> None:
     """Stop following a prefix. Its tensors stay."""
     with server.connect() as store:
         store.unfollow(prefix)
-    output.say(f"No longer following {quote(prefix)}.")
+    output.answer(as_json, {"prefix": prefix}, f"No longer following {quote(prefix)}.")
 
 
 def cluster(server: Server, as_json: Json = False) -> None:

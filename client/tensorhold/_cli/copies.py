@@ -2,42 +2,32 @@
 
 from typing import Annotated
 
+import typer
+
 from tensorhold._cli import output
 from tensorhold._cli.options import IfVersion, Json, Server, name_argument, option
 from tensorhold._common.errors import InvalidArgumentError, quote
+
+HELP = {
+    "copy": "Copy a tensor or a prefix in one commit, sharing memory until a write. To another server, use `cp`.",
+    "rename": "Rename a tensor or a prefix in one commit.",
+}
 
 Source = Annotated[str, name_argument("A tensor, or a prefix that ends in /.", "SOURCE")]
 Destination = Annotated[str, name_argument("The new name or prefix. --if-version applies to it.", "DESTINATION")]
 Replace = Annotated[bool, option("--replace", None, "Also delete the other names under the destination prefix.")]
 
 
-def copy(
+def copy_or_rename(
     server: Server,
+    context: typer.Context,
     source: Source,
     destination: Destination,
     replace: Replace = False,
     if_version: IfVersion = None,
     as_json: Json = False,
 ) -> None:
-    """Copy a tensor or a prefix in one commit, sharing memory until a write. To another server, use `cp`."""
-    _transfer(server, source, destination, replace, if_version, as_json, rename=False)
-
-
-def rename(
-    server: Server,
-    source: Source,
-    destination: Destination,
-    replace: Replace = False,
-    if_version: IfVersion = None,
-    as_json: Json = False,
-) -> None:
-    """Rename a tensor or a prefix in one commit."""
-    _transfer(server, source, destination, replace, if_version, as_json, rename=True)
-
-
-def _transfer(
-    server: Server, source: str, destination: str, replace: bool, if_version: int | None, as_json: bool, *, rename: bool
-) -> None:
+    rename = context.info_name == "rename"
     with server.connect() as store:
         if source and not source.endswith("/") and source not in store and store.list(source + "/"):
             source += "/"
@@ -49,9 +39,8 @@ def _transfer(
             raise InvalidArgumentError(f"{quote(source)} is one tensor, so give its whole new name, and no --replace")
         else:
             version = (store.rename if rename else store.copy)(source, destination, if_version=if_version).version
-    if as_json:
-        output.print_json({"version": version})
-    else:
-        output.say(
-            f"{'Renamed' if rename else 'Copied'} {quote(source)} to {quote(destination)}, at version {version}."
-        )
+    output.answer(
+        as_json,
+        {"version": version},
+        f"{'Renamed' if rename else 'Copied'} {quote(source)} to {quote(destination)}, at version {version}.",
+    )

@@ -4,14 +4,13 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 from tensorhold._api import words
 from tensorhold._api.blocking.store import Store
 from tensorhold._cli import output
-from tensorhold._cli.options import Json, Server, name_argument, option
+from tensorhold._cli.options import Json, Server, name_argument, option, variable_option
 from tensorhold._common.errors import AuthError, ForbiddenError, InvalidArgumentError, NotFoundError, quote
 from tensorhold._common.sizes import format_size
 from tensorhold._transport.dial import DISCOVERED_TOKEN
@@ -24,9 +23,7 @@ _MOST_NAMED = 5
 ToDevice = Annotated[str | None, option("--device", "NAME", "Put them all there, and not each on its own device.")]
 
 
-def _to_option(flag: str, metavar: str | None, text: str) -> Any:
-    envvar = "TENSORHOLD" + flag[1:].upper().replace("-", "_")
-    return typer.Option(flag, envvar=envvar, metavar=metavar, help=text, rich_help_panel="Destination")
+_to_option = partial(variable_option, panel="Destination")
 
 
 def cp(
@@ -105,8 +102,7 @@ def downloading(store: Store, prefix: str, before_prefix: str, *, transient: boo
 @contextmanager
 def showing_progress(moment: "Moment") -> Iterator[None]:
     with output.progress_bar() as progress:
-        if progress:
-            moment.report_to(progress)
+        moment.report_to(progress)
         yield
 
 

@@ -8,7 +8,7 @@ import typer
 
 from tensorhold._api import words
 from tensorhold._api.blocking.store import Store
-from tensorhold._cli import output, spellings
+from tensorhold._cli import output, signals, spellings
 from tensorhold._cli.options import Device, Dtype, IfVersion, Json, Server, name_argument, option
 from tensorhold._common.errors import InvalidArgumentError, quote
 from tensorhold._common.sizes import format_size
@@ -100,7 +100,7 @@ def get(
         if path is None:
             (output.print_json if as_json else output.print_values)(_read(store, name, index, dtype, if_version))
             return
-        with output.progress_bar() as progress:
+        with signals.as_interrupts(), output.progress_bar() as progress:
             saving = save(
                 store._connection,
                 path,

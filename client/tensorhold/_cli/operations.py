@@ -102,7 +102,6 @@ def reduce(
 
 def _print_tensor(tensor: Tensor, as_json: bool) -> None:
     info = parse_info(tensor._cached.info)
-    if as_json:
-        output.print_json(info)
-    else:
-        output.say((info.name, "cyan"), f" is {words.spec_text(info)} on {info.device}, at version {info.version}")
+    output.answer(
+        as_json, info, (info.name, "cyan"), f" is {words.spec_text(info)} on {info.device}, at version {info.version}"
+    )

@@ -16,10 +16,13 @@ from tensorhold._files.paths import as_path
 _SHELL_SAFE = re.compile(r"[\w./+=@-]+")
 
 
-def _option(flag: str, metavar: str | None, text: str, *, variable: bool = True) -> Any:
+def variable_option(flag: str, metavar: str | None, text: str, *, panel: str, variable: bool = True) -> Any:
+    """`--tls-ca` may also be given as TENSORHOLD_TLS_CA."""
     envvar = "TENSORHOLD" + flag[1:].upper().replace("-", "_") if variable else None
-    return typer.Option(flag, envvar=envvar, metavar=metavar, help=text, rich_help_panel="Connection")
+    return typer.Option(flag, envvar=envvar, metavar=metavar, help=text, rich_help_panel=panel)
 
+
+_option = functools.partial(variable_option, panel="Connection")
 
 Address = Annotated[
     str | None, _option("--address", "HOST:PORT", "Or the path of a local socket. By default localhost:7420.")

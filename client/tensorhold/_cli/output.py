@@ -17,7 +17,7 @@ from tensorhold._common.tensor.dtypes import dtype_name, is_extended, is_packed
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from tensorhold._files.entries import Progress
+    from tensorhold._calls.pieces import Progress
 
 Span: TypeAlias = str | tuple[str, str]
 """A text, or a text and its style."""
@@ -95,6 +95,14 @@ def print_values(values: Any) -> None:
     array = array[dtype_name(array.dtype)] if is_packed(array.dtype) else array  # its bytes
     array = array.astype(np.float32) if is_extended(array.dtype) else array
     lines([line] for line in np.array2string(array, int(min(width(), 120)), threshold=array.size).split("\n"))
+
+
+def answer(as_json: bool, value: Any, *spans: Span) -> None:
+    """The value for a script, or else a line for a person."""
+    if as_json:
+        print_json(value)
+    else:
+        say(*spans)
 
 
 def print_json(value: Any) -> None:

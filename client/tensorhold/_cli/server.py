@@ -66,10 +66,7 @@ def flush(server: Server, as_json: Json = False) -> None:
     """Wait until every write so far is on disk."""
     with server.connect() as store:
         version = store.flush()
-    if as_json:
-        output.print_json({"version": version})
-    else:
-        output.say(f"Saved up to version {version}.")
+    output.answer(as_json, {"version": version}, f"Saved up to version {version}.")
 
 
 def health(server: Server, as_json: Json = False) -> None:
@@ -80,10 +77,7 @@ def health(server: Server, as_json: Json = False) -> None:
         server.connect().close()  # the local socket has no health service: to answer is to be serving
     elif (status := _grpc_health(endpoint, patient=server.timeout is not None)) != "SERVING":
         raise UnavailableError(f"the server at {endpoint.address} is {status}")
-    if as_json:
-        output.print_json({"status": "SERVING"})
-    else:
-        output.say(("SERVING", "green"))
+    output.answer(as_json, {"status": "SERVING"}, ("SERVING", "green"))
 
 
 def _grpc_health(endpoint: Endpoint, *, patient: bool) -> str:

@@ -51,10 +51,7 @@ def rm(
                 raise NotFoundError(f"no tensor is named {quote(name)}, so nothing was deleted")
             doomed |= dict.fromkeys(found + under)
         count = store.delete_many(doomed)
-    if as_json:
-        output.print_json({"deleted": count})
-    else:
-        output.say(f"Deleted {words.counted(count, 'tensor')}.")
+    output.answer(as_json, {"deleted": count}, f"Deleted {words.counted(count, 'tensor')}.")
 
 
 def watch(

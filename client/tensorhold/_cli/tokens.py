@@ -82,7 +82,4 @@ def revoke(server: Server, name: TokenName, as_json: Json = False) -> None:
     """Refuse a further token from now on, and end its open calls."""
     with server.connect() as store:
         store.revoke_token(name)
-    if as_json:
-        output.print_json({"revoked": name})
-    else:
-        output.say(f"Revoked {name}.")
+    output.answer(as_json, {"revoked": name}, f"Revoked {name}.")

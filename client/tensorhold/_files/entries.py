@@ -1,16 +1,13 @@
 """What the formats share: a tensor in a file, and what is noted beside it."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from tensorhold._common.errors import InvalidArgumentError
 from tensorhold._common.tensor.spec import Spec
 from tensorhold._files.sources import FileSource
-
-Progress: TypeAlias = Callable[[int, int], None]
-"""Told the bytes done and the bytes in all, from any thread."""
 
 
 class Incoming(NamedTuple):

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
 from tensorhold._common.errors import InvalidArgumentError, quote
+from tensorhold._files.entries import Incoming
 
 INDEX_SUFFIX = ".safetensors.index.json"
 IMAGE_SUFFIXES = (
@@ -47,13 +49,16 @@ def refuse_pickles(paths: Iterable[Path]) -> None:
             )
 
 
-def reader(path: Path) -> ModuleType:
-    """A module with `read(path, stack)`, which gives `Incoming` tensors."""
+def read(path: Path, stack: ExitStack) -> list[Incoming]:
+    """Any file but an image. It stays open until the stack is closed."""
     refuse_pickles([path])
     if has_suffix(path, (".npy", ".npz")) and path.is_file():  # numpy.load goes by content, so mix-ups go unnoticed
         with path.open("rb") as file:
-            return import_module(f"{__package__}.{'npz' if file.read(2) == b'PK' else 'npy'}")
-    return _module(path, _READABLE)
+            module = import_module(f"{__package__}.{'npz' if file.read(2) == b'PK' else 'npy'}")
+    else:
+        module = _module(path, _READABLE)
+    tensors: list[Incoming] = module.read(path, stack)
+    return tensors
 
 
 def writer(path: Path) -> ModuleType:

@@ -1,7 +1,6 @@
 """Images on the way in: one as HWC, and a folder of them or a file's frames as NHWC."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 from tensorhold._arrays.sources import HostSource
@@ -41,7 +40,7 @@ class _Frames(FileSource):
         return (with_channels(frame, self._channels) for frame in decode(picture))
 
 
-def read(path: Path, stack: ExitStack, fit: Fit | None = None) -> list[Incoming]:
+def read(path: Path, fit: Fit | None) -> list[Incoming]:
     picture = describe(path, fit)
     batch = picture.frames > 1
     return [Incoming(None, _Frames(path, [picture], batch=batch), "NHWC" if batch else "HWC")]

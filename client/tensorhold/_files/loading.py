@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorhold._arrays.sources import HostSource
-from tensorhold._calls import requests, uploads
+from tensorhold._calls import pieces, requests, uploads
 from tensorhold._calls.file_names import FILES_SUFFIX
 from tensorhold._calls.requests import ValueOptions, builder
 from tensorhold._common import limits
@@ -20,7 +19,7 @@ from tensorhold._common.errors import InvalidArgumentError, attempt, quote
 from tensorhold._common.tensor.dtypes import as_dtype, dtype_name, is_number
 from tensorhold._drivers.effects import TENSOR_COST, Offload, check_cancelled, offload
 from tensorhold._files import checkpoints, formats
-from tensorhold._files.entries import Incoming, Progress, Transfer, common
+from tensorhold._files.entries import Incoming, Transfer, common
 from tensorhold._files.paths import as_path
 from tensorhold._files.sources import FileSource
 from tensorhold._transport.connection import Connection
@@ -50,7 +49,7 @@ async def load(
     owned: bool = False,
     persist: bool = True,
     metadata: Mapping[str, str] | None = None,
-    progress: Progress | None = None,
+    progress: pieces.Progress | None = None,
 ) -> Transfer:
     if dtype is not None and not is_number(dtype := as_dtype(dtype)):
         raise InvalidArgumentError(
@@ -69,8 +68,9 @@ async def load(
         )
         sources = await offload(len(tensors) * TENSOR_COST, _declare, upload, tensors, layout, shared, file_names)
         nbytes = sum(source.spec.nbytes for source in sources)
-        if progress:
-            _report(sources, nbytes, progress)
+        report = pieces.counter(progress, nbytes)
+        for source in sources:
+            source.report = report
         return Transfer([prefix + key for key in tensors], nbytes, (await upload.send(connection)).version)
 
 
@@ -117,11 +117,13 @@ def _named(
 
 def _read_file(path: Path, fit: "Fit | None", stack: ExitStack) -> list[Incoming]:
     path.stat()  # a missing file is a better answer than an unknown suffix
-    if fit and not formats.has_suffix(path, formats.IMAGE_SUFFIXES):
+    if formats.has_suffix(path, formats.IMAGE_SUFFIXES):
+        from tensorhold._files import images
+
+        return images.read(path, fit)
+    if fit:
         raise InvalidArgumentError("resize and crop are for images. Once it is loaded, reorder(index=...) can crop it")
-    read = formats.reader(path).read
-    tensors: list[Incoming] = read(path, stack, fit) if fit else read(path, stack)
-    return tensors
+    return formats.read(path, stack)
 
 
 def _read_folder(folder: Path, variant: str | None, fit: "Fit | None", stack: ExitStack) -> list[Incoming]:
@@ -192,16 +194,3 @@ def _declare(
         elif tensor.files:  # an earlier load's names would be taken for this batch's
             upload.delete(key + FILES_SUFFIX)
     return sources
-
-
-def _report(sources: Sequence[FileSource], total: int, progress: Progress) -> None:
-    done, lock = 0, threading.Lock()
-
-    def advance(nbytes: int) -> None:
-        nonlocal done
-        with lock:
-            done = min(done + nbytes, total)  # an upload that never reached the server starts again
-            progress(done, total)
-
-    for source in sources:
-        source.report = advance

@@ -14,8 +14,9 @@ from tensorhold._arrays import mappings
 from tensorhold._calls import downloads, requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Head
 from tensorhold._calls.file_names import explaining_file_names
+from tensorhold._calls.pieces import Progress, counter, split
 from tensorhold._calls.results import group_version
-from tensorhold._common.errors import InvalidArgumentError, NotFoundError, UnavailableError, attempt, quote
+from tensorhold._common.errors import InvalidArgumentError, NotFoundError, attempt, quote
 from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.messages import parse_spec
 from tensorhold._common.sizes import parse_size
@@ -23,7 +24,7 @@ from tensorhold._common.tensor.dtypes import UINT8
 from tensorhold._common.tensor.spec import make_spec
 from tensorhold._drivers.effects import Offload, check_cancelled
 from tensorhold._files import formats
-from tensorhold._files.entries import Outgoing, Progress, Transfer
+from tensorhold._files.entries import Outgoing, Transfer
 from tensorhold._files.paths import as_path
 from tensorhold._transport import Exchange, Transport
 from tensorhold._transport.connection import Connection
@@ -56,13 +57,14 @@ async def save(
         sizes, tensors = [spec.nbytes for spec in head.specs], []
         with ExitStack() as stack:
             if head.loan is None:
-                arrays = _streamed(stack.enter_context(closing(downloads.chunks(exchange, COPY_TO_HOST, head))), sizes)
+                arrays = split(stack.enter_context(closing(downloads.chunks(exchange, COPY_TO_HOST, head))), sizes)
             else:
                 arrays = _lent(stack.enter_context(mappings.borrowed(head.loan, exchange.fds)), sizes)
-            for info, sent, pieces in zip(head.tensors, head.specs, _reported(arrays, sizes, progress), strict=True):
+            report = counter(progress, sum(sizes))
+            for info, sent, array in zip(head.tensors, head.specs, arrays, strict=True):
                 layout = request.layout or parse_spec(info.spec).logical().layout
                 spec = make_spec(sent.dtype, sent.shape, layout)
-                tensors.append(Outgoing(info.name[len(prefix) :], spec, dict(info.metadata), pieces))
+                tensors.append(Outgoing(info.name[len(prefix) :], spec, dict(info.metadata), _reported(array, report)))
             write(file, tensors)
 
     file = as_path(path)
@@ -117,35 +119,8 @@ def _lent(places: Sequence[tuple[mappings.Mapping, int]], sizes: Sequence[int]) 
     return list(map(pieces, places, sizes))
 
 
-def _streamed(arriving: Iterator[wire.Bytes], sizes: Sequence[int]) -> list[Iterator[memoryview]]:
-    data = memoryview(b"")
-
-    def pieces(nbytes: int) -> Iterator[memoryview]:
-        nonlocal data
-        while nbytes:
-            while not data:
-                if (chunk := next(arriving, None)) is None:
-                    raise UnavailableError("the download ended early")
-                data = memoryview(chunk)
-            piece, data = data[:nbytes], data[nbytes:]
-            nbytes -= len(piece)
-            yield piece
-
-    return list(map(pieces, sizes))
-
-
-def _reported(
-    arrays: list[Iterator[memoryview]], sizes: Sequence[int], progress: Progress | None
-) -> list[Iterator[memoryview]]:
-    done, total = 0, sum(sizes)
-
-    def counted(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
-        nonlocal done
-        for piece in pieces:
-            yield piece
-            done += len(piece)
-            check_cancelled()
-            if progress:
-                progress(done, total)
-
-    return list(map(counted, arrays))
+def _reported(array: Iterator[memoryview], report: Callable[[int], None]) -> Iterator[memoryview]:
+    for piece in array:
+        yield piece
+        check_cancelled()
+        report(len(piece))

@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,14 +17,13 @@ from tensorhold._common.sizes import round_up
 from tensorhold._common.system import cuda, libc, parallel
 from tensorhold._common.tensor.dtypes import UINT8, Array
 from tensorhold_server.devices.base import ALIGNMENT, Device, DeviceLostError, DeviceSlab, Span
-from tensorhold_server.devices.gpu import nvrtc
+from tensorhold_server.devices.gpu import cuda_runtime, nvrtc
 from tensorhold_server.devices.gpu.device import Address, CommandQueue, GpuDevice, GpuSlab
 from tensorhold_server.devices.gpu.program import THREADS, Launch, Program
 from tensorhold_server.plan.map import plan_bytes
 
 log = logging.getLogger(__name__)
 
-_ERRORS = (cuda.DriverError, cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 # Faults in memory, links, kernels or MPS, after which every call in the process fails.
 FATAL = frozenset({214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911, 999})
 _LEAST_STAGE, _MOST_STAGE = 1 << 20, 16 << 20
@@ -110,8 +109,7 @@ class _CudaQueue(CommandQueue):
             yield start, array[start : start + size], stage
 
     def _copy(self, dst: int, src: int, nbytes: int, stage: _PinnedBuffer | None = None) -> None:
-        runtime = cupy.cuda.runtime
-        runtime.memcpyAsync(dst, src, nbytes, runtime.memcpyDefault, self._stream.ptr)
+        cuda_runtime.start_copy(dst, src, nbytes, self._stream)
         if stage:
             stage.done.record(self._stream)
 
@@ -167,7 +165,7 @@ class CudaDevice(GpuDevice):
                 if not host.unlock:
                     runtime.hostRegister(address, host.nbytes, _FOR_EVERY_GPU)
                     host.unlock = unlock
-            except _ERRORS as error:
+            except cuda_runtime.ERRORS as error:
                 log.info("cannot lock host memory, so copies to and from %s are slower: %s", self.name, error)
                 host.unlock = lambda: None  # so as not to ask again
 
@@ -210,18 +208,14 @@ class CudaDevice(GpuDevice):
         if not np.array_equal(sent, received):
             raise KernelError("a kernel that copies bytes gave other bytes")
 
-    @contextmanager
-    def _driver(self) -> Iterator[None]:
-        try:
-            # The previous device is not restored. That would create a context on GPU 0, where new threads start.
-            cupy.cuda.runtime.setDevice(self._gpu.ordinal)
-            yield
-        except _ERRORS as error:
-            if error.status == cuda.OUT_OF_MEMORY:
-                raise MemoryError(str(error)) from error
-            if error.status in FATAL:
-                raise DeviceLostError(f"{self.name} failed: {error}") from error
-            raise
+    def _driver(self) -> AbstractContextManager[None]:
+        return cuda_runtime.using(self._gpu, self._translate)
+
+    def _translate(self, error: Any) -> None:
+        if error.status == cuda.OUT_OF_MEMORY:
+            raise MemoryError(str(error)) from error
+        if error.status in FATAL:
+            raise DeviceLostError(f"{self.name} failed: {error}") from error
 
     def _new_queue(self) -> CommandQueue:
         return _CudaQueue()
@@ -239,5 +233,5 @@ def open_device(ordinal: int) -> Device:
         raise FailedPreconditionError(f"there is no such GPU. This process sees {found}")
     try:
         return CudaDevice(gpus[ordinal])
-    except (*_ERRORS, FailedPreconditionError, KernelError, MemoryError, DeviceLostError) as error:
+    except (*cuda_runtime.ERRORS, FailedPreconditionError, KernelError, MemoryError, DeviceLostError) as error:
         raise FailedPreconditionError(f"{gpus[ordinal].name} is not usable: {error}") from error

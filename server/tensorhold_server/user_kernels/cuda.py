@@ -13,12 +13,12 @@ from tensorhold._common.protocol.launches import LOCAL, MOST_TENSORS
 from tensorhold._common.sizes import ceil_div, format_size, round_up
 from tensorhold._common.system import cuda
 from tensorhold._common.tensor.dtypes import Array
+from tensorhold_server.devices.gpu import cuda_runtime
 from tensorhold_server.user_kernels import cuda_compiler
 from tensorhold_server.user_kernels.guards import guarded
 from tensorhold_server.user_kernels.job import Definition, Job
 from tensorhold_server.user_kernels.runner import Built, Fault, Runner
 
-_ERRORS = (cuda.DriverError, cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 _INVALID_VALUE, _TOO_MANY_RESOURCES = 1, 701  # a launch that never began
 _MAX_DYNAMIC_SHARED = 8  # a function's attribute
 _PLAIN_SHARED_BYTES = 16 << 10  # with more, the function's static share may take it past the default limit
@@ -60,14 +60,14 @@ class CudaRunner(Runner):
     def __init__(self, ordinal: int) -> None:
         self._gpu = cuda.gpus()[ordinal]
         self._slabs: dict[int, cuda.Mapping] = {}  # of the last job, by their numbers
-        with self._driver():
+        with cuda_runtime.using(self._gpu, self._translate):
             self._stream = cupy.cuda.Stream(non_blocking=True)
             self._start, self._end = cupy.cuda.Event(), cupy.cuda.Event()
             self._table: int = cupy.cuda.runtime.malloc(8 * MOST_TENSORS)  # the pointers of all of a job's lists
 
     def build(self, definition: Definition) -> Built:
         compiled = cuda_compiler.build(definition, str(self._gpu.capability))
-        with self._driver():
+        with cuda_runtime.using(self._gpu, self._translate):
             module = cupy.cuda.Module()
             module.load(compiled.cubin)
             return Built(module.get_function(compiled.symbol), compiled.lists)
@@ -75,14 +75,14 @@ class CudaRunner(Runner):
     def run(self, built: Built, job: Job, fds: Sequence[int]) -> float:
         grid, block = grid_and_block(job.global_size, job.local_size)
         shared = sum(round_up(nbytes, _LOCAL_ALIGNMENT) for nbytes in job.local_bytes)
-        with self._driver(), self._addresses(job, fds) as addresses:
+        with cuda_runtime.using(self._gpu, self._translate), self._addresses(job, fds) as addresses:
             arguments = self._bind(job, addresses)
             self._start.record(self._stream)
             try:
                 if shared > _PLAIN_SHARED_BYTES:
                     cupy.cuda.driver.funcSetAttribute(built.function.ptr, _MAX_DYNAMIC_SHARED, min(shared, 1 << 30))
                 built.function(grid, block, arguments, shared_mem=shared, stream=self._stream)
-            except _ERRORS as error:
+            except cuda_runtime.ERRORS as error:
                 if error.status not in (_INVALID_VALUE, _TOO_MANY_RESOURCES):
                     raise
                 raise InvalidArgumentError(
@@ -105,7 +105,7 @@ class CudaRunner(Runner):
                 arguments.append(np.uint64(addresses[argument]))
         if pointers:
             table = np.array(pointers, np.uint64)  # pageable, so the driver has its own copy when the call returns
-            self._copy(self._table, table.ctypes.data, table.nbytes)
+            cuda_runtime.start_copy(self._table, table.ctypes.data, table.nbytes, self._stream)
         return tuple(arguments)
 
     @contextmanager
@@ -121,7 +121,7 @@ class CudaRunner(Runner):
             yield addresses
             for array, address in zip(arrays, addresses, strict=True):
                 if array.flags.writeable:
-                    self._copy(array.ctypes.data, address, len(array))
+                    cuda_runtime.start_copy(array.ctypes.data, address, len(array), self._stream)
             self._stream.synchronize()
 
     def _map_slabs(self, job: Job, fds: Sequence[int], stack: ExitStack) -> dict[int, int]:
@@ -139,10 +139,6 @@ class CudaRunner(Runner):
             bases[descriptor] = mapping.address
         return bases
 
-    def _copy(self, dst: int, src: int, nbytes: int) -> None:
-        runtime = cupy.cuda.runtime
-        runtime.memcpyAsync(dst, src, nbytes, runtime.memcpyDefault, self._stream.ptr)
-
     def _upload(self, array: Array, stack: ExitStack) -> int:
         """Allocate outside CuPy's pool, which would keep the memory from the server after the launch."""
         address: int = cupy.cuda.runtime.malloc(array.nbytes)
@@ -150,17 +146,12 @@ class CudaRunner(Runner):
         self._gpu.upload(address, array.ctypes.data, array.nbytes)
         return address
 
-    @contextmanager
-    def _driver(self) -> Iterator[None]:
-        try:
-            cupy.cuda.runtime.setDevice(self._gpu.ordinal)
-            yield
-        except _ERRORS as error:
-            if error.status == cuda.OUT_OF_MEMORY:
-                raise OutOfMemoryError(f"{self._gpu.name} has no room for its worker: {error}") from None
-            if error.status == cuda.UNAVAILABLE:
-                raise FailedPreconditionError(
-                    f"kernels run in a process of their own, and {self._gpu.name} admits none besides the server. "
-                    "Take it out of exclusive-process mode (nvidia-smi -c DEFAULT), or move the tensors to cpu"
-                ) from None
-            raise Fault(f"it faulted on {self._gpu.name}: {error}") from None
+    def _translate(self, error: Any) -> None:
+        if error.status == cuda.OUT_OF_MEMORY:
+            raise OutOfMemoryError(f"{self._gpu.name} has no room for its worker: {error}") from None
+        if error.status == cuda.UNAVAILABLE:
+            raise FailedPreconditionError(
+                f"kernels run in a process of their own, and {self._gpu.name} admits none besides the server. "
+                "Take it out of exclusive-process mode (nvidia-smi -c DEFAULT), or move the tensors to cpu"
+            ) from None
+        raise Fault(f"it faulted on {self._gpu.name}: {error}") from None
