@@ -77,6 +77,11 @@ $(VENV)/.installed-emulator: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[cuda13,opencl]' --group emulator
 	touch $@
 
+# Everything at once, which is quicker than each in turn.
+$(VENV)/.installed-ci: $(VENV)/.created pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[cluster,cuda13,images,opencl,ui]' $(addprefix --group ,ci emulator lint test)
+	touch $(VENV)/.installed $(addprefix $(VENV)/.installed-,ci emulator lint test)
+
 $(VENV)-stubs/.installed-stubs: $(VENV)-stubs/.created pyproject.toml
 	$(@D)/bin/pip install --quiet --group stubs
 	touch $@

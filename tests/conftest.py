@@ -1,19 +1,17 @@
 import contextlib
 import gc
 import os
+import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import tensorhold as th
-from tests import cuda_emulator, needs
+from tests import cuda_emulator, kernel_cache, needs
 from tests.servers import eventually, nothing_is_pinned
 
 pytest_plugins = ["tests.asyncio_driver", "tests.cuda_emulator.plugin", "tests.no_skips"]
-
-KERNEL_CACHE = Path(__file__).parents[1] / "build/test-cache"  # kept between runs, so that reruns are quick
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -25,7 +23,37 @@ def pytest_configure():
     """Compiled kernels stay out of the user's caches. This comes before collection, which imports compilers."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of servers would compile all of its modules
     if not cuda_emulator.running():  # which has a cache of its own
-        os.environ.update(cuda_emulator.cache_environment(KERNEL_CACHE))
+        os.environ.update(kernel_cache.environment())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Leaves out the pairs of device and transport that would run no code that the others do not.
+
+    Over a network the server treats all GPUs alike, so OpenCL skips gRPC wherever CUDA does not. There the client
+    treats all devices alike, so the asyncio driver needs no GPU.
+    """
+
+    def case(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return item.nodeid.partition("[")[0], parameters.get("device"), parameters.get("transport")
+
+    repeated = ("tcp", "grpc") if config.getoption("asyncio") else ("grpc",)
+    on_cuda = {(test, transport) for test, device, transport in map(case, items) if device == "cuda:0"}
+    repeats = {(test, "opencl:0", transport) for test, transport in on_cuda if transport in repeated}
+    items[:] = [item for item in items if case(item) not in repeats]
+
+
+_frozen_modules = 0
+
+
+def pytest_runtest_setup():
+    """Many tests collect garbage. That would take most of their time if it had to walk every test, and all of torch."""
+    global _frozen_modules
+    if len(sys.modules) > _frozen_modules + 300:
+        _frozen_modules = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

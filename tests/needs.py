@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
@@ -24,7 +25,8 @@ def require(present, what):
 
 
 def module(name):
-    require(importlib.util.find_spec(name), f"the {name} package")
+    for package in itertools.accumulate(name.split("."), "{}.{}".format):  # `find_spec` imports those above
+        require(importlib.util.find_spec(package), f"the {package} package")
     return importlib.import_module(name)
 
 

@@ -24,13 +24,20 @@ def program_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 
 
-def as_case(page):
-    is_slow = page.parent.name == "guides" or "import torch" in program_of(page)
-    needs_etcd = "ETCD" in program_of(page)
-    return pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * is_slow + [pytest.mark.cluster] * needs_etcd)
+def cases(path, program, marks):
+    """On a machine with no GPU and, if the program would use one, on a machine with one."""
+    yield pytest.param(path, "cpu", id=f"cpu-{path.stem}", marks=marks)
+    if re.search(r'embedded\((?!device="cpu")|cuda|cupy', program):
+        yield pytest.param(path, "cuda:0", id=f"cuda:0-{path.stem}", marks=[*marks, pytest.mark.gpu])
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def cases_of_page(page):
+    program = program_of(page)
+    is_slow = page.parent.name == "guides" or "import torch" in program
+    return cases(page, program, [pytest.mark.slow] * is_slow + [pytest.mark.cluster] * ("ETCD" in program))
+
+
+@pytest.fixture
 def machine(request):
     """The environment of a machine without a GPU, or with one, which an embedded server then takes by itself."""
     return os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if needs.device(request.param) == "cpu" else {})
@@ -55,13 +62,20 @@ def run(script, folder, machine):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("script", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    ("script", "machine"),
+    [case for script in EXAMPLES for case in cases(script, script.read_text(), [pytest.mark.slow])],
+    indirect=["machine"],
+)
 def test_an_example_runs(script, tmp_path, machine):
     run(script, tmp_path, machine)
 
 
-@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if program_of(page)])
+@pytest.mark.parametrize(
+    ("page", "machine"),
+    [case for page in PAGES if program_of(page) for case in cases_of_page(page)],
+    indirect=["machine"],
+)
 def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, machine):
     script = tmp_path / "page.py"
     script.write_text(program_of(page))

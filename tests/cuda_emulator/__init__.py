@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from tests import kernel_cache
 from tests.cuda_emulator import build
 
 SYNCS = frozenset(
@@ -39,6 +40,7 @@ def environment(folder, **settings):
     """The variables that put a process, and its children, on a new emulated machine, with its state in `folder`."""
     Path(folder, "injected").mkdir(parents=True)
     Path(folder, "trace").touch()
+    kernel_cache.share_with(build.CACHE)
     own = {
         **{name: int(value) for name, value in Settings(**settings)._asdict().items()},
         "folder": folder,
@@ -50,19 +52,9 @@ def environment(folder, **settings):
     return {
         **{f"CUDA_EMULATOR_{name.upper()}": str(value) for name, value in own.items()},
         **{name: os.pathsep.join(filter(None, [str(first), os.getenv(name)])) for name, first in searched.items()},
-        **cache_environment(build.CACHE),
+        **kernel_cache.environment(build.CACHE),
         "CUDA_CACHE_DISABLE": "1",
         "CUPY_ACCELERATORS": "",  # CUB needs warp shuffles
-    }
-
-
-def cache_environment(folder):
-    """The variables that send every compiler's cache to `folder`, and leave downloaded models where they are."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return {
-        "HF_HOME": os.environ.get("HF_HOME", str(usual / "huggingface")),
-        "XDG_CACHE_HOME": str(folder),
-        "CUPY_CACHE_DIR": str(folder / "cupy"),
     }
 
 

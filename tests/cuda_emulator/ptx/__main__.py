@@ -3,6 +3,7 @@
 It runs as a folder and not as a package, so that it starts without importing the tests.
 """
 
+import fcntl
 import os
 import subprocess
 import sys
@@ -18,5 +19,9 @@ FLAGS = ["-O1", "-march=native", "-ffp-contract=off", "-fwrapv", "-fno-strict-al
 source, library = sys.argv[1:]
 unfinished = f"{library}.{os.getpid()}"
 command = ["gcc", *FLAGS, f"-I{HERE}", f"-I{HERE.parent / 'driver'}", "-xc", "-", "-o", unfinished, "-lm"]
-subprocess.run(command, input=translate(parse(Path(source).read_text(errors="replace"))), text=True, check=True)
-os.replace(unfinished, library)
+with open(f"{library}.lock", "w") as lock:
+    fcntl.flock(lock, fcntl.LOCK_EX)  # processes that start together want the same kernels
+    if not os.path.exists(library):
+        text = translate(parse(Path(source).read_text(errors="replace")))
+        subprocess.run(command, input=text, text=True, check=True)
+        os.replace(unfinished, library)
