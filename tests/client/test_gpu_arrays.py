@@ -94,7 +94,8 @@ def test_every_dtype_goes_to_the_gpu_and_back_bit_for_bit(gpu_store, library, ki
     for key, array in arrays.items():
         assert_same_bits(returned[key], array.T)
     with pytest.raises(th.InvalidArgumentError, match="has no type for U4: view it as numpy"):
-        gpu_store.put("text", ["text"]).view(kind)
+        gpu_store.put("in/text", ["text", "é"]).view(kind)
+    assert gpu_store.view_many("in/", kind)["text"].tolist() == ["text", "é"]
 
 
 @pytest.mark.gpu

@@ -66,6 +66,19 @@ def test_copy_false_is_refused_over_grpc(server_on):
         store.put("t", [1], owned=True).view(copy=False)
 
 
+def test_text_among_torch_views_is_a_numpy_array(store):
+    needs.module("torch")
+    store.put_many({"labels": np.array([["né", "猫"]]), "one": np.array(b"abc"), "x": np.ones(2)}, prefix="m/")
+    views = store.view_many("m/", "torch")
+    assert (views["labels"].tolist(), views["one"].item(), views["x"].is_floating_point()) == (
+        [["né", "猫"]],
+        b"abc",
+        True,
+    )
+    with pytest.raises(th.InvalidArgumentError, match="torch has no type for U2"):
+        store.view("m/labels", "torch")
+
+
 def test_dlpack_gives_numpy_and_torch_the_tensor(host_store):
     torch = needs.module("torch")
     values = sample((3, 4))

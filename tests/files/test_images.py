@@ -167,18 +167,18 @@ def test_a_load_without_the_files_names_deletes_those_of_an_earlier_one(host_sto
         assert (list(host_store), host_store.info().version) == (["in/other", "in/x"], before + commits)
 
 
-def test_a_call_that_the_files_names_spoil_says_how_to_do_without_them(host_store, tmp_path):
-    needs.module("torch")
-    write(tmp_path / "a.png", RGB)
-    host_store.load(tmp_path, prefix="in/", name="x")
-    for call in (
-        lambda: host_store.save(tmp_path / "x.safetensors", prefix="in/"),
-        lambda: host_store.view_many("in/", "torch"),
-        lambda: host_store.get_many("in/", dtype="float32"),
-        lambda: host_store.get_many("in/", layout="NCHW"),
-    ):
-        with pytest.raises(th.InvalidArgumentError, match=r"x\.files'.*file_names=False"):
-            call()
+def test_the_files_names_pass_through_calls_on_their_prefix(store, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    names = ["a.png", "b\N{SNOWMAN}.png"]
+    for name in names:
+        write(folder / name, RGB)
+    store.load(folder, prefix="in/", name="x")
+    found = store.get_many("in/", dtype="float32", layout="NCHW")
+    assert_equal(found["x"], np.stack([RGB, RGB]).transpose(0, 3, 1, 2).astype("float32"))
+    assert found["x.files"].tolist() == names
+    store.save(tmp_path / "x.safetensors", prefix="in/", dtype="float16")
+    store.load(tmp_path / "x.safetensors", prefix="out/")
+    assert (store["out/x"].dtype, store.get("out/x.files").tolist()) == ("float16", names)
 
 
 def test_photographs_of_mixed_sizes_are_resized_and_cropped_into_one_batch(host_store, tmp_path):

@@ -111,7 +111,7 @@ def test_a_set_of_shards_is_replaced_whole_or_not_at_all(host_store, tmp_path):
     host_store.save(index, prefix="m/", max_shard_size=72)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
-    host_store.put_many({"a": np.ones(9), "b": np.array(["text"])}, prefix="m/")
+    host_store.put_many({"a": np.ones(9), "b": np.array([1j])}, prefix="m/")
     with pytest.raises(th.InvalidArgumentError, match="safetensors has no type for 'b'"):
         host_store.save(index, prefix="m/", max_shard_size=72)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
@@ -144,3 +144,16 @@ def test_a_folder_with_a_checkpoint_both_whole_and_in_shards_is_refused(host_sto
     with pytest.warns(UserWarning, match="instead of the new shards"):
         host_store.save(tmp_path / "model.safetensors.index.json")
     refused(tmp_path, "it has both")
+
+
+def test_text_is_saved_as_its_bytes_and_comes_back_as_text(host_store, tmp_path):
+    path, arrays = tmp_path / "t.safetensors", {"u": np.array([["né", "猫"]]), "s": np.array(b"abc"), "x": np.ones(3)}
+    host_store.put_many(arrays, prefix="m/")
+    host_store.save(path, prefix="m/")
+    assert load_file(path)["s"].tolist() == [97, 98, 99]
+    host_store.load(path, prefix="again/")
+    assert_same(host_store.get_many("again/"), arrays)
+
+    path.write_bytes(path.read_bytes().replace(b"U2", b"U3"))
+    with pytest.raises(th.InvalidArgumentError, match="note of a text tensor is damaged"):
+        host_store.load(path)

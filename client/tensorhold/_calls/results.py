@@ -27,7 +27,7 @@ class TensorInfo:
     nbytes: int
     live: bool
     has_diff: bool
-    written: float | None = None  # as time.time() gives it. None if the first release saved it
+    written: float | None = None  # as time.time() gives it. None if version 0.1.0 saved it
     persist: bool = True
     ttl: float | None = field(default=None, compare=False)  # the seconds that were left
     owner: str | None = None  # the process that it ends with, such as "python train.py (pid 4242)"

@@ -1,12 +1,12 @@
 """Views: the server's own memory where this process can map it, and copies where it cannot."""
 
 import math
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any, TypeAlias
 
 from tensorhold._arrays import gpu as _gpu
-from tensorhold._arrays import mappings
+from tensorhold._arrays import mappings, sources
 from tensorhold._arrays.kinds import check_kind, copied_as_kind, on_gpu
 from tensorhold._calls import downloads, live_views, requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Download, Head
@@ -36,6 +36,7 @@ def views(
     """`device` is in this process's own numbering of the GPUs.
 
     Tensors whose names are not in `only` are left out, so it does not matter whether `kind` can hold them.
+    Without `only`, any text under a prefix comes as NumPy arrays, since no other kind can hold it.
     """
     place = requests.device_name(device)
     kind, ordinal = check_kind(kind, place), None
@@ -55,8 +56,14 @@ def views(
                 head = await downloads.read_head(exchange, COPY_TO_HOST)
                 wanted = None if only is None else [tensor.name in only for tensor in head.tensors]
                 tensors = list(_those(head.tensors, wanted))
-                if kind != "numpy":
-                    _refuse_text(tensors, list(_those(head.specs, wanted)), kind)
+                texts = {} if kind == "numpy" else _texts(list(_those(head.specs, wanted)))
+                for at, spec in texts.items():
+                    if only is not None or not request.HasField("prefix"):
+                        raise InvalidArgumentError(
+                            f"cannot view {quote(tensors[at].name)}: {kind} has no type for "
+                            f"{dtype_name(spec.dtype)}: view it as numpy"
+                        )
+                    head.specs[at] = spec.as_bytes()
                 if head.loan is None or view is _COPY:  # an unwritten diff, for one, is sent and not lent
                     arrays = list(_those((await downloads.copied(exchange, COPY_TO_HOST, head)).arrays, wanted))
                     break
@@ -64,13 +71,14 @@ def views(
                 cost = math.inf if not on_host and _gpus_of(head.loan) else 0
                 if lent := await offload(cost, _mapped, connection, request, head, exchange.fds, kind, wanted):
                     arrays = await (offload(cost, list, lent) if cost or len(head.specs) == 1 else in_slices(lent))
-                    return Download(tensors, arrays, head.version)
+                    return Download(tensors, await _with_texts(arrays, texts), head.version)
         if lends:
             _refuse_live(tensors)
         if kind == "numpy" and not copy:  # a write to a view must not look as if it reached the store
             await in_slices(array.setflags(write=False) for array in arrays)
         homes = ["cpu"] * len(tensors) if on_host else await in_slices(tensor.device for tensor in tensors)
-        return Download(tensors, await copied_as_kind(arrays, kind, ordinal, homes), head.version)
+        arrays = await copied_as_kind(arrays, kind, ordinal, homes)
+        return Download(tensors, await _with_texts(arrays, texts), head.version)
 
     return downloads.run_read(connection, request, transfer)
 
@@ -115,12 +123,20 @@ def _gpus_of(loan: Loan) -> set[bytes]:
     return {lent.gpu_uuid for lent in loan.mappings} - {b""}
 
 
-def _refuse_text(tensors: Sequence[TensorInfo], specs: Sequence[Spec], kind: str) -> None:
-    if any(map(is_text, {spec.dtype for spec in specs})):
-        name, dtype = next((t.name, spec.dtype) for t, spec in zip(tensors, specs, strict=True) if is_text(spec.dtype))
-        raise InvalidArgumentError(
-            f"cannot view {quote(name)}: {kind} has no type for {dtype_name(dtype)}: view it as numpy"
-        )
+def _texts(specs: Sequence[Spec]) -> dict[int, Spec]:
+    """Those that are text, by position. Nearly always there are none, which the few distinct dtypes show sooner."""
+    if not any(map(is_text, {spec.dtype for spec in specs})):
+        return {}
+    return {at: spec for at, spec in enumerate(specs) if is_text(spec.dtype)}
+
+
+async def _with_texts(arrays: list[Any], texts: Mapping[int, Spec]) -> list[Any]:
+    """Each text has come as its bytes, perhaps on a GPU."""
+    for at, spec in texts.items():
+        array = (await offload(math.inf, sources.on_host, arrays[at])).view(spec.dtype).reshape(spec.storage_shape)
+        array.setflags(write=False)
+        arrays[at] = array
+    return arrays
 
 
 def _refuse_live(copied: Sequence[TensorInfo]) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 
 from tensorhold._arrays.sources import HostSource
 from tensorhold._calls import pieces, requests, uploads
-from tensorhold._calls.file_names import FILES_SUFFIX
 from tensorhold._calls.requests import ValueOptions, builder
 from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, attempt, quote
@@ -26,6 +25,8 @@ from tensorhold._transport.connection import Connection
 
 if TYPE_CHECKING:
     from tensorhold._files.pictures import Fit
+
+_FILES_SUFFIX = ".files"  # of the text tensor that names the images of a folder's batch
 
 
 async def load(
@@ -190,7 +191,7 @@ def _declare(
             upload.declare(key, tensor.diff, layout=own_layout, diff=True)
             sources.append(tensor.diff)
         if tensor.files and file_names:
-            upload.declare(key + FILES_SUFFIX, HostSource(np.array(tensor.files)), keep_dtype=True)
+            upload.declare(key + _FILES_SUFFIX, HostSource(np.array(tensor.files)), keep_dtype=True)
         elif tensor.files:  # an earlier load's names would be taken for this batch's
-            upload.delete(key + FILES_SUFFIX)
+            upload.delete(key + _FILES_SUFFIX)
     return sources

@@ -13,7 +13,6 @@ from typing import Any
 from tensorhold._arrays import mappings
 from tensorhold._calls import downloads, requests
 from tensorhold._calls.downloads import COPY_TO_HOST, Head
-from tensorhold._calls.file_names import explaining_file_names
 from tensorhold._calls.pieces import Progress, counter, split
 from tensorhold._calls.results import group_version
 from tensorhold._common.errors import InvalidArgumentError, NotFoundError, attempt, quote
@@ -68,7 +67,7 @@ async def save(
             write(file, tensors)
 
     file = as_path(path)
-    with attempt("save", str(file)), explaining_file_names():
+    with attempt("save", str(file)):
         write = await Offload(partial(_writer, file, max_shard_size))
         request = await _request(connection, file, requests.text(prefix, "a prefix"), name, dtype, if_version)
         return await connection.run(transfer, repeatable=True)

@@ -10,7 +10,6 @@ from tensorhold._api.elements import TensorType
 from tensorhold._api.store.base import StoreBase
 from tensorhold._arrays.kinds import Kind
 from tensorhold._calls import downloads, ownership, requests, uploads, views
-from tensorhold._calls.file_names import explaining_file_names
 from tensorhold._calls.requests import ValueOptions
 from tensorhold._calls.results import Snapshot, TensorInfo, parse_info
 from tensorhold._drivers.effects import TENSOR_COST, Operation, Result, in_slices, offload
@@ -78,8 +77,7 @@ class GroupOperations(StoreBase[TensorType]):
         """
         wait = requests.wait_if_asked(newer_than, timeout)
         request = await _naming(requests.download, prefix, dtype=dtype, layout=layout, wait=wait, if_version=if_version)
-        with explaining_file_names():
-            return Snapshot(*await downloads.copies(self._connection, request), request.prefix)
+        return Snapshot(*await downloads.copies(self._connection, request), request.prefix)
 
     @operation
     async def view_many(
@@ -93,12 +91,14 @@ class GroupOperations(StoreBase[TensorType]):
         timeout: float | None = None,
         if_version: int | None = None,
     ) -> Snapshot:
-        """As `get_many`, but views. One that is kept does not keep the others, but for a few small ones."""
+        """As `get_many`, but views. One that is kept does not keep the others, but for a few small ones.
+
+        Text under a prefix comes as NumPy arrays, whatever the `kind`.
+        """
         request = await _naming(
             requests.download, prefix, wait=requests.wait_if_asked(newer_than, timeout), if_version=if_version
         )
-        with explaining_file_names():
-            return Snapshot(*await views.views(self._connection, request, kind, device, copy), request.prefix)
+        return Snapshot(*await views.views(self._connection, request, kind, device, copy), request.prefix)
 
     @operation
     async def delete_many(self, prefix: str | Iterable[str], *, if_version: int | None = None) -> int:

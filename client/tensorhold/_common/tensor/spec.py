@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, OutOfRangeError, quote
-from tensorhold._common.tensor.dtypes import DType, dtype_name
+from tensorhold._common.tensor.dtypes import UINT8, DType, dtype_name
 from tensorhold._common.tensor.layout import Layout, parse_layout
 
 Shape: TypeAlias = tuple[int, ...]
@@ -51,6 +51,10 @@ class Spec:
 
     def with_dtype(self, dtype: DType) -> "Spec":
         return make_spec(dtype, self.shape, self.layout)
+
+    def as_bytes(self) -> "Spec":
+        """Its storage as uint8, with one more axis for the bytes of each element."""
+        return make_spec(UINT8, (*self.storage_shape, self.dtype.itemsize))
 
     def with_layout(self, text: str) -> "Spec":
         """The same tensor, stored in another layout of its axes."""

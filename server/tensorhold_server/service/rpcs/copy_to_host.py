@@ -7,6 +7,7 @@ from typing import TypeAlias
 from tensorhold._common.errors import FailedPreconditionError, InvalidArgumentError, TensorholdError, attempt
 from tensorhold._common.protocol import wire
 from tensorhold._common.protocol.messages import if_version, parse_dtype, parse_index_message
+from tensorhold._common.tensor.dtypes import is_text
 from tensorhold._common.tensor.index import Selection, select
 from tensorhold._common.tensor.spec import Spec, make_spec
 from tensorhold.v1 import store_pb2 as pb
@@ -115,7 +116,8 @@ def _in_form(
 ) -> tuple[Spec, delivery.Item]:
     """One of the value's buffers in the `form` and dtype that the request asks for. None is an unwritten diff."""
     spec = wanted = value.spec
-    if request.dtype:
+    converts = not (is_text(spec.dtype) and request.HasField("prefix"))  # labels may lie beside the numbers
+    if request.dtype and converts:
         wanted = spec.with_dtype(parse_dtype(request.dtype, 1))
         numbers.check_cast(spec.dtype, wanted.dtype)
         if buffer is None and wanted != spec and spec.dtype.name == "float8_e8m0fnu":  # its zero byte does not mean 0
@@ -126,7 +128,7 @@ def _in_form(
         if buffer is not None:
             as_it_is = dtype == spec.dtype and _is_all_in_order(picked, spec)
             return wanted, buffer if as_it_is else results.Gathered(Operand(spec, buffer), picked, dtype)
-    elif request.layout:
+    elif request.layout and (converts or spec.layout):
         wanted = wanted.with_layout(request.layout)
     elif form != "view" and spec.layout and spec.layout.split:
         wanted = wanted.logical()
