@@ -3,6 +3,7 @@
 import asyncio
 import json
 import secrets
+import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from tensorhold._common import limits
 from tests import needs
 from tests.cluster.certificates import Authority
 from tests.cluster.etcd import Etcd
-from tests.cluster.hosts import TOKEN, bytes_sent, give_up_everything, hosts, release_info, same_bits
+from tests.cluster.hosts import TOKEN, Host, bytes_sent, give_up_everything, hosts, release_info, same_bits
 from tests.cluster.releases import small
 from tests.servers import COMMAND, eventually, free_port, python, scrape
 
@@ -310,6 +311,18 @@ def test_servers_and_etcd_speak_mutual_tls(tmp_path):
             same_bits({name: np.asarray(tensor) for name, tensor in release.items()}, arrays)
 
 
+@pytest.mark.usefixtures("_needs_etcd")
+def test_a_renewed_certificate_for_etcd_needs_no_restart(tmp_path):
+    stranger = Authority(tmp_path).issue("client")
+    with Etcd(1, tls=True) as etcd:
+        files = "--etcd-cert", stranger.certificate, "--etcd-key", stranger.key
+        with Host(etcd, "renewal", *files) as host:
+            assert not host.store.cluster().connected
+            for accepted, refused in zip(etcd.client, stranger, strict=True):
+                shutil.copy(accepted, refused)
+            eventually(lambda: host.store.cluster().connected)
+
+
 @pytest.mark.parametrize("gpu", ["opencl:0", pytest.param("cuda:0", marks=pytest.mark.gpu)])
 def test_releases_travel_to_and_from_a_gpu(etcd, gpu):
     options = ("--device", needs.device(gpu))
@@ -407,6 +420,26 @@ def test_a_follow_that_has_failed_can_be_repeated_at_the_limit(etcd):
         assert published(host.store, "m/", {"t": np.ones(1)}) == 2
 
 
+def test_a_follow_on_the_command_line_overrides_a_saved_one_only_for_that_start(etcd):
+    with hosts(etcd, ()) as (host,):
+        host.store.follow("m/", into="here/")
+        usual = host.options
+        for options, followed in (([*usual, "--follow", "here/"], "here/"), (usual, "m/")):
+            host.kill()
+            host.options = options
+            host.start().store.follow("other/")  # which returns once etcd has all of its follows
+            (info,) = host.store.cluster().hosts
+            assert {each.into: each.prefix for each in info.follows} == {"here/": followed, "other/": "other/"}
+
+
+def test_servers_of_one_name_refuse_a_follow_that_they_could_not_save(etcd):
+    name = secrets.token_hex(4)
+    with Host(etcd, name, "--host-name", "a") as one, Host(etcd, name, "--host-name", "a"):
+        eventually(lambda: sum(key.endswith("/host") for key in etcd.keys(f"/tensorhold/{name}/")) == 2)
+        with pytest.raises(th.FailedPreconditionError, match="another server is named 'a' too"):
+            one.store.follow("m/")
+
+
 def test_a_commit_that_has_to_wait_delays_no_other_prefix(etcd):
     program = """
         from tensorhold_server.server import running
@@ -436,9 +469,9 @@ def test_follows_and_copies_outlast_a_change_of_every_hosts_address(etcd):
     with hosts(etcd, ("--host-name", "a", "--metrics", metrics), ("--host-name", "b")) as (source, follower):
         follower.store.follow("m/")
         published(source.store, "m/", arrays := model(), replicas=2)
-        greetings = scrape(metrics)["tensorhold_calls_total", "Info", "grpc", "OK"]
+        greetings = scrape(metrics)["tensorhold_calls_total", "OK", "grpc", "Info"]
         published(source.store, "m/", arrays := model(1), replicas=2)
-        assert scrape(metrics)["tensorhold_calls_total", "Info", "grpc", "OK"] == greetings  # it stays connected
+        assert scrape(metrics)["tensorhold_calls_total", "OK", "grpc", "Info"] == greetings  # it stays connected
         for host in (source, follower):
             host.kill()
             host.address = f"127.0.0.1:{free_port()}"

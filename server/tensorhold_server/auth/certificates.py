@@ -5,8 +5,8 @@ import logging
 import os
 import ssl
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -113,6 +113,19 @@ class Certificates:
 
     def _refusal(self, option: str, cause: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"cannot use {self._paths[option]} for {option}: {cause}")
+
+
+def renewable(path: Path | None) -> Callable[[], bytes | None]:
+    """Reads a file that must be there now. Later, while it is missing or empty, it gives what that last held."""
+    contents = path.read_bytes() if path else None
+
+    def read() -> bytes | None:
+        nonlocal contents
+        with suppress(OSError):
+            contents = (path.read_bytes() if path else None) or contents
+        return contents
+
+    return read
 
 
 @contextmanager

@@ -48,9 +48,9 @@ class Etcd:
     """Any thread may call it. A member that fails a call is left for the next. It raises only UnavailableError."""
 
     def __init__(
-        self, url: EtcdUrl, password: str | None, credentials: grpc.ChannelCredentials | None, timeout: float
+        self, url: EtcdUrl, password: str | None, tls: Callable[[], grpc.ChannelCredentials] | None, timeout: float
     ) -> None:
-        self._url, self._password, self._credentials, self._timeout = url, password, credentials, timeout
+        self._url, self._password, self._tls, self._timeout = url, password, tls, timeout
         self._root = f"/tensorhold/{url.name}/".encode()
         self._everything = {"key": self._root, "range_end": self._root[:-1] + b"0"}  # "0" follows "/"
         self._lock = threading.Lock()
@@ -146,7 +146,8 @@ class Etcd:
             if self._session is None:
                 address = self._url.addresses[self._failures % len(self._url.addresses)]
                 self._failures += 1
-                channel = open_channel(address, self._credentials, ("grpc.max_receive_message_length", -1))
+                credentials = self._tls() if self._tls else None
+                channel = open_channel(address, credentials, ("grpc.max_receive_message_length", -1))
                 self._session = self._logged_in(_Session(channel))
             return self._session
 

@@ -41,7 +41,7 @@ class _Candidate(NamedTuple):
 @dataclass(eq=False)
 class _Follow:
     request: pb.FollowRequest
-    is_saved: bool = False  # in etcd, for the next start. One that only --follow gave is not
+    saved: pb.FollowRequest | None = None  # what etcd has for the next start. --follow overrides it, and leaves it
     has_prefix: bool = False  # once it has made that read-only
     installed: _Candidate | None = None  # what readers see
     incoming: _Candidate | None = None
@@ -90,20 +90,19 @@ class Following:
                 raise FailedPreconditionError(f"a server follows at most {_MOST_FOLLOWS} prefixes")
             follow = known if known and known.request == request else _Follow(request)
             self._take_over(follow, lock)
-            self._follows[request.into], follow.is_saved = follow, saved
+            self._follows[request.into], follow.saved = follow, request if saved else None
         return not known
 
     def resume(self, request: pb.FollowRequest) -> None:
         """Go on with a follow from before a restart. If it cannot start, it shows its error and keeps trying."""
-        follow = self._follows.setdefault(request.into, _Follow(request))
-        follow.is_saved = follow.request == request
+        self._follows.setdefault(request.into, _Follow(request)).saved = request
 
     def has_started(self) -> bool:
         """Whether each follow has tried to make its prefix read-only."""
         return all(follow.has_prefix or follow.error for follow in self._follows.values())
 
     def saved(self) -> list[pb.FollowRequest]:
-        return [follow.request for follow in self._follows.values() if follow.is_saved]
+        return [follow.saved for follow in self._follows.values() if follow.saved]
 
     def matching(self, prefix: str) -> list[str]:
         """The `into` that is meant: this one, or else each that follows a release of this prefix."""
@@ -151,8 +150,12 @@ class Following:
             stack = ExitStack()
             if replica:  # it may be withdrawn as soon as the lock is released
                 stack.enter_context(replica.in_use())
-            threading.Thread(target=self._write, args=(follow, replica, stack), name="follow", daemon=True).start()
-            follow.is_writing = True
+            try:
+                threading.Thread(target=self._write, args=(follow, replica, stack), name="follow", daemon=True).start()
+                follow.is_writing = True
+            except RuntimeError as error:  # the system has no thread to spare
+                stack.close()
+                follow.error, follow.retry_at = str(error), time.monotonic() + _RETRY_SECONDS
 
     def _next(self, follow: _Follow, state: ClusterState) -> _Candidate | None:
         """What to fetch: the prefix's release, or else one that is staged, so as to have it when it is released."""

@@ -10,19 +10,13 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
 
 import grpc
 
-from tensorhold._common.errors import (
-    NotFoundError,
-    UnavailableError,
-    attempt,
-)
+from tensorhold._common.errors import FailedPreconditionError, NotFoundError, UnavailableError, attempt, quote
 from tensorhold._common.protocol import addresses
 from tensorhold.v1 import cluster_pb2 as pb
-from tensorhold_server.auth.certificates import Certificates
+from tensorhold_server.auth.certificates import Certificates, renewable
 from tensorhold_server.cluster import keeping, releasing
 from tensorhold_server.cluster.download import Wish
 from tensorhold_server.cluster.etcd import Etcd
@@ -61,8 +55,7 @@ class ClusterMember:
         self.cluster_name, self.address = settings.cluster.name, _advertised(settings, port)
         self.name = settings.host_name or self.address
         lease, self._memory = settings.cluster_lease, registry.memory
-        etcd_tls = _tls(settings.etcd_ca, settings.etcd_key, settings.etcd_cert) if settings.cluster.tls else None
-        etcd = Etcd(settings.cluster, settings.etcd_password, etcd_tls, timeout=min(max(lease / 4, 1), 3))
+        etcd = Etcd(settings.cluster, settings.etcd_password, _etcd_tls(settings), timeout=min(max(lease / 4, 1), 3))
         self.membership = Membership(etcd, instance[:16], self.name, self.address, lease)
         self.peers = Peers(self.address, settings.token, _peer_tls(settings, certificates), timeout=max(lease / 2, 2))
         self._lock = threading.RLock()
@@ -95,7 +88,7 @@ class ClusterMember:
 
     def follow(self, caller: Caller, request: pb.FollowRequest) -> None:
         request = self._following.checked(request)
-        self._resume_follows(self.membership.refresh())
+        self._before_changing_follows("Nothing was followed")
         is_new = self._following.add(caller, request, saved=True)
         try:
             self._declare(caller)
@@ -105,8 +98,7 @@ class ClusterMember:
             raise
 
     def unfollow(self, caller: Caller, prefix: str, may_write: Callable[[str], bool]) -> None:
-        with before_writing("Nothing was unfollowed"):
-            self._resume_follows(self.membership.refresh())
+        self._before_changing_follows("Nothing was unfollowed")
         if not (matching := list(filter(may_write, self._following.matching(prefix)))):
             raise NotFoundError("this server does not follow it")
         for into in matching:
@@ -147,6 +139,19 @@ class ClusterMember:
             is_ready = self._has_resumed and self._following.has_started()
         return is_ready and self.membership.connected and self.membership.is_declared()
 
+    def _before_changing_follows(self, outcome: str) -> None:
+        with before_writing(outcome):
+            state = self.membership.refresh()
+        if self._shares_its_name(state):
+            raise FailedPreconditionError(
+                f"another server is named {quote(self.name)} too, so this one cannot save its follows. "
+                "Give each its own --host-name"
+            )
+        self._resume_follows(state)
+
+    def _shares_its_name(self, state: ClusterState) -> bool:
+        return sum(record.host.info.name == self.name for record in state.under("members/").values()) > 1
+
     def _declare(self, caller: Caller) -> None:
         """Return once the other servers can see what has just changed here."""
         self._reconcile()
@@ -170,8 +175,8 @@ class ClusterMember:
             self.peers.forget_all_but(state)
             info = pb.HostInfo(name=self.name, address=self.address, follows=self._following.infos())
             own = pb.ClusterRecord(host=pb.ClusterRecord.Host(info=info, open_parts=sorted(self._open_parts)))
-            # Twins share the keys of their follows, and would undo each other's for ever.
-            follows = self._following.saved() if self._has_resumed and not self._has_twin else None
+            # Two servers of one name share the keys of their follows, and would undo each other's for ever.
+            follows = self._following.saved() if self._has_resumed and not self._shares_its_name(state) else None
             self.membership.declare({"host": own} | self.inventory.records() | self.publishing.records(), follows)
         self._alarm.within(_TICK_SECONDS)
 
@@ -205,12 +210,14 @@ def _advertised(settings: Settings, port: int) -> str:
     return addresses.join_address(socket.gethostname() if host in ("0.0.0.0", "::") else host, named_port or port)
 
 
-def _tls(*files: Path | None) -> grpc.ChannelCredentials:
-    """From an authority, a key and a certificate."""
-    return grpc.ssl_channel_credentials(*(file.read_bytes() if file else None for file in files))
+def _etcd_tls(settings: Settings) -> Callable[[], grpc.ChannelCredentials] | None:
+    if not (settings.cluster and settings.cluster.tls):
+        return None
+    files = list(map(renewable, (settings.etcd_ca, settings.etcd_key, settings.etcd_cert)))
+    return lambda: grpc.ssl_channel_credentials(*(read() for read in files))
 
 
 def _peer_tls(settings: Settings, certificates: Certificates | None) -> Callable[[], grpc.ChannelCredentials] | None:
     """The other servers are taken to be set up as this one is. Each connection shows the certificate of its time."""
-    authority = settings.cluster_ca.read_bytes() if settings.cluster_ca else None
-    return partial(certificates.client_credentials, authority) if certificates else None
+    authority = renewable(settings.cluster_ca)
+    return (lambda: certificates.client_credentials(authority())) if certificates else None

@@ -26,7 +26,8 @@ from tensorhold_server.cluster.state import ReplicaRecord
 log = logging.getLogger(__name__)
 
 _FETCH_SHARDS = wire.METHODS["FetchShards"]
-_CRAWL_RATE, _CRAWL_SHARE = 2 << 20, 1 / 8  # a source crawls below that many bytes a second, or that share of the usual
+_CRAWL_SHARE = 1 / 8  # of the usual rate, below which a source crawls
+_CRAWL_RATE = 2 << 20  # in bytes a second, in its place until a transfer has shown what is usual
 _LEAST_CHUNK_BYTES = 16 << 10  # that a chunk counts for, or a stream of tiny tensors would seem to crawl
 _MEASURABLE_BYTES = 16 << 20
 _LONGEST_WINDOW_SECONDS = 60.0
@@ -88,7 +89,7 @@ class PartTransfer:
             if self._exchange is None or now < self._window_began + self._window:
                 return
             rate, self._window_began, self._progress = self._progress / (now - self._window_began), now, 0
-            is_slow = rate < max(_CRAWL_RATE, _CRAWL_SHARE * self._peers.usual_rate)
+            is_slow = rate < (_CRAWL_SHARE * self._peers.usual_rate or _CRAWL_RATE)
             self._slow_windows = self._slow_windows + 1 if is_slow else 0
             if self._slow_windows > self._waiting:
                 self._leaving = True
