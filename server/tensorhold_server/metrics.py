@@ -133,6 +133,9 @@ class Metrics(Collector):
             self._calls.labels(method.name, transport, code).inc()
             self._seconds.labels(method.name, transport).observe(time.perf_counter() - start)
 
+    def count_refusal(self, method: str, error: TensorholdError) -> None:
+        self._calls.labels(method, "grpc", status_of(error)).inc()
+
     def collect(self) -> Iterator[Metric]:
         store = self._store
         usages = {name: store.memory.usage(pool) for name, pool in store.memory.pools.items()}

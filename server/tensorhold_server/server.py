@@ -7,7 +7,7 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tensorhold._common.errors import FailedPreconditionError, UnavailableError
 from tensorhold._common.protocol import discovery
@@ -31,6 +31,9 @@ from tensorhold_server.transports.shared_loop import SharedEventLoop
 from tensorhold_server.transports.tcp import TcpListener
 from tensorhold_server.transports.unix import LocalListener
 from tensorhold_server.user_kernels.workers import WorkerPool
+
+if TYPE_CHECKING:
+    from tensorhold_server.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +83,8 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     if settings.allow_kernels:
         store.workers = WorkerPool(settings.kernel_timeout)
         stack.callback(store.workers.close)
-    serve_call = _measured(store, metrics_port, certificates, stack) if metrics_port else serve
+    metrics = _metrics(store, metrics_port, certificates, stack) if metrics_port else None
+    serve_call: Serve = metrics.serve if metrics else serve
 
     remote = GrpcListener(store, asked, certificates.server_credentials() if certificates else None)
     stack.callback(remote.stop, _GRACE_SECONDS)
@@ -120,7 +124,7 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     if tcp:
         tcp.start(store, serve_call, shared_loop)
         stack.callback(tcp.refuse_new_calls)
-    remote.start(serve_call, settings.token or made_token)
+    remote.start(serve_call, settings.token or made_token, metrics.count_refusal if metrics else None)
     stack.callback(remote.refuse_new_calls)
     if store.cluster:
         stack.callback(store.cluster.leave)
@@ -128,12 +132,12 @@ def _start(settings: Settings, stack: ExitStack) -> Running:
     return Running(store, str(own))
 
 
-def _measured(store: ServerState, port: Port, certificates: Certificates | None, stack: ExitStack) -> Serve:
+def _metrics(store: ServerState, port: Port, certificates: Certificates | None, stack: ExitStack) -> "Metrics":
     from tensorhold_server.metrics import Metrics
 
     metrics = Metrics(store)
     log.info("metrics", extra={"url": stack.enter_context(metrics.exported(port, certificates))})
-    return metrics.serve
+    return metrics
 
 
 def _announce(store: ServerState, port: Port, made_token_file: str) -> None:

@@ -123,8 +123,9 @@ class GrpcListener:
             raise FailedPreconditionError(f"cannot listen on {port}: {port.obstacle()}") from None
         self.port = port._replace(number=number)
 
-    def start(self, serve: Serve, token: str | None) -> None:
-        self._serve = serve
+    def start(self, serve: Serve, token: str | None, on_refusal: Callable[[str, TensorholdError], None] | None) -> None:
+        """`on_refusal` is told the method of each call that never reaches `serve`, and why."""
+        self._serve, self._on_refusal = serve, on_refusal
         self._authorization = None if token is None else token.encode()
         self._server.start()
 
@@ -175,10 +176,15 @@ class GrpcListener:
         if not self._health.serving:
             call.context.set_trailing_metadata(((wire.NOT_RUN_TRAILER, "1"),))
             raise UnavailableError("failed to connect: the server is stopping")
-        call.token = self._authenticate(call.context)
-        # Renew and Info are exempt from the limit, so that owned tensors do not expire and operators can still look.
-        if len(self._calls) >= limits.GRPC_CALLS and method not in ("Renew", "Info"):
-            raise OutOfMemoryError(f"the server has {limits.GRPC_CALLS} gRPC calls open, which is its limit")
+        try:
+            call.token = self._authenticate(call.context)
+            # Renew and Info are exempt, so that owned tensors do not expire and operators can still look.
+            if len(self._calls) >= limits.GRPC_CALLS and method not in ("Renew", "Info"):
+                raise OutOfMemoryError(f"the server has {limits.GRPC_CALLS} gRPC calls open, which is its limit")
+        except TensorholdError as error:
+            if self._on_refusal:
+                self._on_refusal(method, error)
+            raise
         self._calls.add(call)
         if call.token:
             call.token.on_revoke(call.context.cancel)
