@@ -147,14 +147,14 @@ def test_an_empty_store_is_backed_up_and_restored(cli):
 
 
 def test_writes_during_a_backup_are_not_in_it(make_cli, host_store, monkeypatch):
-    def save_file(*arguments):
+    def create_file(*arguments):
         host_store["z"].fill_(9)
         host_store.delete("y", missing_ok=True)
         original(*arguments)
 
-    original, cli = backup.save_file, make_cli(address=host_store.address, transport=host_store.transport)
+    original, cli = backup.create_file, make_cli(address=host_store.address, transport=host_store.transport)
     host_store.put_many({"a": noise(24 * MIB), "y": [1], "z": noise(MIB)})
-    monkeypatch.setattr(backup, "save_file", save_file)
+    monkeypatch.setattr(backup, "create_file", create_file)
     cli("backup", "b")
     found = saved(Path("b"))
     assert found["a"].tobytes() == noise(24 * MIB).tobytes()
@@ -163,16 +163,16 @@ def test_writes_during_a_backup_are_not_in_it(make_cli, host_store, monkeypatch)
 
 @pytest.mark.parametrize("existing", [False, True])
 def test_a_backup_that_fails_leaves_nothing(cli, local_store, monkeypatch, settled, existing):
-    def save_file(directory, new):
+    def create_file(directory, *arguments):
         if directory.names():
             raise OSError(28, "No space left on device")
-        original(directory, new)
+        original(directory, *arguments)
 
-    original = backup.save_file
+    original = backup.create_file
     local_store.put_many({"a": noise(MIB), "b": noise(20 * MIB)})
     os.makedirs("old/new/er/b" if existing else "old")
     before = set(Path().rglob("*"))
-    monkeypatch.setattr(backup, "save_file", save_file)
+    monkeypatch.setattr(backup, "create_file", create_file)
     assert cli("backup", "old/new/er/b", code=7) == "tensorhold: old/new/er/b: No space left on device"
     assert set(Path().rglob("*")) == before
     settled(local_store)
@@ -324,7 +324,7 @@ def test_a_hangup_ends_a_backup_cleanly_unless_it_is_ignored(cli, local_store, m
         return lambda *arguments: (signal.raise_signal(signal.SIGHUP), function(*arguments))[1]
 
     local_store.put("x", [1])
-    monkeypatch.setattr(backup, "save_file", hanging_up_first(backup.save_file))
+    monkeypatch.setattr(backup, "create_file", hanging_up_first(backup.create_file))
     monkeypatch.setattr(backup.Directory, "erase", hanging_up_first(backup.Directory.erase))
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN if ignored else lambda *_: pytest.fail("it was not handled"))
     try:

@@ -102,13 +102,14 @@ def test_a_given_token_is_required_and_reaches_no_file_or_child_process(tmp_path
     variables = {"TENSORHOLD_TOKEN": token, "XDG_CACHE_HOME": str(tmp_path / "cold")}  # so that a compiler is started
     with Server("--data-dir", tmp_path / "data", env=variables) as server:
         process = psutil.Process(server.process.pid)
+        with server.connect("grpc", token=token) as store:
+            store.create("x", (2048, 2048), "float32", persist=False).reorder(axes=(1, 0))
         child = eventually(lambda: [each for each in process.children() if each.cmdline() != process.cmdline()])[0]
         seen = [child.environ(), child.cmdline(), process.cmdline(), discovery.find_server(server.address), server.log]
         child.kill()
         assert "XDG_CACHE_HOME" in seen[0]
         assert token not in str(seen)
         assert not (tmp_path / "data/token").exists()
-        server.connect("grpc", token=token).close()
         with pytest.raises(th.AuthError):
             server.connect("grpc")
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tensorhold._common.tensor.dtypes import FLOAT16, FLOAT32, INT64, DType, is_extended, is_float, is_number
-from tensorhold_server.devices.cpu.jit.calls import Kernel, KernelCall, Reach, Region, packed, reach_of, tabulate
+from tensorhold_server.devices.cpu.jit.calls import KernelCall, LinkedKernel, Reach, Region, packed, reach_of, tabulate
 from tensorhold_server.devices.cpu.jit.kernel_keys import NEAR, VECTOR_BYTES, MoveKey, TiledLoop
 from tensorhold_server.devices.cpu.tiling import can_stream, choose_tile, nest_loops, plan_prefetch
 from tensorhold_server.plan.boxes import Box
@@ -24,7 +24,7 @@ class MapLaunch(NamedTuple):
     reaches: tuple[Reach, ...]  # in `src`, `dst` and the affine's tables
     nbytes: int  # that it touches, for each row
 
-    def call(self, kernel: Kernel, plan: MapPlan, src: Region, dst: Region) -> KernelCall:
+    def call(self, kernel: LinkedKernel, plan: MapPlan, src: Region, dst: Region) -> KernelCall:
         """The plan must outlive the call, which has the addresses of its rows."""
         key, nest, items, table, settings, (src_reach, dst_reach, tag_reach), nbytes = self
         src_rows = dst_rows = 0

@@ -5,7 +5,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tensorhold._common.sizes import ceil_div, floor_power, round_up
-from tensorhold_server.devices.cpu.jit.calls import Kernel, Reach, Region, packed, reach_of, run_together, tabulate
+from tensorhold_server.devices.cpu.jit.calls import (
+    LinkedKernel,
+    Reach,
+    Region,
+    packed,
+    reach_of,
+    run_together,
+    tabulate,
+)
 from tensorhold_server.devices.cpu.jit.kernel_keys import MAX_CHUNK, MAX_STRIP, NEAR, VECTOR_BYTES, FoldKey, TiledLoop
 from tensorhold_server.devices.cpu.states import State, empty_state
 from tensorhold_server.plan.boxes import Walk
@@ -27,12 +35,12 @@ class ReduceLaunch(NamedTuple):
         """The positions of the pass that share a state."""
         return self.nest[-2].block
 
-    def run(self, kernel: Kernel, reduce_pass: ReducePass, src: Region) -> State:
+    def run(self, kernel: LinkedKernel, reduce_pass: ReducePass, src: Region) -> State:
         state = empty_state(reduce_pass, ceil_div(reduce_pass.length, self.chunk))
         self.write(kernel, reduce_pass, src, state[0].ctypes.data, state[0].nbytes)
         return state
 
-    def write(self, kernel: Kernel, reduce_pass: ReducePass, src: Region, out: int, field_bytes: int) -> None:
+    def write(self, kernel: LinkedKernel, reduce_pass: ReducePass, src: Region, out: int, field_bytes: int) -> None:
         source = _reach(reduce_pass).within(*src)
         nbytes = reduce_pass.length * math.prod(reduce_pass.shape) * reduce_pass.dtype.itemsize + field_bytes
         items, table = tabulate(self.nest)

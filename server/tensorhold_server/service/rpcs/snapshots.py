@@ -26,12 +26,12 @@ _MOST_BYTES = 16 << 20  # of one read, so that a full store can serve several at
 _TENSORS = pb.OpenSnapshotResponse.TENSORS_FIELD_NUMBER
 
 
-class _Snapshot(NamedTuple):
+class _OpenSnapshot(NamedTuple):
     buffers: list[Buffer]
     starts: list[int]  # of each buffer's bytes, and then the end of the last
 
 
-_open: dict[tuple[Token | None, bytes], _Snapshot] = {}  # only the token that opened one may read it
+_open: dict[tuple[Token | None, bytes], _OpenSnapshot] = {}  # only the token that opened one may read it
 _closing = threading.Lock()  # so that a read has referenced its buffers before the snapshot lets go of them
 
 
@@ -47,7 +47,7 @@ def open_snapshot(store: ServerState, call: Call, request: pb.OpenSnapshotReques
         arrays = [positions.setdefault(buffer, len(positions)) for buffer in buffers]
         described.append(describe(_TENSORS, name, value, TensorInfo(arrays=arrays).SerializeToString()))
     key = call.token, secrets.token_bytes(16)
-    _open[key] = _Snapshot(list(sizes), list(itertools.accumulate(sizes.values(), initial=0)))
+    _open[key] = _OpenSnapshot(list(sizes), list(itertools.accumulate(sizes.values(), initial=0)))
     try:
         yield from map(b"".join, wire.pages(described, len))
         yield pb.OpenSnapshotResponse(snapshot=key[1], version=group.version).SerializeToString()

@@ -28,15 +28,15 @@ _WORD = ctypes.c_int64
 _TakeShares = ctypes.CFUNCTYPE(None, ctypes.c_char_p, _WORD, _WORD, ctypes.POINTER(_WORD), _WORD)  # without the GIL
 
 
-class Kernel(NamedTuple):
+class LinkedKernel(NamedTuple):
     """The two functions that `build.source` writes."""
 
     loop: int  # an address
     take_shares: Callable[[bytes, int, int, _WORD, int], None]
 
 
-def kernel_at(loop: int, take_shares: int) -> Kernel:
-    return Kernel(loop, _TakeShares(take_shares))
+def kernel_at(loop: int, take_shares: int) -> LinkedKernel:
+    return LinkedKernel(loop, _TakeShares(take_shares))
 
 
 class Reach(NamedTuple):
@@ -76,7 +76,7 @@ def tabulate(nest: tuple[TiledLoop, ...]) -> tuple[int, bytes]:
     return items, packed(len(nest), *itertools.chain(*reversed(nest)))
 
 
-KernelCall: TypeAlias = tuple[Kernel, int, int, bytes]
+KernelCall: TypeAlias = tuple[LinkedKernel, int, int, bytes]
 """A kernel, its number of work items, about how many bytes it touches, and its arguments in whole words."""
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from tensorhold_server.devices.compiling import CompileQueue
-from tensorhold_server.devices.cpu.jit.calls import Kernel, kernel_at
+from tensorhold_server.devices.cpu.jit.calls import LinkedKernel, kernel_at
 from tensorhold_server.devices.cpu.jit.kernel_keys import KernelKey
 
 COMPILE_SECONDS = 60.0  # after which a compiler is taken to hang
@@ -84,11 +84,11 @@ def _after(seconds: float, action: Callable[[], None]) -> threading.Timer:
     return timer
 
 
-class Library(CompileQueue[KernelKey, Kernel]):
+class Library(CompileQueue[KernelKey, LinkedKernel]):
     def __init__(self) -> None:
         super().__init__("cpu", partial(_compiled, _Compiler()))
 
-    def get_if_ready(self, key: KernelKey) -> Kernel | None:
+    def get_if_ready(self, key: KernelKey) -> LinkedKernel | None:
         """A kernel in the disk cache counts as ready, since loading it takes less time than NumPy would lose."""
         if key not in self.ready and key not in self.ordered:
             with suppress(Exception):  # such as a broken LLVM, which the background meets again and reports
@@ -97,14 +97,14 @@ class Library(CompileQueue[KernelKey, Kernel]):
         return super().get_if_ready(key)
 
 
-def _saved(key: KernelKey) -> Kernel | None:
+def _saved(key: KernelKey) -> LinkedKernel | None:
     from tensorhold_server.devices.cpu.jit import stored  # loads LLVM, which small work never needs
 
     code = stored.load(key)
     return kernel_at(*stored.link(key, code)) if code else None
 
 
-def _compiled(compiler: _Compiler, key: KernelKey) -> Kernel:
+def _compiled(compiler: _Compiler, key: KernelKey) -> LinkedKernel:
     from tensorhold_server.devices.cpu.jit import stored
 
     stored.save(key, code := compiler.build(key))

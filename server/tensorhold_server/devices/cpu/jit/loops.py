@@ -11,7 +11,7 @@ from tensorhold_server.devices.cpu.jit.scalars import WORD, Int, Variable, if_, 
 _AHEAD = 4096  # bytes to prefetch along one stream
 
 
-class _Loop(NamedTuple):
+class _LoadedLoop(NamedTuple):
     """A `TiledLoop`, as a kernel reads it."""
 
     extent: Int
@@ -48,9 +48,9 @@ class _Nest:
         self._rank, self._loops = address[0], address + WORD
         self.run, self.rows = self._loop(0), self._loop(1)
 
-    def _loop(self, depth: Int | int) -> _Loop:
+    def _loop(self, depth: Int | int) -> _LoadedLoop:
         fields = len(TiledLoop._fields)
-        return _Loop(*(self._loops + depth * (fields * WORD)).words(fields))
+        return _LoadedLoop(*(self._loops + depth * (fields * WORD)).words(fields))
 
     def locate(self, number: Int) -> _Item:
         j_start, j_stop, number = self.run.locate(number)
