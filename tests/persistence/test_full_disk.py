@@ -1,19 +1,24 @@
 """On a file system that is really full, writes are refused and change nothing, and deletes work and free space."""
 
+import errno
 import itertools
 import math
 import os
 import shutil
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
 
 import tensorhold as th
+from tensorhold._common.system import libc
+from tensorhold_server.persistence import live_files
+from tensorhold_server.persistence.entries import EntryBuilder
 from tests import needs
-from tests.persistence.disk import MIB, bits, noise
-from tests.persistence.in_process import override, restored, serving
+from tests.persistence.disk import MIB, bits, noise, saved
+from tests.persistence.file_operations import intercept, kind_of
+from tests.persistence.in_process import ManualAlarm, override, restored, serving
 from tests.persistence.launched import Launched
 from tests.persistence.workload import KINDS, Workload, differences, observe
 from tests.servers import COMMAND, Server
@@ -22,14 +27,36 @@ pytestmark = pytest.mark.usefixtures("manual")
 either_sync = pytest.mark.parametrize("sync", ["always", "background"])
 
 
+@contextmanager
+def mounted(disk, kind):
+    disk.mkdir()
+    mount = ["mount", "-t", kind, "-o", "size=64m", kind, disk]
+    done = os.geteuid() == 0 and subprocess.run(mount, capture_output=True).returncode == 0
+    needs.require(done, "root, with the right to mount a tmpfs")
+    try:
+        yield disk
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
 @pytest.fixture
 def folder(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", disk]
-    mounted = os.geteuid() == 0 and subprocess.run(mount, capture_output=True).returncode == 0
-    needs.require(mounted, "root, with the right to mount a tmpfs")
-    yield disk / "data"
-    subprocess.run(["umount", "--lazy", disk], check=True)
+    with mounted(tmp_path / "disk", "tmpfs") as disk:
+        yield disk / "data"
+
+
+@pytest.fixture
+def no_fallocate(monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP))
+
+    monkeypatch.setattr(libc, "fallocate", unsupported)
+
+
+@pytest.fixture
+def no_live_files(monkeypatch):
+    """As on a GPU."""
+    monkeypatch.setattr(live_files, "_MOST_FILES", 0)
 
 
 def fill(folder):
@@ -48,6 +75,10 @@ def fill_the_reserve_too(folder):
 
 def free(folder):
     return shutil.disk_usage(folder).free
+
+
+def reserve_mib(folder):
+    return (folder / "tensorhold-reserve").stat().st_size // MIB
 
 
 def use_up_the_log(store):
@@ -246,3 +277,155 @@ def test_a_full_disk_has_an_error_and_an_exit_code_of_its_own(folder, tmp_path):
             with server.connect(transport) as store, pytest.raises(th.DiskFullError):
                 store.put("x", noise(2 * MIB))
     assert (done.returncode, "No space left" in done.stderr) == (7, True)
+
+
+@pytest.mark.parametrize(("taken", "files"), [(0, 2), (10, 0), (40, 0)])
+def test_live_tensors_get_the_files_that_fit_at_a_start(folder, monkeypatch, taken, files):
+    arrays = {name: noise(9 * MIB, ord(name)) for name in "ab"}
+    with monkeypatch.context() as patch, serving(folder) as (store, _):
+        patch.setattr(live_files, "_MOST_FILES", 0)
+        for name, array in arrays.items():
+            store.put(name, array, live=True)
+    (folder / "tensorhold-reserve").unlink()
+    (folder.parent / "filler").write_bytes(bytes(taken * MIB))
+    with serving(folder) as (store, _):
+        assert bits(store.get_many("")) == bits(arrays)
+        assert (folder / "manifest.json").read_text().count('"live": true') == files
+    assert bits(saved(folder)) == bits(arrays)
+    assert len(list(folder.glob("*.safetensors"))) == 3
+
+
+@pytest.mark.parametrize("left", [0, 100 << 10, 264 << 10, MIB])
+def test_a_directory_of_format_1_opens_on_a_full_disk_and_takes_writes_once_there_is_room(
+    format_1, folder, tmp_path, left
+):
+    before = crashed(folder, tmp_path)
+    fill(folder)
+    os.truncate(filler := folder.parent / "filler", filler.stat().st_size - left)
+    with serving(folder) as (store, _):
+        assert not differences(observe(store), before)
+        with pytest.raises(th.DiskFullError):
+            store["counter"].add_(1)
+        assert not differences(crashed(folder, tmp_path), before)
+        filler.unlink()
+        store["counter"].add_(1)
+        assert crashed(folder, tmp_path)["counter"].data.tolist() == [42]
+
+
+def test_the_reserve_leaves_a_start_room_for_its_token(folder):
+    with serving(folder) as (store, _):
+        store.put("kept", [1])
+    fill(folder)
+    with Server("--data-dir", folder) as server, server.connect() as store:
+        assert (list(store), (folder / "token").exists()) == (["kept"], True)
+
+
+def test_a_start_that_cannot_save_where_it_put_a_tensor_serves_reads_and_deletes_until_it_can(
+    folder, tmp_path, monkeypatch
+):
+    """Otherwise a restart would replay the update on the live file, and every later restart would add it again."""
+
+    def no_room_for_data(operation, file):
+        if full and (operation, kind_of(file)) == ("allocate", "data"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with serving(folder) as (store, _):
+        store.put("live", [1], live=True)
+        store.put("doomed", [2])
+    full = True
+    intercept(folder, no_room_for_data, monkeypatch.setattr)
+    monkeypatch.setattr(live_files, "_MOST_FILES", 0)
+    with serving(folder) as (store, _):
+        for write in (lambda: store["live"].add_(1), store.flush):
+            with pytest.raises(th.DiskFullError):
+                write()
+        store.delete("doomed")
+        assert (list(store), store.get("live").tolist()) == (["live"], [1])
+        full = False
+        ManualAlarm.ring("checkpoints")
+        store["live"].add_(1)
+        assert '"live": true' not in (folder / "manifest.json").read_text()
+        assert {name: held.data.tolist() for name, held in crashed(folder, tmp_path).items()} == {"live": [2]}
+
+
+@pytest.mark.parametrize(("rows", "fits"), [(20, True), (30, False)])
+def test_an_update_claims_room_again_if_a_checkpoint_has_used_it(folder, tmp_path, monkeypatch, rows, fits):
+    def checkpoint_first(builder):
+        monkeypatch.setattr(EntryBuilder, "fill", real)
+        disk.checkpoints.make()
+        real(builder)
+
+    real = EntryBuilder.fill
+    with serving(folder) as (store, disk):
+        table = store.create("table", (rows, MIB), "uint8")
+        monkeypatch.setattr(EntryBuilder, "fill", checkpoint_first)
+        with suppress(th.DiskFullError):
+            table.add_(1, index=0)
+        assert (table.max(), reserve_mib(folder)) == (fits, 16 + rows * fits)
+        store.put("small", [1])
+        assert crashed(folder, tmp_path)["table"].data.max() == fits
+
+
+def test_a_live_tensor_with_no_file_needs_room_only_twice(folder, no_live_files):
+    with serving(folder) as (store, disk):
+        table = store.put("table", np.zeros((20, MIB), np.uint8), live=True)
+        for turn in (1, 2):
+            table.add_(1, index=0)
+            store.put("small", [turn])
+            assert reserve_mib(folder) == 36
+            disk.checkpoints.make()
+            assert saved(folder)["table"].max() == turn
+
+
+def test_editing_a_live_tensor_with_no_file_needs_room_only_for_the_new_bytes(folder):
+    with Launched(folder, _MOST_FILES=0) as server, server.connect() as store:
+        with store.put("table", np.zeros(14 * MIB, np.uint8), live=True).edit() as array:
+            array[:] = noise(14 * MIB)
+        server.stop()
+    assert np.array_equal(saved(folder)["table"], noise(14 * MIB))
+
+
+def test_live_zeros_with_no_file_are_refused_unless_they_fit_twice(folder, no_live_files):
+    with serving(folder) as (store, _):
+        with pytest.raises(th.DiskFullError):
+            store.create("large", (30 * MIB,), "uint8", live=True)
+        table = store.put("table", np.zeros(14 * MIB, np.uint8), live=True)
+        with pytest.raises(th.DiskFullError):
+            table.diff.fill_(1)
+
+
+def test_an_invalid_update_leaves_the_reserve_as_it_was(folder):
+    with serving(folder) as (store, _):
+        table = store.put("table", np.zeros((20, MIB), np.uint8))
+        with pytest.raises(th.OutOfRangeError):
+            table.add_(1, index=99)
+        assert reserve_mib(folder) == 16
+
+
+def test_writes_leave_the_reserve_alone_while_it_is_large_enough(folder, monkeypatch):
+    files = []
+    with serving(folder) as (store, _):
+        intercept(folder, lambda _, file: files.append(kind_of(file)), monkeypatch.setattr)
+        store.put("large", noise(2 * MIB))
+        store.put("small", noise(100_000))
+        assert {*files} == {"data", "log", "directory"}
+
+
+def test_a_row_update_does_not_write_the_reserve_on_a_file_system_with_no_fallocate(tmp_path):
+    with mounted(tmp_path / "disk", "ramfs") as disk:
+        with serving(folder := disk / "data") as (store, _):
+            store.put("table", np.zeros((20, MIB), np.uint8)).add_(1, index=0)
+            assert reserve_mib(folder) == 16
+        assert saved(folder)["table"].max() == 1
+
+
+@either_sync
+def test_with_no_fallocate_other_writes_still_leave_room_for_the_checkpoint(folder, no_fallocate, sync):
+    with serving(folder, sync) as (store, disk):
+        store.put("table", np.zeros((15, MIB), np.uint8)).add_(1, index=0)
+        disk.checkpoints._paused_until = math.inf  # so that the table stays unsaved
+        with pytest.raises(th.DiskFullError):
+            store.create("zeros", (20 * MIB,), "uint8")
+        arrays = put_until_full(store, 2 * MIB, 2)
+        assert (len(arrays), reserve_mib(folder)) == (8, 16)
+    assert saved(folder).keys() == {"table", *arrays}

@@ -1,6 +1,5 @@
 """The data directory: a checkpoint, and a log of the commits since. docs/persistence.md gives its format."""
 
-import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -8,18 +7,20 @@ from pathlib import Path
 from tensorhold_server.memory import References
 from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.commits import CommitLog, Overwrite
-from tensorhold_server.persistence.directory import Directory
+from tensorhold_server.persistence.directory import Directory, unless_full
 from tensorhold_server.persistence.entries import EntryBuilder, LoggedOperation
 from tensorhold_server.persistence.high_water_mark import HighWaterMark, read_high_water_mark
 from tensorhold_server.persistence.live_files import is_mapped
-from tensorhold_server.persistence.log import Entry, LogWriter, Tail, create_log
+from tensorhold_server.persistence.log import Entry, LogWriter
 from tensorhold_server.persistence.replay import Redo
-from tensorhold_server.persistence.reserve import RESERVE_BYTES, DiskReserve
+from tensorhold_server.persistence.reserve import DiskReserve
 from tensorhold_server.persistence.restore import Restored, refusing, restore
 from tensorhold_server.persistence.unsaved_names import UnsavedNames, read_lost_names
 from tensorhold_server.store.registry import Registry
 
 __all__ = ["CommitLog", "Entry", "LoggedOperation", "Overwrite", "is_mapped", "persisted"]
+
+_TOKEN_BYTES = 64 << 10  # of the disk, for the token that the server may write next and cannot start without
 
 
 @contextmanager
@@ -38,29 +39,23 @@ def persisted(
             directory.take_over()  # the first change to the directory, now that nothing can refuse the start
             for name in restored.log.sealed:  # a killed server may have left its last seal in memory only
                 directory.sync_file(name)
-            tail = restored.log.tail or _start_log(directory, restored)
             unsaved = UnsavedNames(directory, lost, registry.version)
             stack.callback(lambda: unsaved.close(forget=_checkpoint_knows_of_every_loss(directory, registry)))
             high_water_mark = HighWaterMark(directory, registry)
-            log = LogWriter(directory, reserve := DiskReserve(directory, dirty), tail)
+            log = LogWriter(directory, reserve := DiskReserve(directory, dirty), restored.log.tail)
+            with unless_full():  # Tensors can be read without a log, and the first write tries again.
+                reserve.spend_if_full(log.start)
             commits = CommitLog(directory, reserve, registry, restored.files, dirty, log, unsaved, background)
             for name in restored.log.freed:
                 directory.remove(name)
             commits.checkpoints.tidy()
             if _map_live_tensors(directory, reserve, log, registry, restored) or restored.moved:
-                commits.checkpoints.make(every_record=restored.moved)
+                commits.checkpoints.catch_up(every_record=restored.moved)
+            reserve.leave_free(_TOKEN_BYTES)
         del restored  # which lists every frame of the log
         with closing(high_water_mark), closing(log), closing(commits.checkpoints):
             yield commits
             _delete_unsaved(registry)
-
-
-def _start_log(directory: Directory, restored: Restored) -> Tail:
-    """For a new directory, or one of format 1. The number is random, so that no stored array looks like a frame."""
-    number = 1 << 62 | secrets.randbits(60)
-    create_log(directory, number)
-    directory.publish(restored.manifest._replace(log=number))
-    return Tail(number, 0, 0)
 
 
 def _map_live_tensors(
@@ -68,25 +63,29 @@ def _map_live_tensors(
 ) -> bool:
     """Give a file of its own to each live host tensor that was saved without one. Returns whether any was.
 
-    A checkpoint must follow. So a tensor stays in ordinary memory unless the disk has room for its file and for that.
+    A checkpoint must follow. So a tensor stays in ordinary memory unless its file fits beside the reserve.
     """
     dirty, found = restored.dirty, False
     for name in sorted(dirty.live):
         value = registry.peek(name)
         assert value is not None
-        with References(registry.memory) as references:
-            references.retain(value.buffers)
-            builder = EntryBuilder(directory, reserve, restored.files, log, references)
-            for buffer in value.buffers:
-                needed = buffer.nbytes + dirty.owed + RESERVE_BYTES
-                if not is_mapped(buffer) and live_files.can_be_mapped(buffer) and needed < reserve.room_for_checkpoint:
+        for buffer in value.buffers:
+            if is_mapped(buffer) or not live_files.can_be_mapped(buffer):
+                continue
+            reserve.fit()  # It need no longer hold room for the tensors that have just got their files.
+            with References(registry.memory) as references, unless_full():
+                references.retain(before := value.buffers)
+                builder = EntryBuilder(directory, reserve, restored.files, log, references)
+                try:
                     builder.map_live(buffer, value.spec, False)
-                    builder.files[-1].file.logged_at, found = registry.version, True
-            before = value.buffers
-            builder.use_live_files(value)
-            registry.memory.rename(builder.mapped.values(), builder.mapped)
-            dirty.origins.blocks.update(builder.origins)
-            dirty.track(name, value, before, value.buffers)
+                except OSError:
+                    builder.discard()
+                    raise
+                builder.files[-1].file.logged_at, found = registry.version, True
+                builder.use_live_files(value)
+                registry.memory.rename(builder.mapped.values(), builder.mapped)
+                dirty.origins.blocks.update(builder.origins)
+                dirty.track(name, value, before, value.buffers)
     return found
 
 

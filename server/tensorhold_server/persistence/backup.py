@@ -16,7 +16,7 @@ from tensorhold_server.persistence.file_index import ALONE_BYTES, Block
 from tensorhold_server.persistence.manifest import Listing, Manifest
 from tensorhold_server.persistence.packing import NewFile, Packer
 from tensorhold_server.persistence.records import PARTS, TensorRecord
-from tensorhold_server.persistence.writing import create_file, header_of, write_file
+from tensorhold_server.persistence.writing import create_file, write_file
 from tensorhold_server.store.deletions import SavedDeletions
 
 
@@ -76,8 +76,8 @@ def write_checkpoint(directory: Directory, moment: Moment) -> None:
 
 def _write(directory: Directory, files: Iterable[NewFile]) -> Iterator[Listing]:
     for new in files:
-        create_file(directory, new, header := header_of(new))
-        write_file(directory, new, header)
+        create_file(directory, new)
+        write_file(directory, new)
         yield new.file.listing
 
 

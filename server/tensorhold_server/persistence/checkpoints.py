@@ -18,9 +18,8 @@ from tensorhold_server.persistence.dirty import BusyError, DirtySet
 from tensorhold_server.persistence.file_index import DataFile, FileIndex, as_many_as_fit
 from tensorhold_server.persistence.log import LogWriter
 from tensorhold_server.persistence.manifest import MANIFEST, Manifest
-from tensorhold_server.persistence.packing import NewFile
 from tensorhold_server.persistence.reserve import DiskReserve
-from tensorhold_server.persistence.writing import create_file, header_of, write_file
+from tensorhold_server.persistence.writing import create_file, write_file
 from tensorhold_server.process import stopping
 from tensorhold_server.process.alarm import Alarm
 from tensorhold_server.store.registry import Registry
@@ -45,6 +44,8 @@ class Checkpoints:
         log: LogWriter,
     ) -> None:
         self.failures = 0
+        self.overdue = False  # whether the log may take only deletes until a checkpoint has been made
+        self._misstated: set[DataFile] = set()  # files whose records that checkpoint must write again
         self._directory, self._registry, self._index, self._dirty, self._log = directory, registry, index, dirty, log
         self._reserve = reserve
         self._cannot = f"cannot make a checkpoint in {quote(str(directory.path))}"
@@ -55,15 +56,29 @@ class Checkpoints:
         self._alarm = Alarm("checkpoints", self._in_background)
         self._alarm.within(INTERVAL_SECONDS)
 
+    def catch_up(self, *, every_record: bool) -> None:
+        """Save where a start has put tensors, when that is not where the directory says they are.
+
+        A restart would replay later writes on the wrong memory, so a full disk refuses those until this has been done.
+        """
+        with self._running:
+            self.overdue = True
+            if every_record:
+                self._misstated = {saved.file for saved in self._index.saved.values()}
+            try:
+                self.make()
+            except DiskFullError as error:
+                log.error("%s", error)
+
     def consider(self) -> None:
         """Called after each commit. It starts a checkpoint early if that would gain much more than usual."""
-        if (gain := self._dirty.gain) > LEAST_GAIN and gain > self._dirty.cost:
+        if (gain := self._dirty.gain) > LEAST_GAIN and gain > self._dirty.cost + self._dirty.live_bytes:
             self._alarm.by(self._not_before)
 
     def reclaim(self) -> None:
-        """Make a checkpoint now, if that would free anything."""
+        """Make a checkpoint now, if that would free anything or writes are waiting for one."""
         with self._running:
-            if self._dirty.gain:
+            if self._dirty.gain or self.overdue:
                 self._try(self.make)
 
     def make_room(self, enough: Callable[[], bool]) -> None:
@@ -84,12 +99,12 @@ class Checkpoints:
 
     def save_live_tensors(self) -> None:
         """Save what has been written through views."""
-        if self._sync_live_files():
+        if self._sync_live_files() or self.overdue:
             self.make()
 
-    def make(self, *, every_record: bool = False) -> None:
+    def make(self) -> None:
         with self._running:
-            self._make({saved.file for saved in self._index.saved.values()} if every_record else set())
+            self._make(set())
             try:
                 if files := self._index.worth_repacking(self._reserve.room_for_repacking):
                     self._make(files)
@@ -110,9 +125,10 @@ class Checkpoints:
         if self._stopped:
             return
         self._alarm.within(INTERVAL_SECONDS)
-        dirty = self._dirty
+        self._reserve.fit()
+        worth_it = self._dirty.cost <= max(self._dirty.gain, _SMALL_COST)
         try:
-            if dirty.cost <= max(dirty.gain, _SMALL_COST) or self._lost_files() or self._sync_live_files():
+            if worth_it or self.overdue or self._lost_files() or self._sync_live_files():
                 self.make()
         except FailedPreconditionError as error:
             self._not_before = time.monotonic() + INTERVAL_SECONDS
@@ -160,16 +176,16 @@ class Checkpoints:
     def _make(self, repack: Set[DataFile]) -> None:
         if self._stopped:
             raise FailedPreconditionError(f"{self._cannot}: the server is stopping")
-        index, leaving = self._index, self._lost_files() | repack
+        index, leaving = self._index, self._lost_files() | self._misstated | repack
         index.unpublished |= self._directory.size(MANIFEST) is None or self._deletions_changed()
-        if not (self._dirty or self._dirty.live or leaving or index.unpublished):
+        if not (self._dirty or self._dirty.live or leaving or index.unpublished or self.overdue):
             return
         if self._shortfall():
             self.failures += 1
             raise self._failure(no_space())
         try:
             self._retry_while_busy(leaving)
-            self._paused_until = 0.0
+            self._paused_until, self._misstated, self.overdue = 0.0, set(), False
         except Exception as error:
             self.failures += 1
             self._paused_until = time.monotonic() + INTERVAL_SECONDS
@@ -200,11 +216,12 @@ class Checkpoints:
     def tidy(self) -> None:
         manifest = self._directory.manifest
         assert manifest is not None
-        assert manifest.log is not None
-        self._directory.tidy(range(manifest.log, self._log.number + 1), self._index.logged.__contains__)
+        logs = range(self._log.number if manifest.log is None else manifest.log, self._log.number + 1)
+        self._directory.tidy(logs, self._index.logged.__contains__)
 
     def _write_and_publish(self, leaving: Set[DataFile]) -> None:
         directory, index, dirty = self._directory, self._index, self._dirty
+        self._reserve.spend_if_full(self._log.start)
         if not self._log.is_empty:
             index.unpublished = True
             # First, so that the new file has every commit after the store snapshot.
@@ -214,7 +231,8 @@ class Checkpoints:
             plan = CheckpointPlan(directory, index, state, leaving)
             state.close(but=plan.snapshots)
             for new in plan.packer.files:
-                self._save(new)
+                create_file(directory, new, self._reserve.take_for_checkpoint)
+                write_file(directory, new)
             if stopping.failure:
                 raise FailedPreconditionError(stopping.failure)
             if index.unpublished:
@@ -227,12 +245,6 @@ class Checkpoints:
         for name, blocks in list(index.logged.items()):
             if blocks[0].file.logged_at <= state.version:
                 index.unlog(name)
-
-    def _save(self, new: NewFile) -> None:
-        header = header_of(new)
-        self._reserve.spend_if_full(partial(create_file, self._directory, new, header))
-        self._dirty.saving = max(self._dirty.saving - sum(array.spec.nbytes for array in new.arrays), 0)
-        write_file(self._directory, new, header)
 
     def _failure(self, error: Exception) -> FailedPreconditionError:
         cause = error.strerror if isinstance(error, OSError) else str(error) or repr(error)

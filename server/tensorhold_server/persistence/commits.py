@@ -17,14 +17,14 @@ from tensorhold._common.protocol.messages import NAMELESS
 from tensorhold_server.memory import Buffer, References
 from tensorhold_server.persistence import live_files
 from tensorhold_server.persistence.checkpoints import Checkpoints
-from tensorhold_server.persistence.directory import Directory, is_full
+from tensorhold_server.persistence.directory import Directory, is_full, no_space
 from tensorhold_server.persistence.dirty import DirtySet
 from tensorhold_server.persistence.entries import EntryBuilder, LoggedOperation, SavedAs
 from tensorhold_server.persistence.file_index import FileIndex
 from tensorhold_server.persistence.log import Entry, LogWriter
 from tensorhold_server.persistence.log_format import Kind, make_record
 from tensorhold_server.persistence.records import PARTS, to_json
-from tensorhold_server.persistence.reserve import RESERVE_BYTES, DiskReserve
+from tensorhold_server.persistence.reserve import DiskReserve
 from tensorhold_server.persistence.unsaved_names import UnsavedNames
 from tensorhold_server.process.alarm import Alarm
 from tensorhold_server.store.registry import Changes, Registry, WriteLock
@@ -180,11 +180,16 @@ class CommitLog:
         Such a write cannot start again. So the log may refer to its operand only by a name that is locked.
         """
         name, operand, saved_as = operation.name, operation.operand, {}
-        other = builder = None
+        other = None
 
         def cost() -> int:
             parts = (False, True) if growth and old.diff else (operation.diff,)
             return sum(self._dirty.cost_of_changing(old, diff) + growth for diff in parts)
+
+        def commit(builder: EntryBuilder, started: float, value: Value) -> Entry:
+            seconds, read = time.perf_counter() - started, _buffers_read(operation, old, value)
+            lock.commit({name: value}, partial(self._append, builder, None, seconds, read), builder.written)
+            return builder.entry
 
         try:
             if operand and (holder := self._dirty.names.first.get(operand.buffer)):
@@ -192,19 +197,19 @@ class CommitLog:
                 if operand.buffer not in saved_as:  # it is an unsaved value that shares a saved one's memory
                     other, _ = self._registry.write_lock_if_free((holder,))
                     saved_as = _parts(self._saved_values(other.names))
-            builder = self._prepare(references, (old,), True, EntryBuilder.add_operation, operation, saved_as, cost)
-            started = time.perf_counter()
-
-            def commit(value: Value) -> Entry:
-                seconds, read = time.perf_counter() - started, _buffers_read(operation, old, value)
-                lock.commit({name: value}, partial(self._append, builder, None, seconds, read), builder.written)
-                return builder.entry
-
-            with self._dirty.writing_in_place(name):
-                yield commit
+            while True:
+                builder = self._prepare(references, (old,), True, EntryBuilder.add_operation, operation, saved_as, cost)
+                try:
+                    with self._dirty.writing_in_place(name):
+                        # A checkpoint that began meanwhile has used the room that the write counted on. More cannot
+                        # be claimed in this block, since a checkpoint may hold the reserve while it waits for its end.
+                        if cost() <= builder.claimed:
+                            yield partial(commit, builder, time.perf_counter())
+                            return
+                finally:
+                    if not builder.entry.version:
+                        builder.discard()
         finally:
-            if builder and not builder.entry.version:
-                builder.discard()
             if other:
                 other.release()
 
@@ -219,7 +224,7 @@ class CommitLog:
         if entry.deletes:
             self._remove_freed()
             self._reserve.fit()
-            if self._directory.free_bytes() < RESERVE_BYTES:
+            if self._reserve.is_nearly_full:
                 self._sync()
                 self.checkpoints.reclaim()
 
@@ -287,6 +292,8 @@ class CommitLog:
             )
             try:
                 build(builder, *arguments, **options)
+                if self.checkpoints.overdue and not builder.entry.deletes:
+                    raise no_space()
                 builder.reserve(replaced)
                 if fill:
                     builder.fill()

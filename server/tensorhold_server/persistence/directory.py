@@ -3,8 +3,9 @@
 import errno
 import fcntl
 import os
-from collections.abc import Callable
-from contextlib import suppress
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from io import BufferedReader, FileIO
 from pathlib import Path
 
@@ -74,8 +75,9 @@ class Directory:
         return os.listdir(self._fd)
 
     def free_bytes(self) -> int:
+        """A file system that states no size, such as ramfs, counts as endless."""
         disk = os.statvfs(self._fd)
-        return disk.f_bavail * disk.f_frsize
+        return disk.f_bavail * disk.f_frsize if disk.f_blocks else sys.maxsize
 
     def disk_bytes(self) -> int:
         disk = os.statvfs(self._fd)
@@ -148,6 +150,16 @@ def no_space() -> OSError:
 
 def is_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+@contextmanager
+def unless_full() -> Iterator[None]:
+    """For a step that is left out if the disk has no room for it."""
+    try:
+        yield
+    except OSError as error:
+        if not is_full(error):
+            raise
 
 
 def _make(path: Path, mode: int) -> None:

@@ -31,13 +31,13 @@ class DirtySet:
         self.origins = Origins(self.names)
         self.snapshots = BufferSnapshots(registry.memory)
         self.live: dict[str, int] = {}  # the saved live tensors, each with its bytes that are not in a live file
-        self.cost = 0  # the bytes that a checkpoint would write
+        self.cost = 0  # the bytes that a checkpoint would write, apart from changes to live tensors
+        self.live_bytes = 0  # that are not in live files, and that any checkpoint may find changed by a view
         self.gain = 0  # the bytes that it would free, with the time that it would save a restart counted as bytes
         self.delete_bytes = 0  # the log that deleting every saved name, one by one, would take
         self.claimed = 0  # the most that the writes under way will add to the cost
         self.saving = 0  # the part of its cost for which the checkpoint under way has yet to take space
         self._replacing = 0  # the bytes of old copies that it will delete, which make room for the next ones
-        self._live_bytes = 0  # that views may change at any time
         self._registry, self._index = registry, index
         self._costs: dict[str, int] = {}  # of each name's record
         self._unwritten: dict[Buffer, int] = {}  # their buffers that no data file holds, with the sizes in `cost`
@@ -52,11 +52,13 @@ class DirtySet:
     @property
     def owed(self) -> int:
         """The bytes of disk that must stay at hand, so that the next checkpoint and every delete can be written."""
-        return self.saving + max(self.cost + self.claimed - self._replacing, 0) + self._live_bytes + self.delete_bytes
+        return self.saving + max(self.cost + self.claimed - self._replacing, 0) + self.live_bytes + self.delete_bytes
 
     def cost_of_changing(self, value: Value, diff: bool) -> int:
-        """The most that a write in place to its data or its diff adds to the cost."""
+        """The most that a write in place to its data or its diff adds to what is owed."""
         buffer = value.buffer(diff)
+        if value.live:  # Room for its changes is always owed. A new diff needs that, and room for its first copy.
+            return 0 if buffer else 2 * value.spec.nbytes
         return 0 if buffer and buffer.names == 1 and buffer in self._unwritten else value.spec.nbytes
 
     def note(self, changes: Changes, replaced: Mapping[str, Value]) -> list[DataFile]:
@@ -87,10 +89,10 @@ class DirtySet:
             self.delete_bytes += (_DELETE_ENTRY_BYTES + len(json_string(name).encode())) * (1 if after else -1)
         if value and value.live:
             nbytes = sum(buffer.nbytes for buffer in after if not is_mapped(buffer))
-            self._live_bytes += nbytes - self.live.get(name, 0)
+            self.live_bytes += nbytes - self.live.get(name, 0)
             self.live[name] = nbytes
         elif self.live:
-            self._live_bytes -= self.live.pop(name, 0)
+            self.live_bytes -= self.live.pop(name, 0)
 
     def is_late(self, name: str) -> bool:
         """Whether the checkpoint under way is to save the name as a write that has not yet ended will leave it."""
@@ -167,6 +169,8 @@ class DirtySet:
 
     def _mark(self, name: str, value: Value | None, before: tuple[Buffer, ...], after: tuple[Buffer, ...]) -> None:
         for buffer in after:
+            if value and value.live and (buffer in before or buffer in self.origins.blocks):
+                continue  # Its changes count in `live_bytes`.
             if not (buffer.stamp in self._index.blocks or is_mapped(buffer)):
                 self.cost += buffer.nbytes - self._unwritten.get(buffer, 0)  # an append has made it longer
                 self._unwritten[buffer] = buffer.nbytes

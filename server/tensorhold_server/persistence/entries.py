@@ -21,7 +21,7 @@ from tensorhold_server.persistence.log_format import Kind, LogRecord, make_recor
 from tensorhold_server.persistence.packing import NewArray, NewFile, Packer
 from tensorhold_server.persistence.records import PARTS, ArrayPlace, json_string, record_json, to_json
 from tensorhold_server.persistence.reserve import DiskReserve
-from tensorhold_server.persistence.writing import create_file, header_of, write_file
+from tensorhold_server.persistence.writing import create_file, write_file
 from tensorhold_server.store.registry import Changes
 from tensorhold_server.store.value import Value, now
 
@@ -85,7 +85,7 @@ class EntryBuilder:
         self._sources: dict[Buffer, str] = {}  # as JSON
         self._new: list[tuple[Buffer, str, Value]] = []  # buffers to write, each with a name and value that hold it
         self._new_bytes = 0
-        self._unwritten: list[tuple[NewFile, bytes]] = []  # the files made for those buffers, each with its header
+        self._unwritten: list[NewFile] = []  # the files made for those buffers
         self._buffer_of: dict[Block, Buffer] = {}
         self._last = _NO_RECORD  # the entry's last record, without the bytes that `fill` adds
         self._snapshots: list[BufferSnapshot] = []
@@ -140,15 +140,15 @@ class EntryBuilder:
         value.diff = value.diff and self.mapped.get(value.diff, value.diff)
 
     def discard(self) -> None:
-        """Give back the log's room and delete the new files, for a commit that will not happen."""
+        """Give back the entry's room and delete the new files, for a commit that will not happen."""
         self._log.cancel(self.entry)
-        self._reserve.give_back(self.claimed)
         for snapshot in self._snapshots:
             snapshot.close()
         for new in self.files:
             with suppress(OSError):  # then a checkpoint deletes it
                 self._directory.remove(new.file.name)
             self._index.unlog(new.file.name)
+        self._reserve.give_back(self.claimed)
 
     def _record(self, name: str, value: Value, saved_as: SavedAs, zeros: Collection[Buffer]) -> str:
         """The value's record. Buffers that the entry does not list yet are added to it."""
@@ -163,13 +163,13 @@ class EntryBuilder:
                 elif buffer in zeros:
                     self._sources[buffer] = '"zeros"'
                     self.zeroed_bytes += buffer.nbytes
-                    self._cost += buffer.nbytes
+                    self._cost += buffer.nbytes * (2 if value.live else 1)  # for its first copy, and for the next
                 else:
                     if buffer.names:  # Compaction could move it while its bytes are being written.
                         self._references.retain((buffer,))
                     self._new.append((buffer, name, value))
                     self._new_bytes += buffer.nbytes
-                    if value.live:  # Views may change it at any time.
+                    if value.live and not buffer.names:  # From now on, views may change it at any time.
                         self._cost += buffer.nbytes
             places.append(self.places[buffer])
         return record_json(value, places)
@@ -197,15 +197,15 @@ class EntryBuilder:
             self._sources[buffer], self._buffer_of[block] = f'"file",{block.place.json_items()}', buffer
             if block.file.alone:
                 self.origins[buffer] = block
-        self._unwritten = [(new, self._create(new)) for new in packer.files]
+        self._unwritten = [self._create(new) for new in packer.files]
 
     def _write_files(self) -> None:
-        for new, header in self._unwritten:
+        for new in self._unwritten:
             new.arrays = [
                 each._replace(pieces=self._pieces(self._buffer_of[each.block], each.live)) for each in new.arrays
             ]
             if not self._background:
-                self._write(new, header)
+                self._write(new)
         if self._background:
             self.entry.deferred.append(partial(_write_later, self._directory, self._unwritten, self._snapshots))
 
@@ -220,38 +220,36 @@ class EntryBuilder:
         """Copy a live buffer to a file that is to take its place. Returns where its array is."""
         block = Block(DataFile(live=True, alone=True), "data", buffer.nbytes, buffer.stamp)
         new = NewFile(block.file, [NewArray(block, spec, () if is_zeros else read_chunks(buffer), False)])
-        self._write(new, self._create(new))
+        self._write(self._create(new))
         self.mapped[buffer] = mapped = live_files.map_file(self._references, self._directory, block, buffer)
         self.origins[mapped] = block
         return block.place
 
-    def _create(self, new: NewFile) -> bytes:
+    def _create(self, new: NewFile) -> NewFile:
         self.files.append(new)
         self._index.log([array.block for array in new.arrays])
-        header = header_of(new)
-        with self._reserve.taking_space():
-            create_file(self._directory, new, header)
-        return header
+        create_file(self._directory, new, self._reserve.take)
+        return new
 
-    def _write(self, new: NewFile, header: bytes) -> None:
-        write_file(self._directory, new, header)
+    def _write(self, new: NewFile) -> None:
+        write_file(self._directory, new)
         self.entry.records.append(_file_record(new.file))
 
 
 def _write_later(
-    directory: Directory, files: Sequence[tuple[NewFile, bytes]], snapshots: Sequence[BufferSnapshot], last: int
+    directory: Directory, files: Sequence[NewFile], snapshots: Sequence[BufferSnapshot], last: int
 ) -> list[LogRecord]:
     """A file that is freed within the same frame is passed over, so a stream of overwrites cannot outrun the disk."""
     try:
-        needed = [(new, header) for new, header in files if new.file.freed_at > last]
-        for new, header in needed:
-            write_file(directory, new, header)
+        needed = [new for new in files if new.file.freed_at > last]
+        for new in needed:
+            write_file(directory, new)
     finally:
         for snapshot in snapshots:
             snapshot.close()
     if needed:
         directory.sync()
-    return [_file_record(new.file) for new, _ in needed]
+    return [_file_record(new.file) for new in needed]
 
 
 def _file_record(file: DataFile) -> LogRecord:

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Mapping
 
-from tensorhold_server.persistence.directory import HIGH_WATER_MARK, Directory
+from tensorhold_server.persistence.directory import HIGH_WATER_MARK, Directory, unless_full
 from tensorhold_server.process.alarm import Alarm
 from tensorhold_server.store.registry import Changes, Registry
 from tensorhold_server.store.value import Value
@@ -44,7 +44,7 @@ class HighWaterMark:
             self._alarm.by(0)
 
     def _raise(self) -> None:
-        with self._lock:
+        with self._lock, unless_full():  # A new file needs a block, and the lack of one must not refuse the start.
             version = self._registry.version
             self._due = version + _HEADROOM // 4
             if not self._file.closed:

@@ -1,6 +1,7 @@
 """Appending to the commit log. Whoever waits first syncs for everyone who has appended."""
 
 import os
+import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ _DELETE_BYTES = 256 << 10  # of room in the log that only deletes may take, so t
 _GROWTH_BYTES = 1 << 20
 _SMALL_BYTES = 64 << 10
 _SEAL_BYTES = 2 * FRAME.size  # always left, for the seal or for the zeros that end the last frame
+_NO_FILE = -1
 
 
 class Tail(NamedTuple):
@@ -42,10 +44,6 @@ class Entry:
     time: float = 0.0
 
 
-def create_log(directory: Directory, number: int) -> None:
-    directory.create(log_name(number), bytes(_DELETE_BYTES + _SEAL_BYTES))
-
-
 class LogWriter:
     """Room is reserved before a commit, so a full disk refuses the write while it has changed nothing.
 
@@ -53,14 +51,16 @@ class LogWriter:
     dropped the pages that it could not write. No later sync could be trusted, so the server stops.
     """
 
-    def __init__(self, directory: Directory, reserve: DiskReserve, tail: Tail) -> None:
-        self.number = tail.number
+    def __init__(self, directory: Directory, reserve: DiskReserve, tail: Tail | None) -> None:
+        """With no `tail`, the directory has no log yet: it is new, a backup, or of format 1."""
+        # A first number is random, so that no stored array looks like a frame.
+        self.number, _, self._end = tail or Tail(1 << 62 | secrets.randbits(60), 0, 0)
         self.appended = self.synced = 0  # the versions of the latest entries
         self.backlog = 0  # about the bytes that are appended and not yet written
-        self._directory, self._reserve, self._end = directory, reserve, tail.end
-        self._fd = directory.descriptor(log_name(tail.number), os.O_RDWR)
-        self._size = self._synced_size = os.fstat(self._fd).st_size
-        self._room = self._size - tail.end - _SEAL_BYTES  # that nobody has reserved
+        self._directory, self._reserve = directory, reserve
+        self._fd = directory.descriptor(log_name(self.number), os.O_RDWR) if tail else _NO_FILE
+        self._size = self._synced_size = os.fstat(self._fd).st_size if tail else 0
+        self._room = self._size - self._end - _SEAL_BYTES  # that nobody has reserved
         self._lock = threading.Lock()
         self._idle = threading.Condition(self._lock)
         self._growing = threading.Lock()  # taken before the turn to write
@@ -69,7 +69,8 @@ class LogWriter:
         self._awaited = False  # whether other threads are waiting for that turn to end
         self._writing_since: float | None = None  # when the oldest entry being written was appended
         self._failure: str | None = None
-        self._mend(tail)
+        if tail:
+            self._mend(tail)
 
     @property
     def is_empty(self) -> bool:
@@ -87,6 +88,21 @@ class LogWriter:
             oldest = self._writing_since or (self._queue[0].time if self._queue else None)
         return 0.0 if oldest is None else time.monotonic() - oldest
 
+    def start(self) -> None:
+        """Give the directory a log if it has none. Until the disk has room for that, there is none for any entry."""
+        with self._growing:
+            manifest, nbytes = self._directory.manifest, _DELETE_BYTES + _SEAL_BYTES
+            assert manifest is not None
+            if manifest.log is not None:
+                return
+            if self._fd == _NO_FILE:  # Otherwise the manifest of an attempt that failed may refer to the file.
+                self._directory.create(log_name(self.number), bytes(nbytes))
+                self._fd = self._directory.descriptor(log_name(self.number), os.O_RDWR)
+            self._directory.publish(manifest._replace(log=self.number))
+            self._size = self._synced_size = nbytes
+            with self._lock:
+                self._room += nbytes
+
     def reserve(self, entry: Entry, nbytes: int) -> None:
         """Make sure of room for that many bytes of records, or raise OSError."""
         nbytes += FRAME.size
@@ -102,8 +118,8 @@ class LogWriter:
             if entry.deletes:  # What it adds may come from the reserve, so it is too little for other entries to use.
                 self._reserve.spend_if_full(partial(self._grow, needed, _DELETE_BYTES, zeros=nbytes < _SMALL_BYTES))
             else:
-                with self._reserve.taking_space():
-                    self._grow(needed, _GROWTH_BYTES, zeros=nbytes < _SMALL_BYTES)
+                grow = partial(self._grow, needed, _GROWTH_BYTES, zeros=nbytes < _SMALL_BYTES)
+                self._reserve.take(needed + _GROWTH_BYTES, grow)
 
     def cancel(self, entry: Entry) -> None:
         """Give back the room of an entry that will not be appended."""
@@ -149,7 +165,8 @@ class LogWriter:
             while self._writing:
                 self._wait_for_writer()
             self._failure = self._failure or "it was asked to"
-            os.close(self._fd)
+            if self._fd != _NO_FILE:
+                os.close(self._fd)
 
     def fail(self, error: Exception) -> UnavailableError:
         cause = error.strerror if isinstance(error, OSError) else error
@@ -231,6 +248,7 @@ class LogWriter:
 
         With `zeros` it is written now, so later syncs of small records need not record new blocks.
         """
+        self.start()
         with self._growing:
             if (least := needed - self._room) <= 0:
                 return

@@ -20,6 +20,7 @@ class NewFile:
     file: DataFile
     arrays: list[NewArray] = field(default_factory=list)
     records: list[tuple[str, str]] = field(default_factory=list)  # each tensor's name, and its record as JSON
+    header: bytes = b""  # from when the file is created until it is written
 
 
 class Packer:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from operator import call
@@ -24,31 +25,41 @@ _GATHERED_BYTES = 512 << 10  # smaller pieces are joined before they are written
 _DIRECT_BYTES = 64 << 20  # at a time, so that a sync of the log does not queue for long behind them
 
 
-def header_of(new: NewFile) -> bytes:
-    """The file's header. This also sorts its arrays. A lone array starts on a page, for direct I/O and mapping."""
+def create_file(
+    directory: Directory, new: NewFile, take: Callable[[int, Callable[[], None]], None] | None = None
+) -> None:
+    """Take all of its space, so that writing it later cannot find the disk full. This also sorts its arrays.
+
+    `take` is given the file's size and the step that allocates it, and runs that step when it may have the space.
+    """
     new.arrays.sort(key=lambda array: -alignment(_as_array(array.spec).dtype))
     arrays = {array.block.key: _as_array(array.spec) for array in new.arrays}
-    return encode_header(arrays, as_metadata(paced(new.records)), PAGE if new.file.alone else 8)
+    # A lone array starts on a page, for direct I/O and mapping.
+    new.header = encode_header(arrays, as_metadata(paced(new.records)), PAGE if new.file.alone else 8)
+    allocate = partial(_allocate, directory, new.file.name, nbytes := _size(new))
+    if take:
+        take(nbytes, allocate)
+    else:
+        allocate()
 
 
-def create_file(directory: Directory, new: NewFile, header: bytes) -> None:
-    """Take all of its space, so that writing it later cannot find the disk full."""
-    fd = directory.descriptor(new.file.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+def _allocate(directory: Directory, name: str, nbytes: int) -> None:
+    fd = directory.descriptor(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
     try:
-        os.posix_fallocate(fd, 0, _size(new, header))
+        os.posix_fallocate(fd, 0, nbytes)
     except OSError:
-        directory.remove(new.file.name)
+        directory.remove(name)
         raise
     finally:
         os.close(fd)
 
 
-def write_file(directory: Directory, new: NewFile, header: bytes) -> None:
+def write_file(directory: Directory, new: NewFile) -> None:
     """Fill and sync a file that has been created. Its name is durable once the directory is synced too."""
     fd = directory.descriptor(new.file.name, os.O_WRONLY)
     try:
         output = _Output(fd)
-        output.write(header)
+        output.write(new.header)
         new.file.header_checksum = output.checksum.hexdigest()
         for block, _, pieces, live in paced(new.arrays):
             digest = xxh3_64() if live else None
@@ -61,7 +72,7 @@ def write_file(directory: Directory, new: NewFile, header: bytes) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
-    new.file.checksum, new.file.size = output.checksum.hexdigest(), _size(new, header)
+    new.file.checksum, new.file.size, new.header = output.checksum.hexdigest(), _size(new), b""
 
 
 class _Output:
@@ -100,8 +111,8 @@ class _Output:
         self._written += len(data)
 
 
-def _size(new: NewFile, header: bytes) -> int:
-    return len(header) + sum(array.spec.nbytes for array in new.arrays)
+def _size(new: NewFile) -> int:
+    return len(new.header) + sum(array.spec.nbytes for array in new.arrays)
 
 
 def _as_array(spec: Spec) -> Spec:

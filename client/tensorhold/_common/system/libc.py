@@ -1,4 +1,4 @@
-"""The Linux calls that shared memory needs and Python does not offer.
+"""The Linux calls that shared memory and the data directory need and Python does not offer.
 
 `mmap.mmap` cannot choose an address, and keeps a descriptor for each mapping. `os.memfd_create` and `os.pidfd_open`
 are missing from builds of Python that were made for an old glibc, as conda's are.
@@ -34,6 +34,7 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_long)
     libc.munmap.argtypes = (c_void_p, c_size_t)
     libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
+    libc.fallocate.argtypes = (c_int, c_int, c_long, c_long)
     libc.memfd_create.argtypes = (c_char_p, c_uint)
     return libc
 
@@ -48,6 +49,11 @@ def _checked(result: int) -> int:
 def memfd(name: str) -> int:
     close_on_exec_and_allow_sealing = 0x3
     return _checked(_libc().memfd_create(name.encode(), close_on_exec_and_allow_sealing))
+
+
+def fallocate(fd: int, offset: int, nbytes: int) -> None:
+    """It fails on a file system that lacks the call, where `os.posix_fallocate` would write to every block instead."""
+    _checked(_libc().fallocate(fd, 0, offset, nbytes))
 
 
 def own_pidfd() -> int:
