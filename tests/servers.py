@@ -51,11 +51,18 @@ def scrape(port):
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
+class _Program(subprocess.Popen):
+    def __exit__(self, kind, *error):
+        if kind:  # such as the test's time limit, after which waiting for a program that hangs would never end
+            self.kill()
+        super().__exit__(kind, *error)
+
+
 def python(code, *arguments, prefix=(), **options):
     """Start a program that has `sys`, `os`, `np` and `th`, with pipes for its input and output."""
     code = "import os, sys, numpy as np, tensorhold as th\n" + textwrap.dedent(code)
     command = [*prefix, sys.executable, "-u", "-c", code, *map(str, arguments)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options)
+    return _Program(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **options)
 
 
 class Server:

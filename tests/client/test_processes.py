@@ -133,6 +133,27 @@ def test_a_write_that_may_have_happened_is_reported_and_not_repeated(transport):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("transport", ["tcp", "grpc"])
+def test_a_child_that_is_forked_just_after_a_channel_has_closed_can_connect(server_on, transport):
+    program = """
+        import signal, time
+        for trial in range(150):
+            th.connect(sys.argv[1], transport=sys.argv[2]).close()
+            until = time.perf_counter() + trial % 30 * 5e-5
+            while time.perf_counter() < until:
+                pass
+            if not os.fork():
+                signal.alarm(20)
+                th.connect(sys.argv[1], transport=sys.argv[2]).info()
+                os._exit(0)
+            assert os.wait()[1] == 0
+        print("all connected")
+    """
+    with python(program, server_on("cpu"), transport) as parent:
+        assert parent.stdout.read() == "all connected\n"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_dataloader_workers_use_the_parents_handles(host_store, start, tmp_path, settled):
     needs.module("torch")

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,8 +60,20 @@ def is_proxied(host: str) -> bool:
     return not proxy_bypass_environment(host, {"no": exempt})
 
 
+@cache
+def _keep_grpc_running() -> object:
+    """A channel that never connects, and is never closed.
+
+    Soon after its last channel has closed, gRPC shuts down on a thread of its own. A child that is forked meanwhile
+    inherits a held lock, and hangs at its first call. A running gRPC prepares for a fork, unless it is told not to.
+    """
+    prepares = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() not in ("0", "f", "false", "n", "no")
+    return grpc.insecure_channel("dns:///localhost") if prepares else None
+
+
 def open_channel(address: str, credentials: grpc.ChannelCredentials | None, *more: tuple[str, int]) -> Any:
     """It connects at its first call."""
+    _keep_grpc_running()
     options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(split_address(address)[0]))), *more]
     target = f"dns:///{address}"  # or a host named "unix" would be a scheme
     return grpc.secure_channel(target, credentials, options) if credentials else grpc.insecure_channel(target, options)
