@@ -8,6 +8,9 @@ with tensorhold.embedded() as store:
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+# NumPy comes first, since Python 3.11 takes a quarter longer over it at the end of a deep chain of imports.
+import numpy as _numpy  # noqa: F401
+
 from tensorhold._api.blocking.kernel import Event, Kernel
 from tensorhold._api.blocking.releases import OpenRelease, Release
 from tensorhold._api.blocking.store import Store, Watch, connect, embedded

@@ -7,7 +7,6 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -96,6 +95,8 @@ class _LaunchQueue:
     """One connection's launches. Its thread ends with it, and the interpreter waits for that thread at exit."""
 
     def __init__(self, connection: Connection) -> None:
+        from concurrent.futures import ThreadPoolExecutor  # which brings logging, and few programs launch kernels
+
         self._backlog = connection.backlog
         self._thread = ThreadPoolExecutor(1, "tensorhold-launches")
         self._lock = threading.Lock()
