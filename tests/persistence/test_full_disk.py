@@ -21,7 +21,7 @@ from tests.persistence.file_operations import intercept, kind_of
 from tests.persistence.in_process import ManualAlarm, override, restored, serving
 from tests.persistence.launched import Launched
 from tests.persistence.workload import KINDS, Workload, differences, observe
-from tests.servers import COMMAND, Server
+from tests.servers import COMMAND, Server, eventually
 
 pytestmark = pytest.mark.usefixtures("manual")
 either_sync = pytest.mark.parametrize("sync", ["always", "background"])
@@ -310,6 +310,23 @@ def test_a_directory_of_format_1_opens_on_a_full_disk_and_takes_writes_once_ther
         filler.unlink()
         store["counter"].add_(1)
         assert crashed(folder, tmp_path)["counter"].data.tolist() == [42]
+
+
+def test_a_first_log_that_does_not_fit_leaves_a_start_room_for_its_token(format_1, folder):
+    (folder / "token").unlink(missing_ok=True)
+    fill(folder)
+    os.truncate(filler := folder.parent / "filler", filler.stat().st_size - (200 << 10))
+    with Server("--data-dir", folder) as server, server.connect("grpc") as store:
+        assert list(store)
+
+
+def test_a_high_water_mark_that_did_not_fit_is_written_once_there_is_room(format_1, folder):
+    (folder / "tensorhold-version").unlink(missing_ok=True)
+    fill(folder)
+    with Server("--data-dir", folder, "--no-auth") as server, server.connect() as store:
+        (folder.parent / "filler").unlink()
+        version = store.put("x", [1], persist=False).version
+        eventually(lambda: int((folder / "tensorhold-version").read_text() or 0) > version)
 
 
 def test_the_reserve_leaves_a_start_room_for_its_token(folder):

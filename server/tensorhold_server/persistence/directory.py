@@ -57,7 +57,11 @@ class Directory:
         """Write a file, and sync it and the directory."""
         self.remove(name)  # If a sync of it has failed, later ones cannot be trusted.
         with open(self.descriptor(name, os.O_WRONLY | os.O_CREAT), "wb", 0) as file:
-            write_all(file.fileno(), contents, 0)
+            try:
+                write_all(file.fileno(), contents, 0)
+            except OSError:
+                self.remove(name)  # or what did fit would keep the last of a full disk's space
+                raise
             os.fsync(file.fileno())
         self.sync()
 

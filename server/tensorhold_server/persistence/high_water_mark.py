@@ -29,6 +29,7 @@ class HighWaterMark:
     def __init__(self, directory: Directory, registry: Registry) -> None:
         self._registry = registry
         self._lock = threading.Lock()
+        self._due = 0  # the version at which to raise it, so that until it has been written every commit tries
         self._file = open(directory.descriptor(HIGH_WATER_MARK, os.O_WRONLY | os.O_CREAT), "wb", 0)  # noqa: SIM115
         self._raise()
         directory.sync()
@@ -46,7 +47,7 @@ class HighWaterMark:
     def _raise(self) -> None:
         with self._lock, unless_full():  # A new file needs a block, and the lack of one must not refuse the start.
             version = self._registry.version
-            self._due = version + _HEADROOM // 4
             if not self._file.closed:
                 os.pwrite(self._file.fileno(), b"%0*d\n" % (_DIGITS, version + _HEADROOM), 0)
                 os.fdatasync(self._file.fileno())
+            self._due = version + _HEADROOM // 4
