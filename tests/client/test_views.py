@@ -75,6 +75,8 @@ def test_text_among_torch_views_is_a_numpy_array(store):
         b"abc",
         True,
     )
+    assert not views["labels"].flags.writeable
+    assert store.view_many("m/", "torch", copy=True)["labels"].flags.writeable
     with pytest.raises(th.InvalidArgumentError, match="torch has no type for U2"):
         store.view("m/labels", "torch")
 

@@ -177,8 +177,8 @@ def test_the_files_names_pass_through_calls_on_their_prefix(store, tmp_path):
     assert_equal(found["x"], np.stack([RGB, RGB]).transpose(0, 3, 1, 2).astype("float32"))
     assert found["x.files"].tolist() == names
     store.save(tmp_path / "x.safetensors", prefix="in/", dtype="float16")
-    store.load(tmp_path / "x.safetensors", prefix="out/")
-    assert (store["out/x"].dtype, store.get("out/x.files").tolist()) == ("float16", names)
+    store.load(tmp_path / "x.safetensors", prefix="out/", dtype="float64", layout="NHWC", store_as="NCHW")
+    assert (store["out/x"].dtype, store.get("out/x.files").tolist()) == ("float64", names)
 
 
 def test_photographs_of_mixed_sizes_are_resized_and_cropped_into_one_batch(host_store, tmp_path):

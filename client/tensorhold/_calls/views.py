@@ -71,14 +71,14 @@ def views(
                 cost = math.inf if not on_host and _gpus_of(head.loan) else 0
                 if lent := await offload(cost, _mapped, connection, request, head, exchange.fds, kind, wanted):
                     arrays = await (offload(cost, list, lent) if cost or len(head.specs) == 1 else in_slices(lent))
-                    return Download(tensors, await _with_texts(arrays, texts), head.version)
+                    return Download(tensors, await _with_texts(arrays, texts, copy), head.version)
         if lends:
             _refuse_live(tensors)
         if kind == "numpy" and not copy:  # a write to a view must not look as if it reached the store
             await in_slices(array.setflags(write=False) for array in arrays)
         homes = ["cpu"] * len(tensors) if on_host else await in_slices(tensor.device for tensor in tensors)
         arrays = await copied_as_kind(arrays, kind, ordinal, homes)
-        return Download(tensors, await _with_texts(arrays, texts), head.version)
+        return Download(tensors, await _with_texts(arrays, texts, copy), head.version)
 
     return downloads.run_read(connection, request, transfer)
 
@@ -130,11 +130,11 @@ def _texts(specs: Sequence[Spec]) -> dict[int, Spec]:
     return {at: spec for at, spec in enumerate(specs) if is_text(spec.dtype)}
 
 
-async def _with_texts(arrays: list[Any], texts: Mapping[int, Spec]) -> list[Any]:
+async def _with_texts(arrays: list[Any], texts: Mapping[int, Spec], copy: bool | None) -> list[Any]:
     """Each text has come as its bytes, perhaps on a GPU."""
     for at, spec in texts.items():
         array = (await offload(math.inf, sources.on_host, arrays[at])).view(spec.dtype).reshape(spec.storage_shape)
-        array.setflags(write=False)
+        array.setflags(write=bool(copy))
         arrays[at] = array
     return arrays
 

@@ -15,7 +15,7 @@ from tensorhold._calls import pieces, requests, uploads
 from tensorhold._calls.requests import ValueOptions, builder
 from tensorhold._common import limits
 from tensorhold._common.errors import InvalidArgumentError, attempt, quote
-from tensorhold._common.tensor.dtypes import as_dtype, dtype_name, is_number
+from tensorhold._common.tensor.dtypes import as_dtype, dtype_name, is_number, is_text
 from tensorhold._drivers.effects import TENSOR_COST, Offload, check_cancelled, offload
 from tensorhold._files import checkpoints, formats
 from tensorhold._files.entries import Incoming, Transfer, common
@@ -183,9 +183,11 @@ def _declare(
 ) -> list[FileSource]:
     sources = []
     for key, tensor in tensors.items():
-        own_layout = (layout if layout is None or isinstance(layout, str) else layout.get(key)) or tensor.layout
+        as_it_is = is_text(tensor.source.spec.dtype) and len(tensors) > 1  # labels may lie beside the numbers
+        given = layout.get(key) if isinstance(layout, Mapping) else None if as_it_is else layout
+        own_layout = given or tensor.layout
         metadata = None if tensor.metadata == shared else tensor.metadata
-        upload.declare(key, tensor.source, layout=own_layout, metadata=metadata)
+        upload.declare(key, tensor.source, layout=own_layout, keep_dtype=as_it_is, metadata=metadata)
         sources.append(tensor.source)
         if tensor.diff is not None:
             upload.declare(key, tensor.diff, layout=own_layout, diff=True)
