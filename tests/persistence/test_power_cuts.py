@@ -37,8 +37,9 @@ def checkpoint_during_a_write(rehearsal):
     def start_checkpoint(*arguments):
         if not checkpoints and disk._dirty._in_place:
             checkpoints.append(pool.submit(disk.checkpoints.make))
-            eventually(lambda: disk._dirty._store_snapshot)
-            rehearsal.seen["late write"] += 1
+            eventually(lambda: disk._dirty._store_snapshot or checkpoints[0].done())  # it may have nothing to save
+            if not checkpoints[0].done():
+                rehearsal.seen["late write"] += 1
         preserve(*arguments)
 
     with ThreadPoolExecutor(1) as pool:
@@ -91,6 +92,21 @@ def test_a_power_cut_after_a_kill_at_each_sync_of_a_start_a_write_and_a_checkpoi
         rehearsal.rewind(states, kill)
         rehearsal.serve(kill.pending, put)
         rehearsal.cut_power(each for each in rehearsal.instants if each.operation == "return")
+
+
+def test_a_write_to_a_live_tensor_that_a_start_has_shown_outlasts_a_power_cut(tmp_path, monkeypatch):
+    def write_without_a_sync():
+        rehearsal.write("put_live")
+        rehearsal.flush()
+        rehearsal.write("add_tensor")
+        ManualAlarm.ring("log writer")
+
+    rehearsal = Rehearsal(tmp_path, monkeypatch, sync="background")
+    rehearsal.serve(EMPTY, write_without_a_sync)
+    kill = next(each for each in rehearsal.instants if each.operation == "sync log" and each.newest > each.oldest == 2)
+    rehearsal.rewind(rehearsal.states, kill)
+    rehearsal.serve(kill.pending, lambda: None)
+    rehearsal.cut_power(each for each in rehearsal.instants if each.operation == "return")
 
 
 @pytest.mark.parametrize("forgotten", ["sync log", "sync data", "sync manifest", "sync directory"])

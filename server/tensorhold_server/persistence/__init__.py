@@ -1,6 +1,6 @@
 """The data directory: a checkpoint, and a log of the commits since. docs/persistence.md gives its format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -39,6 +39,7 @@ def persisted(
             directory.take_over()  # the first change to the directory, now that nothing can refuse the start
             for name in restored.log.sealed:  # a killed server may have left its last seal in memory only
                 directory.sync_file(name)
+            _sync_live_files(registry, dirty.live)
             unsaved = UnsavedNames(directory, lost, registry.version)
             stack.callback(lambda: unsaved.close(forget=_checkpoint_knows_of_every_loss(directory, registry)))
             high_water_mark = HighWaterMark(directory, registry)
@@ -56,6 +57,14 @@ def persisted(
         with closing(high_water_mark), closing(log), closing(commits.checkpoints):
             yield commits
             _delete_unsaved(registry)
+
+
+def _sync_live_files(registry: Registry, names: Iterable[str]) -> None:
+    """A killed server may have left their last writes in memory only. What a start shows must outlast a power cut."""
+    with References(registry.memory) as references:
+        for value in registry.snapshot(references, list(names)).values():
+            for buffer in filter(is_mapped, value.buffers):
+                live_files.sync(buffer)
 
 
 def _map_live_tensors(
