@@ -35,11 +35,13 @@ def test_metrics_and_json_logs_tell_what_the_server_did(tmp_path):
         local.put("private name", np.ones(1 << 20, np.uint8))
         with pytest.raises(th.NotFoundError):
             local.get("private absence")
+        refusals = "tensorhold_calls_total", "UNAUTHENTICATED", "grpc", "Info"
+        before = scrape(port).get(refusals, 0)  # a client may have called before the server had published its token
         with pytest.raises(th.AuthError):
             server.connect("grpc", token="wrong")
 
         found = scrape(port)
-        assert found["tensorhold_calls_total", "UNAUTHENTICATED", "grpc", "Info"] == 1
+        assert found[refusals] == before + 1
         assert found["tensorhold_calls_total", "OK", "grpc", "CopyFromHost"] == 1
         assert found["tensorhold_calls_total", "NOT_FOUND", "local", "CopyToHost"] == 1
         assert found["tensorhold_call_seconds_count", "local", "CopyToHost"] == 2
