@@ -203,6 +203,11 @@ def test_a_renewed_certificate_is_served_once_its_files_are_whole_and_match(pem,
             assert (next(commits).changed, store.transport) == (["x"], "tcp")
 
 
+def test_certificates_load_on_a_python_that_was_built_without_memfd_create(pem, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as conda's is
+    assert Certificates(pem / "server.crt", pem / "server.key", None).current().key == (pem / "server.key").read_bytes()
+
+
 def certificate_at(port):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

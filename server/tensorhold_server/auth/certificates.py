@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import ssl
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import grpc
 
 from tensorhold._common.errors import InvalidArgumentError
+from tensorhold._common.system import libc
 
 log = logging.getLogger(__name__)
 
@@ -131,6 +131,6 @@ def renewable(path: Path | None) -> Callable[[], bytes | None]:
 @contextmanager
 def _as_file(contents: bytes) -> Iterator[str]:
     """OpenSSL takes only paths, and the user's own files may change between one reading and the next."""
-    with open(os.memfd_create("pem"), "wb", buffering=0) as file:
+    with open(libc.memfd("pem"), "wb", buffering=0) as file:
         file.write(contents)
         yield f"/proc/self/fd/{file.fileno()}"
