@@ -59,12 +59,13 @@ def no_live_files(monkeypatch):
     monkeypatch.setattr(live_files, "_MOST_FILES", 0)
 
 
-def fill(folder):
+def fill(folder, left=0):
     """As some other program would."""
     with (folder.parent / "filler").open("ab", 0) as file, suppress(OSError):
         while True:
             file.write(bytes(MIB))
     assert free(folder) == 0
+    os.truncate(file.name, os.path.getsize(file.name) - left)
 
 
 def fill_the_reserve_too(folder):
@@ -300,22 +301,20 @@ def test_a_directory_of_format_1_opens_on_a_full_disk_and_takes_writes_once_ther
     format_1, folder, tmp_path, left
 ):
     before = crashed(folder, tmp_path)
-    fill(folder)
-    os.truncate(filler := folder.parent / "filler", filler.stat().st_size - left)
+    fill(folder, left)
     with serving(folder) as (store, _):
         assert not differences(observe(store), before)
         with pytest.raises(th.DiskFullError):
             store["counter"].add_(1)
         assert not differences(crashed(folder, tmp_path), before)
-        filler.unlink()
+        (folder.parent / "filler").unlink()
         store["counter"].add_(1)
         assert crashed(folder, tmp_path)["counter"].data.tolist() == [42]
 
 
 def test_a_first_log_that_does_not_fit_leaves_a_start_room_for_its_token(format_1, folder):
     (folder / "token").unlink(missing_ok=True)
-    fill(folder)
-    os.truncate(filler := folder.parent / "filler", filler.stat().st_size - (200 << 10))
+    fill(folder, left=200 << 10)
     with Server("--data-dir", folder) as server, server.connect("grpc") as store:
         assert list(store)
 

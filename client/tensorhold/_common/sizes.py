@@ -14,12 +14,13 @@ def format_size(nbytes: int) -> str:
 
 def parse_size(text: str) -> int:
     """Read `4096`, `8G`, `8 GiB` or `1.5gb`. Every prefix is a power of 1024, as in Docker."""
+    from fractions import Fraction  # which is too slow for `import tensorhold`
+
     match = re.fullmatch(rf"\s*(\d{{1,19}}(?:\.\d{{1,19}})?)\s*(?:([{_PREFIXES}])I?)?B?\s*", text.upper())
     if not match:
         raise InvalidArgumentError(f"{quote(text)} is not a size: write it like 512MiB or 8G")
     power = _PREFIXES.index(match[2]) + 1 if match[2] else 0
-    whole, _, decimals = match[1].partition(".")
-    return int((int(whole + decimals) << 10 * power) // 10 ** len(decimals))
+    return int(Fraction(match[1]) * 1024**power)
 
 
 def round_up(value: int, multiple: int) -> int:

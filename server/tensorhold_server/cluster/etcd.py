@@ -12,7 +12,7 @@ import grpc
 from aetcd import rpc
 
 from tensorhold._common.errors import UnavailableError
-from tensorhold._transport.grpc.channel import open_channel
+from tensorhold._transport.grpc.channel import credentials_of, open_channel
 from tensorhold_server.settings import EtcdUrl
 
 MOST_OPERATIONS, MOST_BYTES = 128, 1 << 20  # in a transaction, within etcd's defaults
@@ -146,8 +146,7 @@ class Etcd:
             if self._session is None:
                 address = self._url.addresses[self._failures % len(self._url.addresses)]
                 self._failures += 1
-                credentials = self._tls() if self._tls else None
-                channel = open_channel(address, credentials, ("grpc.max_receive_message_length", -1))
+                channel = open_channel(address, credentials_of(self._tls), ("grpc.max_receive_message_length", -1))
                 self._session = self._logged_in(_Session(channel))
             return self._session
 

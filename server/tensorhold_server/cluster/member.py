@@ -67,7 +67,7 @@ class ClusterMember:
         self._following = Following(registry, disk, self.inventory, self._lock, self.membership.notify)
         self._kept: set[ReplicaKey] = set()
         self._open_parts: Counter[bytes] = Counter()
-        self._has_resumed = self._has_twin = False
+        self._has_resumed = self._had_twin = False
         for prefix in settings.follow:
             with attempt("follow", prefix):
                 request = self._following.checked(pb.FollowRequest(prefix=prefix))
@@ -200,9 +200,9 @@ class ClusterMember:
 
     def _warn_of_a_twin(self, state: ClusterState) -> None:
         has_twin = len(self.membership.namesakes(state)) > 1
-        if has_twin and not self._has_twin:
+        if has_twin and not self._had_twin:
             log.error("another server has this address or name too: give each its own", extra={"address": self.address})
-        self._has_twin = has_twin
+        self._had_twin = has_twin
 
 
 def _advertised(settings: Settings, port: int) -> str:

@@ -1,6 +1,6 @@
 """The data directory: a checkpoint, and a log of the commits since. docs/persistence.md gives its format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -39,7 +39,6 @@ def persisted(
             directory.take_over()  # the first change to the directory, now that nothing can refuse the start
             for name in restored.log.sealed:  # a killed server may have left its last seal in memory only
                 directory.sync_file(name)
-            _sync_live_files(registry, dirty.live)
             unsaved = UnsavedNames(directory, lost, registry.version)
             stack.callback(lambda: unsaved.close(forget=_checkpoint_knows_of_every_loss(directory, registry)))
             high_water_mark = HighWaterMark(directory, registry)
@@ -59,27 +58,23 @@ def persisted(
             _delete_unsaved(registry)
 
 
-def _sync_live_files(registry: Registry, names: Iterable[str]) -> None:
-    """A killed server may have left their last writes in memory only. What a start shows must outlast a power cut."""
-    with References(registry.memory) as references:
-        for value in registry.snapshot(references, list(names)).values():
-            for buffer in filter(is_mapped, value.buffers):
-                live_files.sync(buffer)
-
-
 def _map_live_tensors(
     directory: Directory, reserve: DiskReserve, log: LogWriter, registry: Registry, restored: Restored
 ) -> bool:
     """Give a file of its own to each live host tensor that was saved without one. Returns whether any was.
 
     A checkpoint must follow. So a tensor stays in ordinary memory unless its file fits beside the reserve.
+    Files that exist are synced, since a killed server may have left their last writes in memory only.
     """
     dirty, found = restored.dirty, False
     for name in sorted(dirty.live):
         value = registry.peek(name)
         assert value is not None
         for buffer in value.buffers:
-            if is_mapped(buffer) or not live_files.can_be_mapped(buffer):
+            if is_mapped(buffer):
+                live_files.sync(buffer)
+                continue
+            if not live_files.can_be_mapped(buffer):
                 continue
             reserve.fit()  # It need no longer hold room for the tensors that have just got their files.
             with References(registry.memory) as references, unless_full():

@@ -16,7 +16,7 @@ from io import FileIO
 
 from tensorhold._common.sizes import format_size
 from tensorhold._common.system import libc
-from tensorhold_server.persistence.directory import RESERVE, Directory, is_full, no_space
+from tensorhold_server.persistence.directory import RESERVE, Directory, is_full, no_space, unless_full
 from tensorhold_server.persistence.dirty import DirtySet
 
 RESERVE_BYTES = 16 << 20  # beyond what is owed: for a new log file, a manifest, and repacking one shared file
@@ -101,11 +101,8 @@ class DiskReserve:
 
     def spend_if_full(self, work: Callable[[], None]) -> None:
         """Run a step of a checkpoint or a delete. If it finds the disk full, run it again in the reserve's space."""
-        try:
+        with unless_full():
             return work()
-        except OSError as error:
-            if not is_full(error):
-                raise
         with self.lock:
             try:
                 self._resize(0)

@@ -124,7 +124,7 @@ class GrpcListener:
         self.port = port._replace(number=number)
 
     def start(self, serve: Serve, token: str | None, on_refusal: Callable[[str, TensorholdError], None] | None) -> None:
-        """`on_refusal` is told the method of each call that never reaches `serve`, and why."""
+        """`on_refusal` is told the method of each call that is refused for its token or the limit on calls."""
         self._serve, self._on_refusal = serve, on_refusal
         self._authorization = None if token is None else token.encode()
         self._server.start()

@@ -49,7 +49,7 @@ def open_snapshot(store: ServerState, call: Call, request: pb.OpenSnapshotReques
     key = call.token, secrets.token_bytes(16)
     _open[key] = _OpenSnapshot(list(sizes), list(itertools.accumulate(sizes.values(), initial=0)))
     try:
-        yield from map(b"".join, wire.pages(described, len))
+        yield from wire.joined_pages(described)
         yield pb.OpenSnapshotResponse(snapshot=key[1], version=group.version).SerializeToString()
         with store.watches.subscribe((request.prefix,), call.waker()):  # which also wakes it when the server stops
             while True:

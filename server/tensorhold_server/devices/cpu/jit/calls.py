@@ -87,10 +87,11 @@ def run_together(calls: Sequence[KernelCall]) -> None:
     """
     listed, total = b"", 0
     for kernel, items, nbytes, arguments in calls:
-        listed += struct.pack("3q", kernel.loop, items, len(arguments)) + arguments
+        listed += packed(kernel.loop, items, len(arguments)) + arguments
         total += nbytes
     threads = min(total // _LEAST_THREAD_BYTES, parallel.CORES) or 1
     few = threads * _SHARES_PER_THREAD
     shares = min(max(total // (_CACHED_SHARE_BYTES if len(calls) > 1 else _LONG_SHARE_BYTES), few), _MOST_SHARES)
     job = listed, len(calls), shares, _WORD(), total > few * _LONG_SHARE_BYTES
-    parallel.run(lambda _: kernel.take_shares(*job), range(threads))
+    take_shares = calls[0][0].take_shares  # Every kernel has the same one, and it runs the others' loops too.
+    parallel.run(lambda _: take_shares(*job), range(threads))
