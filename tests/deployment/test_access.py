@@ -1,8 +1,12 @@
+import asyncio
+import multiprocessing
 import os
+import pickle
 import shutil
 import socket
 import ssl
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -232,11 +236,38 @@ def test_a_server_shows_its_peers_its_renewed_certificate(pem, tmp_path):
         server.connect("grpc", tls=credentials).close()
 
 
-def test_mutual_tls_admits_only_clients_of_its_authority(pem):
-    def credentials(name):
-        files = ["server.crt", f"{name}.key", f"{name}.crt"] if name else ["server.crt"]
-        return grpc.ssl_channel_credentials(*((pem / file).read_bytes() for file in files))
+def credentials_in(pem, name):
+    files = ["server.crt", f"{name}.key", f"{name}.crt"] if name else ["server.crt"]
+    return grpc.ssl_channel_credentials(*((pem / file).read_bytes() for file in files))
 
+
+def sum_in_both_clients(store, aio_store):
+    async def total():
+        async with aio_store:
+            return await (await aio_store["x"]).sum()
+
+    with store:
+        return store["x"].sum(), asyncio.run(total()), str(store.transport)
+
+
+def test_a_store_with_mutual_tls_reaches_a_spawned_worker_if_a_function_makes_its_credentials(pem):
+    async def send(transport, credentials):
+        with server.connect(transport, tls=credentials) as store:
+            store.put("x", [1, 2])
+            async with await th.aio.connect(server.address, transport=transport, tls=credentials) as aio_store:
+                return worker.submit(sum_in_both_clients, store, aio_store).result(60)
+
+    options = "--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key", "--tls-client-ca", pem / "client.crt"
+    with Server(*options) as server, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
+        for transport in ("tcp", "grpc"):
+            assert asyncio.run(send(transport, partial(credentials_in, pem, "client"))) == (3, 3, transport)
+        store = server.connect("grpc", tls=credentials_in(pem, "client"))
+        with store, pytest.raises(th.FailedPreconditionError, match="give tls= a function"):
+            pickle.dumps(store)
+
+
+def test_mutual_tls_admits_only_clients_of_its_authority(pem):
+    credentials = partial(credentials_in, pem)
     options = "--tls-cert", pem / "server.crt", "--tls-key", pem / "server.key", "--tls-client-ca", pem / "client.crt"
     with Server(*options, "--no-auth") as server:
         for transport in ("tcp", "grpc"):

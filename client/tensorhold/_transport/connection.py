@@ -183,8 +183,9 @@ class Connection:
         return self._transport or await self._dial(deadline)
 
     def _portable(self) -> Endpoint:
-        if not isinstance(self.endpoint.tls, bool | str | os.PathLike | None):
-            raise FailedPreconditionError("gRPC credentials cannot be pickled: connect in the other process")
+        tls = self.endpoint.tls
+        if not (callable(tls) or isinstance(tls, bool | str | os.PathLike | None)):
+            raise FailedPreconditionError("gRPC credentials cannot be pickled: give tls= a function that makes them")
         return self.endpoint
 
     def _forget_parent(self) -> None:

@@ -26,9 +26,9 @@ def connect(
     """Connect to `host:port` or a local socket's path; by default `$TENSORHOLD_ADDRESS`, then localhost:7420.
 
     `token` defaults to the one that this user's server at that address made, then `$TENSORHOLD_TOKEN`. A further
-    token in that variable comes first. `tls` is True, a CA file or gRPC credentials. `timeout` bounds each call,
-    apart from waits, and is how long to wait for a server that is not up yet. `transport="auto"` takes the local
-    socket where it can, else the server's data port, else gRPC.
+    token in that variable comes first. `tls` is True, a CA file, gRPC credentials, or a function that makes those.
+    `timeout` bounds each call, apart from waits, and is how long to wait for a server that is not up yet.
+    `transport="auto"` takes the local socket where it can, else the server's data port, else gRPC.
     """
     return Store(Store._run(open_connection(address, token, tls, timeout, transport)))
 

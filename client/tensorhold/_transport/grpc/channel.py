@@ -39,7 +39,7 @@ _CLOCK_SLACK = 0.005  # seconds: gRPC rounds a deadline, and keeps it by another
 def credentials_of(tls: Any) -> grpc.ChannelCredentials | None:
     if not tls:
         return None
-    tls = tls() if callable(tls) else tls  # a server's own may be renewed while it runs
+    tls = tls() if callable(tls) else tls  # afresh at each dial, since a certificate may have been renewed
     if isinstance(tls, grpc.ChannelCredentials):
         return tls
     if tls is True:
